@@ -1,0 +1,41 @@
+"""What a step's cost depends on, and the estimates that a policy may ask for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+class Shape(NamedTuple):
+    """A batch as the hardware sees it. A context counts the tokens already in the KV cache."""
+
+    chunks: Sequence[tuple[int, int]] = ()  # (tokens, context) of each row that computes several tokens
+    decodes: int = 0  # rows that compute one token
+    decode_context: int = 0  # their contexts, summed
+    longest_context: int = 0  # and the longest of them
+    logits: int = 0  # positions that go through the output head
+
+
+class Costs(Protocol):
+    def step_s(self, shape: Shape) -> float:
+        """How long a step of this shape takes."""
+
+    def swap_s(self, tokens: int) -> float:
+        """How long this many tokens' KV takes to copy one way between device and host."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Rough costs for a device with no profile: a step reads the weights or computes its tokens, whichever is longer."""
+
+    floor_s: float
+    token_s: float
+    context_token_s: float
+    swap_token_s: float
+
+    def step_s(self, shape: Shape) -> float:
+        tokens = shape.decodes + sum(width for width, _ in shape.chunks)
+        context = shape.decode_context + sum(start for _, start in shape.chunks)
+        return max(self.floor_s, self.token_s * tokens) + self.context_token_s * context
+
+    def swap_s(self, tokens: int) -> float:
+        return self.swap_token_s * tokens

@@ -1,0 +1,42 @@
+from collections import defaultdict
+
+from research import Policy, Progress, Request
+from research.settings import NonNegative
+
+
+class Fair(Policy):
+    """Virtual token counter: the tenant that has been served least goes first.
+
+    "Fairness in Serving Large Language Models" (Sheng et al., OSDI 2024). The paper never preempts;
+    here a full pool takes the KV of the tenant served most.
+    """
+
+    output_weight: NonNegative = 2.0  # what an output token counts for, in prompt tokens
+
+    def start(self) -> None:
+        self._served: dict[str, float] = defaultdict(float)
+        self._last_admitted = ""
+
+    def lane(self, request: Request) -> str:
+        return request.tenant
+
+    def admit(self, heads: list[Request], now: float) -> Request:
+        return min(heads, key=lambda request: self._served[request.tenant])
+
+    def victim(self, candidates: list[Request], now: float) -> Request:
+        return max(reversed(candidates), key=lambda request: self._served[request.tenant])
+
+    def on_arrival(self, request: Request, now: float) -> None:
+        # A tenant that was away is lifted to the active minimum: it cannot save up service.
+        active = [head.tenant for head in self.replica.heads] or [self._last_admitted]
+        floor = min(self._served[tenant] for tenant in active)
+        self._served[request.tenant] = max(self._served[request.tenant], floor)
+
+    def on_admit(self, request: Request, now: float) -> None:
+        self._last_admitted = request.tenant
+        if not request.preemptions:
+            self._served[request.tenant] += request.prompt_tokens
+
+    def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
+        for request, _, emitted_tokens in batch:
+            self._served[request.tenant] += self.output_weight * emitted_tokens

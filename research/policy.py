@@ -1,0 +1,98 @@
+"""The class that every scheduling policy extends."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar, Literal
+
+from research.settings import Count, Duration, refuse_unknown
+from research.views import Progress, Replica, Request
+
+
+class Policy:
+    """Decides who runs. Every hook has a default, and the defaults give first come, first served.
+
+    A setting is a class attribute: declare `alpha = 0.5` in a subclass, and `MyPolicy(alpha=2)` or
+    `+policy.alpha=2` changes it. Times are in seconds.
+    """
+
+    max_batch_size: Count = 128
+    token_budget: Count = 2048
+    chunk_prefill: bool = False
+    preemption: Literal["recompute", "swap", "auto", "drop"] = "recompute"
+
+    rerank_every_s: Duration | None = None  # rank everyone again this often, at a cost of O(queue)
+    pause_displaced: bool = False  # a request that loses only its seat keeps its KV until the blocks are needed
+    plan_ahead: bool = False  # a step sees only what had arrived when the step before it started
+    padded: bool = False  # batches start together, are padded to their longest member, and end together
+
+    ignores: ClassVar[tuple[str, ...]] = ()  # settings that cannot apply; a run says so if one is set
+
+    replica: Replica  # what there is to see; set before `start`
+
+    def __init__(self, **settings: Any) -> None:
+        cls = type(self)
+        declared = {name for base in cls.__mro__ for name in (*vars(base), *vars(base).get("__annotations__", ()))}
+        known = [name for name in declared - {"ignores", "replica"} if not name.startswith("_")]
+        refuse_unknown(settings, [name for name in known if not callable(getattr(cls, name, None))], "policy")
+        vars(self).update(settings)
+
+    def start(self) -> None:
+        """Called once before a run. Set up any state here."""
+
+    # Who goes first
+
+    def rank(self, request: Request, now: float) -> Any:
+        """Lower goes first; ties go by arrival. Called each time a request enters the queue."""
+        return 0
+
+    def lane(self, request: Request) -> Hashable:
+        """Splits the queue: requests with the same key wait in one lane, in order of rank."""
+        return None
+
+    def admit(self, heads: list[Request], now: float) -> Request | None:
+        """Picks who starts next from the first of each lane, given best first. None admits no more in this step."""
+        return heads[0]
+
+    def wake_at(self, now: float) -> float | None:
+        """When to be asked again, if this step ran nothing and nothing else happens."""
+        return None
+
+    # Who gets what
+
+    def budget(self, now: float) -> int:
+        """The most tokens in this step, from 1 to `token_budget`."""
+        return self.token_budget
+
+    def sit_out(self, now: float) -> Iterable[Request]:
+        """Running requests that skip this step. They keep their seats and their KV."""
+        return ()
+
+    def reserve(self, request: Request) -> int:
+        """KV slots to set aside on admission. The request's known tokens always are."""
+        return 0
+
+    # Who gives way
+
+    def displace(self, request: Request, now: float) -> Iterable[Request]:
+        """Running requests that may make way for `request`, first to go first.
+
+        Called when the batch or the pool is full. As few are taken as make room, and none if all would not.
+        """
+        return ()
+
+    def victim(self, candidates: list[Request], now: float) -> Request:
+        """Picks who loses their KV when the pool runs out. The candidates are given best first."""
+        return candidates[-1]
+
+    # What happened
+
+    def on_arrival(self, request: Request, now: float) -> None:
+        """A new request is about to be ranked for the first time."""
+
+    def on_admit(self, request: Request, now: float) -> None:
+        """A request took a seat, for the first time or again."""
+
+    def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
+        """A step ended."""
+
+    def on_end(self, request: Request, now: float) -> None:
+        """A request ended for good; `request.finished` says whether it completed."""

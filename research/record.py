@@ -1,0 +1,118 @@
+"""The one record of a run, the same for both backends. Every metric is derived from it afterwards.
+
+It is run-length encoded in flat arrays: no time is stored per token, so a million requests fit.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from research.core.sequence import Sequence
+    from research.core.step import Step
+
+
+class Activity(IntEnum):
+    PREFILL = 0
+    DECODE = 1
+    RECOMPUTE = 2
+    PADDING = 3  # done, but its seat in a padded batch is still computed
+
+
+# Consecutive steps in which one request did the same. `tokens` and `emitted` are per step.
+SPAN_COLUMNS = ("order", "activity", "first_step", "steps", "tokens", "emitted")
+
+# A plan and its repeats. From one repeat to the next, `longest_context` grows by one, and `context_tokens` and
+# `attention_pairs` by `decode_tokens`.
+PLAN_COLUMNS = (
+    "steps",
+    "start_ns",
+    "running",
+    "waiting",
+    "prefill_tokens",
+    "decode_tokens",
+    "padding_tokens",
+    "logits",
+    "context_tokens",
+    "longest_context",
+    "attention_pairs",
+    "preemptions",
+    "swapped_out_blocks",
+    "swapped_in_blocks",
+)
+
+
+class Record:
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []  # in order of arrival
+        self.used_oracle = False
+        self.steps = 0
+        self.end_ns = array("q")  # of each step
+        self.kv_blocks = array("i")  # in use during each step
+        self.plans = array("q")
+        self.spans = array("q")
+        self.absences: list[tuple[int, str, int, int]] = []  # (order, how it was preempted, from_ns, to_ns)
+        self._planned_steps = 0
+        self._last_span: dict[int, int] = {}
+        self._absent: dict[int, tuple[str, int]] = {}
+
+    def repeats(self, end_ns: list[int], kv_blocks: Iterable[int]) -> None:
+        """Logs the earlier steps of a plan that `step` will close."""
+        self.steps += len(end_ns)
+        self.end_ns.fromlist(end_ns)
+        self.kv_blocks.extend(kv_blocks)
+
+    def step(self, step: Step, end_ns: int, kv_blocks: int, running: int, waiting: int, in_lockstep: int) -> None:
+        self.steps += 1
+        self.end_ns.append(end_ns)
+        self.kv_blocks.append(kv_blocks)
+
+        chunks, decodes, context, longest, logits = step.shape
+        context = pairs = context + decodes
+        for width, start in chunks:
+            context += start + width
+            if start > longest:
+                longest = start
+            pairs += width * start + width * (width + 1) // 2
+        prefill, decode, padding, out, back = 0, in_lockstep, 0, 0, 0
+        for sequence, grant in step.grants.items():
+            padding += grant.padding
+            if sequence.decoding:
+                decode += grant.tokens + grant.drafts
+            else:
+                prefill += grant.tokens
+        for to_host, blocks, _ in step.copies:
+            out, back = (out + len(blocks), back) if to_host else (out, back + len(blocks))
+        steps, self._planned_steps = self.steps - self._planned_steps, self.steps
+        work = [prefill, decode, padding, logits, context, longest, pairs]
+        self.plans.fromlist([steps, step.start_ns, running, waiting, *work, len(step.preempted), out, back])
+
+    def ran(self, sequence: Sequence, activity: int, first_step: int, steps: int, tokens: int, emitted: int) -> None:
+        spans, at = self.spans, self._last_span.get(sequence.order)
+        if (
+            at is not None
+            and spans[at + 4] == tokens
+            and spans[at + 5] == emitted
+            and spans[at + 1] == activity
+            and spans[at + 2] + spans[at + 3] == first_step
+        ):
+            spans[at + 3] += steps
+        else:
+            self._last_span[sequence.order] = len(spans)
+            spans.fromlist([sequence.order, activity, first_step, steps, tokens, emitted])
+
+    def left(self, sequence: Sequence, how: str, now: int) -> None:
+        self.returned(sequence, now)  # a paused request may go on to lose its KV
+        self._absent[sequence.order] = how, now
+
+    def returned(self, sequence: Sequence, now: int) -> None:
+        if sequence.order in self._absent:
+            how, since = self._absent.pop(sequence.order)
+            self.absences.append((sequence.order, how, since, max(now, since)))
+
+    def ended(self, sequence: Sequence, now: int) -> None:
+        self.returned(sequence, now)
+        self._last_span.pop(sequence.order, None)

@@ -1,0 +1,179 @@
+"""Turns a record into the tables of a run: requests, steps and the timeline. Times count from the first arrival."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from research.client import Workload
+from research.clock import NS_PER_S
+from research.record import PLAN_COLUMNS, SPAN_COLUMNS, Activity, Record
+
+Table = dict[str, NDArray[Any]]
+
+LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s")
+PLANS_PER_CHUNK = 1 << 15
+REQUESTS_PER_CHUNK = 1 << 16
+
+
+class Results:
+    def __init__(self, record: Record, workload: Workload) -> None:
+        self.record = record
+        self.plans = _columns(record.plans, PLAN_COLUMNS)
+        self.spans = _columns(record.spans, SPAN_COLUMNS)
+        self.end_ns = np.frombuffer(record.end_ns, np.int64)
+        self.origin_ns = min(sequence.job.arrival_ns for sequence in record.sequences)
+        self._first_step = np.cumsum(self.plans["steps"]) - self.plans["steps"]  # of each plan
+        position = {job.id: index for index, job in enumerate(workload.jobs)}
+        self._row = np.array([position[sequence.job.id] for sequence in record.sequences])  # by order of arrival
+
+    @cached_property
+    def requests(self) -> Table:
+        """One row per request, in input order. A time that does not apply is NaN."""
+        sequences, spans = self.record.sequences, self.spans
+        jobs = [sequence.job for sequence in sequences]
+
+        def times(values: list[int | None]) -> NDArray[np.float64]:
+            return np.array(values, dtype=float) - self.origin_ns  # None becomes NaN
+
+        def text(values: list[str]) -> NDArray[np.object_]:
+            return np.array(values, dtype=object)
+
+        arrival = times([job.arrival_ns for job in jobs])
+        scheduled = times([sequence.scheduled_ns for sequence in sequences])
+        ended = times([sequence.ended_ns for sequence in sequences])
+        status = text([sequence.status for sequence in sequences])
+        finished = np.where(status == "finished", ended, np.nan)
+        output = np.array([sequence.generated for sequence in sequences])
+        first_token, emits = np.full(len(jobs), np.nan), spans["emitted"] > 0
+        np.fmin.at(first_token, spans["order"][emits], self.end_ns[spans["first_step"][emits]] - float(self.origin_ns))
+
+        ttft_s, e2e_s = (first_token - arrival) / NS_PER_S, (finished - arrival) / NS_PER_S
+        tpot_s = (finished - first_token) / np.where(output > 1, output - 1, np.nan) / NS_PER_S
+        ttft_limit = np.array([job.tier.ttft_s or np.inf for job in jobs])
+        tpot_limit = np.array([job.tier.tpot_s or np.inf for job in jobs])
+        table: Table = {
+            "id": text([job.id for job in jobs]),
+            "status": status,
+            "reason": text([sequence.reason for sequence in sequences]),
+            "arrival_s": arrival / NS_PER_S,
+            "scheduled_s": scheduled / NS_PER_S,
+            "first_token_s": first_token / NS_PER_S,
+            "finished_s": finished / NS_PER_S,
+            "prompt_tokens": np.array([job.prompt_tokens for job in jobs]),
+            "output_tokens": output,
+            "cached_tokens": np.array([sequence.cached_tokens for sequence in sequences]),
+            "preemptions": np.array([sequence.preemptions for sequence in sequences]),
+            "ttft_s": ttft_s,
+            "tpot_s": tpot_s,
+            "e2e_s": e2e_s,
+            "met_slo": (status == "finished") & (ttft_s <= ttft_limit) & ~(tpot_s > tpot_limit),
+            **self._latency_parts(np.fmin(scheduled, ended) - arrival, ended - arrival),
+            "priority": np.array([job.priority for job in jobs], dtype=float),
+            "tenant": text([job.tenant for job in jobs]),
+            "tier": text([job.tier.name for job in jobs]),
+            "reused_tokens": np.array([sequence.reused_tokens for sequence in sequences]),
+            "received_s": times([sequence.received_ns for sequence in sequences]) / NS_PER_S,
+            "cancelled_s": times([sequence.cancelled_ns for sequence in sequences]) / NS_PER_S,
+            "ended_s": ended / NS_PER_S,
+        }
+        input_order = np.argsort(self._row)
+        return {name: table.pop(name)[input_order] for name in list(table)}
+
+    def steps(self) -> Iterator[Table]:
+        """One row per step, in pieces: a long run has more steps than are worth holding at once."""
+        kv_blocks = np.frombuffer(self.record.kv_blocks, np.int32)
+        for at in range(0, max(len(self._first_step), 1), PLANS_PER_CHUNK):
+            part = slice(at, at + PLANS_PER_CHUNK)
+            counts, firsts = self.plans["steps"][part], self._first_step[part]
+            table = {name: np.repeat(self.plans[name][part], counts) for name in PLAN_COLUMNS[2:]}
+            step = np.arange(counts.sum()) + firsts[:1].sum()
+            repeat = step - np.repeat(firsts, counts)
+            table["longest_context"] += repeat
+            table["context_tokens"] += repeat * table["decode_tokens"]
+            table["attention_pairs"] += repeat * table["decode_tokens"]
+            start_ns = self.end_ns[step - 1]
+            start_ns[repeat == 0] = self.plans["start_ns"][part]
+            times = {"start_s": self._seconds(start_ns), "end_s": self._seconds(self.end_ns[step])}
+            yield {"step": step, **times, **table, "kv_blocks": kv_blocks[step]}
+
+    def timeline(self) -> Iterator[Table]:
+        """What each request did and when, in pieces. `request` is its row in `requests`; rows are in that order."""
+        absences = self.record.absences
+        away = np.array([(order, start, end) for order, _, start, end in absences], dtype=np.int64).reshape(-1, 3)
+        how = np.array([row[1] for row in absences], dtype=object)
+        activities = np.array([activity.name.lower() for activity in Activity], dtype=object)
+        span_piece, away_piece = (self._row[order] // REQUESTS_PER_CHUNK for order in (self.spans["order"], away[:, 0]))
+        for piece in range(-(-len(self._row) // REQUESTS_PER_CHUNK)):
+            rows, here = np.flatnonzero(span_piece == piece), away_piece == piece
+            spans = {name: values[rows] for name, values in self.spans.items()}
+            who, left_ns, back_ns = away[here].T
+            last_step = spans["first_step"] + spans["steps"] - 1
+            table = {
+                "request": self._row[np.concatenate([spans["order"], who])],
+                "activity": np.concatenate([activities[spans["activity"]], how[here]]),
+                "start_s": self._seconds(np.concatenate([self._start_ns(spans["first_step"]), left_ns])),
+                "end_s": self._seconds(np.concatenate([self.end_ns[last_step], back_ns])),
+                "first_step": np.concatenate([spans["first_step"], np.searchsorted(self.end_ns, left_ns, "right")]),
+                **{name: np.concatenate([spans[name], np.zeros_like(who)]) for name in ("steps", "tokens", "emitted")},
+            }
+            order = np.lexsort((table["start_s"], table["request"]))
+            yield {name: values[order] for name, values in table.items()}
+
+    def token_gaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Every gap between two tokens of a finished request, in nanoseconds, and how many times each occurred."""
+        spans = self.spans
+        finished = np.array([sequence.status == "finished" for sequence in self.record.sequences])
+        rows = np.flatnonzero((spans["emitted"] > 0) & finished[spans["order"]])
+        rows = rows[np.argsort(spans["order"][rows], kind="stable")]
+        order, first, steps = spans["order"][rows], spans["first_step"][rows], spans["steps"][rows]
+        last = first + steps - 1
+        # Within a span, the gaps are those between step ends: count how many spans cross each.
+        crossing = np.bincount(first, minlength=len(self.end_ns))
+        crossing -= np.bincount(last, minlength=len(self.end_ns))
+        between = (self.end_ns[first[1:]] - self.end_ns[last[:-1]])[order[1:] == order[:-1]]
+        together = (steps * (spans["emitted"][rows] - 1)).sum()  # accepted drafts come out at once
+        gaps = np.concatenate([np.diff(self.end_ns), between, [0]])
+        return gaps, np.concatenate([crossing.cumsum(out=crossing)[:-1], np.ones_like(between), [together]])
+
+    def plan_durations_ns(self) -> NDArray[np.int64]:
+        durations: NDArray[np.int64] = self.end_ns[self._first_step + self.plans["steps"] - 1] - self.plans["start_ns"]
+        return durations
+
+    def _latency_parts(self, queue_ns: NDArray[Any], total_ns: NDArray[Any]) -> Table:
+        spans, durations = self.spans, self.plan_durations_ns()
+        first, last = spans["first_step"], spans["first_step"] + spans["steps"] - 1
+
+        def time_in_steps(counted: NDArray[Any]) -> NDArray[Any]:
+            """For each span, the time in its steps, of those plans that are `counted`. A span covers whole plans."""
+            total = np.concatenate([[0], np.cumsum(durations * counted)])
+            return total[self._plan_of(last) + 1] - total[self._plan_of(first)]  # type: ignore[no-any-return]
+
+        def per_request(span_ns: NDArray[Any], activity: Activity) -> NDArray[Any]:
+            return np.bincount(spans["order"], span_ns * (spans["activity"] == activity), len(total_ns)).astype(float)
+
+        busy = time_in_steps(np.ones(len(durations), bool))
+        prefill, decode = per_request(busy, Activity.PREFILL), per_request(busy, Activity.DECODE)
+        preempted = per_request(busy, Activity.RECOMPUTE)
+        for order, _, start, end in self.record.absences:
+            preempted[order] += end - start
+        parts = queue_ns, prefill, decode, total_ns - queue_ns - prefill - decode - preempted, preempted
+        beside_prompts = per_request(time_in_steps(self.plans["prefill_tokens"] > 0), Activity.DECODE)
+        named = dict(zip(LATENCY_PARTS, parts, strict=True)) | {"decode_beside_prefill_s": beside_prompts}
+        return {name: nanoseconds / NS_PER_S for name, nanoseconds in named.items()}
+
+    def _plan_of(self, steps: NDArray[Any]) -> NDArray[Any]:
+        return np.searchsorted(self._first_step, steps, "right") - 1
+
+    def _start_ns(self, steps: NDArray[Any]) -> NDArray[Any]:
+        plan = self._plan_of(steps)
+        return np.where(self._first_step[plan] == steps, self.plans["start_ns"][plan], self.end_ns[steps - 1])
+
+    def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
+        return (time_ns - self.origin_ns) / NS_PER_S
+
+
+def _columns(flat: Any, names: tuple[str, ...]) -> Table:
+    return dict(zip(names, np.frombuffer(flat, np.int64).reshape(-1, len(names)).T, strict=True))

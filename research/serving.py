@@ -1,0 +1,52 @@
+"""The settings that both backends share: the `kv.*`, `admission.*` and `speculation.*` keys."""
+
+from dataclasses import dataclass
+
+from research.clock import to_ns
+from research.core.limits import Limits
+from research.model import ModelShape
+from research.settings import Count, Duration, Natural, NonNegative, Share
+
+
+@dataclass(frozen=True, kw_only=True)
+class KV:
+    block_size: Count = 16
+    blocks: Count | None = None  # None: as many as the memory holds
+    swap_blocks: Natural | None = None
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission:
+    max_queue: Count | None = None  # an arrival that finds this many waiting is rejected
+    timeout_s: Duration | None = None  # for a request to be scheduled for the first time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    draft_tokens: Natural = 0
+    draft_model: str | None = None  # the engine's; None is n-gram lookup
+    acceptance_rate: Share = 0.7  # the simulator's: the chance that each draft is right
+    draft_cost: NonNegative = 0.05  # the simulator's: the time to draft one token, in decode steps of the model
+
+
+@dataclass(frozen=True)
+class Serving:
+    kv: KV = KV()
+    admission: Admission = Admission()
+    speculation: Speculation = Speculation()
+
+    def limits(self, model: ModelShape, blocks: int, swap_blocks: int) -> Limits:
+        context_tokens, context_name = model.context_limit
+        timeout_s = self.admission.timeout_s
+        return Limits(
+            blocks=blocks,
+            block_size=self.kv.block_size,
+            swap_blocks=swap_blocks,
+            prefix_cache=self.kv.prefix_cache,
+            context_tokens=context_tokens,
+            context_name=context_name,
+            max_queue=self.admission.max_queue,
+            queue_timeout_ns=None if timeout_s is None else to_ns(timeout_s),
+            draft_tokens=self.speculation.draft_tokens,
+        )
