@@ -1,0 +1,1 @@
+"""What a step costs, and virtual time: SimPy actors over the scheduler core."""

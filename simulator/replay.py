@@ -1,0 +1,63 @@
+"""Runs the simulator on another run's recorded times, to see whether it makes the same decisions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import simpy
+
+from research.client import Client, Workload
+from research.core.limits import Limits
+from research.core.scheduler import Scheduler
+from research.costs import Costs
+from research.job import Job
+from research.policy import Policy
+from research.record import Record
+from simulator.actors import Process, ReplicaActor, play
+from simulator.cost import ConstantCost
+from simulator.speculation import Acceptance
+
+
+@dataclass(frozen=True)
+class Recording:
+    """When things happened, and nothing about what was decided."""
+
+    jobs: list[Job]  # in order of arrival, with the arrivals, cancellations and outputs that they really had
+    received_ns: Sequence[int]
+    step_start_ns: Sequence[int]
+    step_end_ns: Sequence[int]
+    closed_loop: bool
+
+
+class _Replayer(ReplicaActor):
+    """Steps start and end when they did. Should the decisions differ, it carries on as an ordinary replica."""
+
+    def __init__(self, scheduler: Scheduler, recording: Recording) -> None:
+        super().__init__(simpy.Environment(), scheduler, ConstantCost(seconds=1.0), Acceptance())
+        self._recording = recording
+        self._replaying = True
+
+    def run(self) -> Process:
+        scheduler, recording = self.scheduler, self._recording
+        for start_ns, end_ns in zip(recording.step_start_ns, recording.step_end_ns, strict=True):
+            yield self.sleep_until(start_ns)
+            if recording.closed_loop:
+                scheduler.expect_arrivals(False)
+            if (step := scheduler.schedule(start_ns)) is None:
+                break
+            yield self.sleep_until(end_ns)
+            scheduler.commit(step, end_ns)
+            self._report()
+        self._replaying = False
+        yield from super().run()
+
+    def _notice_message(self) -> None:
+        if not self._replaying:
+            super()._notice_message()
+
+
+def replay(recording: Recording, policy: Policy, limits: Limits, costs: Costs) -> Record:
+    """`costs` are the estimates that the recorded run's policy was given."""
+    delay_ns = {job.id: at - job.arrival_ns for job, at in zip(recording.jobs, recording.received_ns, strict=True)}
+    workload = Workload([replace(job, follows=None) for job in recording.jobs])
+    replica = _Replayer(Scheduler(policy, limits, costs, lockstep=True), recording)
+    return play(replica, Client(workload, lambda job: delay_ns[job.id]), lambda ended: None)
