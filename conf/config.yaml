@@ -1,0 +1,65 @@
+defaults:
+  - _self_
+  - model: llama3_8b
+  - hardware: h100
+  - backend: simulator
+  - policy: chunked_prefill
+  - workload: chat
+  - tiers: none
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+report: true
+perfetto: false           # also write trace.json, for ui.perfetto.dev
+
+kv:
+  block_size: 16
+  blocks: null            # usable blocks; null derives them from memory
+  swap_blocks: null       # null: as many as `blocks` (on the engine, at most 4 GiB)
+  prefix_cache: true
+
+admission:
+  max_queue: null         # an arrival that finds this many waiting is rejected
+  timeout_s: null         # a request not yet scheduled after this long times out
+
+speculation:
+  draft_tokens: 0
+  draft_model: null       # engine: a hub name or folder; null is n-gram lookup
+  acceptance_rate: 0.7    # simulator: the chance that each draft is right
+  draft_cost: 0.05        # simulator: time to draft one token, in decode steps of the model
+
+sampling:                 # engine only; each request gets its own seed from `seed`
+  temperature: 0.0
+  top_k: null
+  top_p: 1.0
+  stop: []
+
+slo:
+  ttft_s: ${pick:${backend.name},{engine:10.0},1.0}
+  tpot_s: ${pick:${backend.name},{engine:0.5},0.05}
+  attainment: 0.9         # this and the next two are what `capacity` holds to
+  itl_p99_s: null
+  queue_p50_s: null
+
+sweep:
+  baseline: null          # the policy that others are compared with; null is the first
+  warmup_s: 0.0           # leave out requests that arrived before this
+
+wandb:
+  mode: offline
+  project: headway
+  entity: null
+  group: null             # null: a sweep's runs are grouped by its folder's name
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  job:
+    chdir: false
+  callbacks:
+    sweep:
+      _target_: experiments.cli.SweepEnd

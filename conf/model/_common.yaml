@@ -1,0 +1,3 @@
+path: null                # a hub name, folder or config.json, in place of the preset
+weights: pretrained       # engine: or random, which needs no download
+tokenizer: null           # for text prompts; null is the model's own

@@ -1,0 +1,8 @@
+_target_: research.policies.SJF
+max_batch_size: 128
+token_budget: 2048
+chunk_prefill: false
+preemption: recompute
+predictor: prompt         # or learned, noisy_oracle, oracle
+predictor_noise: 0.5      # of noisy_oracle: the standard deviation of its log error
+ageing_per_s: 0.0         # steps taken off its size for each second since arrival

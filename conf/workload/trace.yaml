@@ -1,0 +1,11 @@
+defaults: [_traffic, _self_]
+path: ???
+columns: {}               # for other logs: +workload.columns.prompt_tokens=NAME, and so on
+time_unit: null           # s, ms, us or ns
+day_first: null           # for dates such as 01/02/2024
+decimal: null             # point or comma
+hash_block_tokens: null   # tokens that each of `hash_ids` stands for
+output_tokens: null       # for rows that give none
+start_s: 0.0              # a window, counted from the file's earliest request
+end_s: null
+speedup: 1.0
