@@ -65,21 +65,7 @@ class Runner:
             for network in self.networks:
                 network.cache.copy(copy)
         drafts = self._draft(step, known)
-        rows, choices, sampled = [], [], []
-        for sequence, grant in step.grants.items():
-            end = grant.start + grant.tokens
-            token_ids = known[sequence][grant.start : end]
-            if grant.drafts:
-                token_ids += drafts[sequence]
-                grant.drafts = len(drafts[sequence])
-            logits = range(grant.tokens - 1, len(token_ids)) if grant.samples else range(0)
-            if grant.samples:
-                sampled.append(sequence)
-                for position in range(end, end + len(logits)):
-                    choices.append((sequence.job.sampling, position))
-            if grant.padding:  # after the real tokens, where causal attention keeps it from touching them
-                token_ids += [PAD_TOKEN] * grant.padding
-            rows.append(Row(token_ids, grant.start, sequence.blocks, logits))
+        rows, choices, sampled = step_rows(step, known, drafts)
         chosen = iter(sample(self.network.logits(rows), choices) if rows else ())
         if not choices and self.network.kernels.device.type == "cuda":
             torch.cuda.synchronize()  # nothing was fetched, and a step has not ended until the device has done it
@@ -123,3 +109,25 @@ class Runner:
             sample(logits, [(Sampling(temperature=1.0, top_k=2), 0)])
         for to_host in (True, False) if swap_blocks else ():
             network.cache.copy(Copy(to_host, [0], [0]))
+
+
+def step_rows(
+    step: Step, known: Mapping[Sequence, list[int]], drafts: Mapping[Sequence, list[int]]
+) -> tuple[list[Row], list[tuple[Sampling, int]], list[Sequence]]:
+    """The rows of the forward pass, how to sample each of its logits, and the requests that get tokens."""
+    rows, choices, sampled = [], [], []
+    for sequence, grant in step.grants.items():
+        end = grant.start + grant.tokens
+        token_ids = known[sequence][grant.start : end]
+        if grant.drafts:
+            token_ids += drafts[sequence]
+            grant.drafts = len(drafts[sequence])
+        logits = range(grant.tokens - 1, len(token_ids)) if grant.samples else range(0)
+        if grant.samples:
+            sampled.append(sequence)
+            for position in range(end, end + len(logits)):
+                choices.append((sequence.job.sampling, position))
+        if grant.padding:  # after the real tokens, where causal attention keeps it from touching them
+            token_ids += [PAD_TOKEN] * grant.padding
+        rows.append(Row(token_ids, grant.start, sequence.blocks, logits))
+    return rows, choices, sampled

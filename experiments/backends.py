@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from engines.settings import EngineSettings
 from experiments.config import Setup
 from research.client import Workload
 from research.core.limits import Limits
@@ -50,6 +51,16 @@ def open_backend(setup: Setup) -> Iterator[Backend]:
         yield backend
     finally:
         backend.deployment.close()
+
+
+def require_engine() -> None:
+    if not all(map(find_spec, ("torch", "safetensors", "psutil"))):
+        raise InputError('backend=engine needs the `engine` extra: `make engine`, or pip install ".[engine]"')
+
+
+def engine_settings(setup: Setup) -> EngineSettings:
+    values = {key: value for key, value in setup.config["backend"].items() if key != "name"}
+    return build(EngineSettings, values, "backend")
 
 
 def read_gpu(setup: Setup) -> tuple[GPU, Profile]:
@@ -125,15 +136,10 @@ class SimulatorBackend:
 
 class EngineBackend:
     def __init__(self, setup: Setup) -> None:
-        if not all(map(find_spec, ("torch", "safetensors", "psutil"))):
-            raise InputError('backend=engine needs the `engine` extra: `make engine`, or pip install ".[engine]"')
+        require_engine()
         from engines.deployment import Deployment
-        from engines.settings import EngineSettings
 
-        self._setup = setup
-        settings = build(
-            EngineSettings, {key: value for key, value in setup.config["backend"].items() if key != "name"}, "backend"
-        )
+        self._setup, settings = setup, engine_settings(setup)
         hardware = setup.config["hardware"]
         if hardware["name"] != "local":
             setup.notice(f"hardware={hardware['name']} does not apply to the engine, which runs on this machine")

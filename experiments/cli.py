@@ -45,7 +45,7 @@ def main(command: Command, config_name: str = "config") -> None:
     except KeyboardInterrupt:
         terminal.error("interrupted. Runs that had finished are kept; `python -m experiments.report DIR` compares them")
         sys.exit(130)
-    sys.exit(_outcome.failed)
+    sys.exit(int(_outcome.failed))
 
 
 def _run_job(command: Command, config: DictConfig) -> float | None:

@@ -119,17 +119,15 @@ def fairness(requests: Table) -> float | None:
 
 
 def queue_grows(requests: Table) -> bool:
-    """Whether waiting time rose steadily through the run, as it does when work arrives faster than it is done."""
-    order = np.argsort(requests["arrival_s"], kind="stable")
-    if len(order) < 20:
+    """Whether arrivals found an ever longer queue, as they do when work comes faster than it is done."""
+    arrived = np.sort(requests["arrival_s"])
+    if len(arrived) < 20 or arrived[-1] == arrived[0]:
         return False
-    arrival, wait = (
-        np.array([part.mean() for part in np.array_split(requests[name][order], 4)])
-        for name in ("arrival_s", "queue_s")
-    )
-    span = arrival[-1] - arrival[0]
-    # At 2% over capacity, waiting grows by 2% of the time that passes. A burst that drains again does not count.
-    return bool(span > 0 and wait[-1] - wait[0] > 0.02 * span and wait[-1] == wait.max() and wait[2] > wait[0])
+    started = np.sort(requests["arrival_s"] + requests["queue_s"])
+    waiting = np.arange(len(arrived)) - np.searchsorted(started, arrived)
+    first, _, third, last = quarters = [part.mean() for part in np.array_split(waiting, 4)]
+    # At 2% over capacity, 2% of arrivals add to the queue. A burst that drains again does not count.
+    return bool(last - first > max(0.02 * 0.75 * len(arrived), 3) and last == max(quarters) and third > first)
 
 
 def _unfinished(requests: Table) -> dict[str, int]:

@@ -15,7 +15,7 @@ class Policy:
     """
 
     max_batch_size: Count = 128
-    token_budget: Count = 2048
+    token_budget: Count = 8192
     chunk_prefill: bool = False
     preemption: Literal["recompute", "swap", "auto", "drop"] = "recompute"
 

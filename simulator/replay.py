@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import simpy
 
 from research.client import Client, Workload
+from research.clock import to_ns
 from research.core.limits import Limits
 from research.core.scheduler import Scheduler
 from research.costs import Costs
 from research.job import Job
 from research.policy import Policy
 from research.record import Record
+from research.results import Table
 from simulator.actors import Process, ReplicaActor, play
 from simulator.cost import ConstantCost
 from simulator.speculation import Acceptance
@@ -26,6 +29,27 @@ class Recording:
     step_start_ns: Sequence[int]
     step_end_ns: Sequence[int]
     closed_loop: bool
+
+    @classmethod
+    def of(
+        cls, jobs: list[Job], requests: Table, steps: Table, outputs: list[list[int]], *, closed_loop: bool
+    ) -> "Recording":
+        """From a run's tables. `jobs` and `outputs` are in the order of `requests`."""
+        actual = []
+        for row in np.argsort(requests["received_s"], kind="stable"):
+            job, arrival_ns = jobs[row], to_ns(requests["arrival_s"][row])
+            cancelled_s, finished = requests["cancelled_s"][row], requests["status"][row] == "finished"
+            changes = {
+                "arrival_ns": arrival_ns,
+                "output_tokens": len(outputs[row]) if finished else job.output_tokens,  # it may have met an EOS
+                "cancel_after_ns": None if np.isnan(cancelled_s) else to_ns(cancelled_s) - arrival_ns,
+                "token_ids": job.token_ids and (*job.token_ids, *outputs[row]),  # the prefix cache holds outputs too
+            }
+            actual.append(replace(job, follows=None, **changes))  # type: ignore[arg-type]
+        received, starts, ends = (
+            list(map(to_ns, times)) for times in (np.sort(requests["received_s"]), steps["start_s"], steps["end_s"])
+        )
+        return cls(actual, received, starts, ends, closed_loop)
 
 
 class _Replayer(ReplicaActor):
@@ -58,6 +82,6 @@ class _Replayer(ReplicaActor):
 def replay(recording: Recording, policy: Policy, limits: Limits, costs: Costs) -> Record:
     """`costs` are the estimates that the recorded run's policy was given."""
     delay_ns = {job.id: at - job.arrival_ns for job, at in zip(recording.jobs, recording.received_ns, strict=True)}
-    workload = Workload([replace(job, follows=None) for job in recording.jobs])
+    workload = Workload(recording.jobs)
     replica = _Replayer(Scheduler(policy, limits, costs, lockstep=True), recording)
     return play(replica, Client(workload, lambda job: delay_ns[job.id]), lambda ended: None)

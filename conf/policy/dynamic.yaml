@@ -1,6 +1,6 @@
 _target_: research.policies.Dynamic
 max_batch_size: 16
-token_budget: 2048
+token_budget: 8192
 chunk_prefill: false
 preemption: recompute
 window_s: 0.05

@@ -1,6 +1,6 @@
 _target_: research.policies.SRPT
 max_batch_size: 128
-token_budget: 2048
+token_budget: 8192
 chunk_prefill: false
 preemption: recompute
 predictor: learned        # or prompt, noisy_oracle, oracle

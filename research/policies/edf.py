@@ -20,6 +20,7 @@ class EDF(Policy):
     A prompt that has started is finished before the next one starts.
     """
 
+    token_budget = 2048
     chunk_prefill = True
     min_chunk_tokens: Count = 128  # prompts move on even when a deadline is already lost
 

@@ -93,7 +93,7 @@ def rotate_and_store(
 
     slot = tl.load(slots + token).to(tl.int64)
     place = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + half
-    key, stored = row + (GROUP * KV_HEADS + kv_head) * DIM, (half < DIM // 2) & (slot >= 0)
+    key, stored = row + (GROUP * KV_HEADS + kv_head) * DIM, half < tl.where(slot >= 0, DIM // 2, 0)
     key_low, key_high = _rotated(key, stored, half, key_norm, eps, angles, DIM, NORM, ROPE)
     tl.store(keys + place, key_low, stored)
     tl.store(keys + place + DIM // 2, key_high, stored)

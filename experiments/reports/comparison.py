@@ -1,0 +1,141 @@
+"""A sweep's runs side by side. It works out its axes from what varied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.config import SweepSettings
+from experiments.folder import RunFolder, read_json
+from research.errors import InputError
+from research.metrics import summarize_requests
+
+Row = dict[str, Any]
+LOAD_KEYS = ("workload.rate", "workload.concurrency", "workload.speedup")
+
+
+def flatten(tree: Mapping[str, Any], separator: str = ".") -> Row:
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    half_width: float | None  # of the 95% interval; None from a single seed
+
+    @classmethod
+    def of(cls, values: list[float | None]) -> "Estimate | None":
+        known = [value for value in values if value is not None]
+        if len(known) < 2:
+            return cls(known[0], None) if known else None
+        from scipy.special import stdtrit
+
+        return cls(
+            float(np.mean(known)), float(stdtrit(len(known) - 1, 0.975) * np.std(known, ddof=1) / len(known) ** 0.5)
+        )
+
+
+@dataclass(frozen=True)
+class Point:
+    settings: dict[str, str]  # its overrides
+    folder: str
+    results: Row
+    error: str = ""
+
+
+class Comparison:
+    def __init__(self, sweep: Path, options: SweepSettings, since: float = 0) -> None:
+        """`since` leaves out what an earlier sweep wrote to the same folder."""
+        files = [path for name in ("summary.json", "error.json") for path in sweep.rglob(name)]
+        files = [path for path in files if path.parent.name != "previous" and path.stat().st_mtime >= since]
+        files.sort(key=lambda path: (len(str(path.parent)), path.parent))
+        self.points = [_read(path, sweep, options.warmup_s) for path in files]
+        self.finished = [point for point in self.points if not point.error]
+        keys = dict.fromkeys(key for point in self.points for key in point.settings)
+        self.varied = [key for key in keys if len({point.settings.get(key) for point in self.points}) > 1]
+        self.keys = [key for key in self.varied if key != "seed"]
+        numeric = [key for key in self.keys if all(_is_number(point.settings.get(key)) for point in self.finished)]
+        self.axis = next((key for key in (*LOAD_KEYS, *numeric) if key in numeric), None)
+
+        self.cells: dict[tuple[str, ...], list[Point]] = {}  # runs that differ only in their seeds
+        for point in self.finished:
+            self.cells.setdefault(tuple(point.settings.get(key, "default") for key in self.keys), []).append(point)
+        self.rival_key = next((key for key in ("policy", "policy._target_") if key in self.keys), None)
+        rivals = [point.settings.get(self.rival_key or "") for point in self.finished]
+        if self.rival_key and options.baseline and options.baseline not in rivals:
+            raise InputError(f"sweep.baseline is {options.baseline}, which is not among the sweep's finished policies")
+        self.baseline = (options.baseline or rivals[0]) if self.rival_key and rivals else None
+
+    def estimate(self, cell: tuple[str, ...], metric: str) -> Estimate | None:
+        return Estimate.of([point.results[metric] for point in self.cells[cell]])
+
+    def against_baseline(self, cell: tuple[str, ...], metric: str) -> Estimate | None:
+        """The relative difference, paired by seed: both policies saw the same arrivals, so their luck cancels."""
+        other = tuple(
+            self.baseline if key == self.rival_key else value for key, value in zip(self.keys, cell, strict=True)
+        )
+        if other == cell or other not in self.cells:
+            return None
+        base = {point.settings.get("seed"): point.results[metric] for point in self.cells[other]}  # type: ignore[index]
+        pairs = [(point.results[metric], base.get(point.settings.get("seed"))) for point in self.cells[cell]]
+        return Estimate.of([ours / theirs - 1 for ours, theirs in pairs if ours is not None and theirs])
+
+    def overloaded(self, cell: tuple[str, ...]) -> bool:
+        return any(point.results["overloaded"] for point in self.cells[cell])
+
+    def series_name(self, cell: tuple[str, ...]) -> str:
+        parts = zip(self.keys, cell, strict=True)
+        named = [
+            value if "." not in key or not _is_number(value) else f"{key.rpartition('.')[2]}={value}"
+            for key, value in parts
+            if key != self.axis
+        ]
+        return ", ".join(named) or "all runs"
+
+    def columns(self) -> dict[str, list[Any]]:
+        """`results.csv`: one row for each job, failed ones included."""
+        rows = [
+            {"run": point.folder}
+            | {key: point.settings.get(key) for key in self.varied}
+            | point.results
+            | {"error": point.error}
+            for point in self.points
+        ]
+        names = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "error"]
+        return {name: [row.get(name) for row in rows] for name in (*names, "error")}
+
+
+def _read(path: Path, sweep: Path, warmup_s: float) -> Point:
+    content, folder = read_json(path), str(path.parent.relative_to(sweep))
+    overrides = content["overrides"] if path.name == "error.json" else content["run"]["overrides"]
+    settings = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
+    if path.name == "error.json":
+        return Point(settings, folder, {}, content["error"])
+    if warmup_s:
+        requests = RunFolder(path.parent).requests()
+        if not (later := requests["arrival_s"] >= warmup_s).any():
+            raise InputError(f"sweep.warmup_s={warmup_s} leaves no requests in {path.parent}")
+        content |= summarize_requests(
+            {name: values[later] for name, values in requests.items()}, content["duration_s"] - warmup_s
+        )
+    kept = {
+        key: value
+        for key, value in content.items()
+        if key not in ("config", "run", "unfinished", "tenants", "format_version")
+    }
+    return Point(settings, folder, {"simulated": content["run"]["simulated"]} | flatten(kept))
+
+
+def _is_number(text: str | None) -> bool:
+    try:
+        return bool(np.isfinite(float(text or "")))
+    except ValueError:
+        return False

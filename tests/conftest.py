@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("HEADWAY_DATA"):
+        pytest.skip("HEADWAY_DATA is unset: it names the folder of public traces and measurements")
+    return Path(os.environ["HEADWAY_DATA"]).resolve()

@@ -1,0 +1,160 @@
+"""The tuned kernels against the reference, and the reference's arithmetic against float64."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from engines.batch import Batch, Row, split_rows
+from engines.kernels import choose_kernels
+from engines.kernels.reference import Kernels, Norm
+from engines.kv_cache import KVCache
+from research.core.step import Copy
+from research.model import ModelShape
+from tests.engines.support import GPU, needs_triton, settings
+
+SHAPE = ModelShape(
+    family="llama", layers=1, hidden=70, mlp=1100, heads=6, kv_heads=2, head_dim=16, vocab=9, context_tokens=999
+)
+# The interpreter has no bfloat16.
+TRITON_DTYPES = ("float32", "float16", "bfloat16") if GPU else ("float32", "float16")
+TUNED = [("simd", "float32"), *(pytest.param("triton", dtype, marks=needs_triton) for dtype in TRITON_DTYPES)]
+TOLERANCE = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 6e-2}
+
+
+def assert_close(got, want, dtype="float32"):
+    torch.testing.assert_close(got.float().cpu(), want.float(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("name, dtype", TUNED)
+@pytest.mark.parametrize(
+    "heads, kv_heads, head_dim, block_size", [(6, 2, 16, 16), (2, 2, 10, 3), (7, 1, 80, 1), (4, 1, 128, 40)]
+)
+def test_attention_over_scattered_blocks_in_a_pool_of_nan(name, dtype, heads, kv_heads, head_dim, block_size):
+    """Fault 12 too: a masked slot times zero would still be NaN."""
+    torch.manual_seed(0)
+    shape = replace(SHAPE, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    tuned = choose_kernels(settings(name, dtype=dtype), shape, block_size, "")
+    plain = Kernels(shape, block_size, torch.device("cpu"), torch.float32)
+    each = -(-150 // block_size)
+    tables = torch.randperm(3 * each).reshape(3, each).tolist()
+    angles, scales = torch.rand(150, head_dim // 2) * 6, 1 + 0.2 * torch.randn(2, head_dim)
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    caches = {kernels: KVCache(kernels, 3 * each, 0).layers[0].fill_(torch.nan) for kernels in (tuned, plain)}
+
+    starts = [0, 0, 0]
+    for counts in [(70, 1, 5), (1, 37, 2), (66, 1, 1), (1, 1, 1)]:
+        rows = [
+            Row([0] * count, start, table, range(0)) for count, start, table in zip(counts, starts, tables, strict=True)
+        ]
+        qkv, results = torch.randn(sum(counts), (heads + 2 * kv_heads) * head_dim).to(tuned.dtype), []
+        for kernels, cache in caches.items():
+            inputs, own = kernels.load(Batch.pack(rows, block_size)), kernels.vector(qkv)
+            norms = tuple(Norm(kernels.vector(scale), 1e-6) for scale in scales)
+            kernels.rotate_and_store(own, cache, inputs, rope.to(kernels.device), norms)
+            results.append(kernels.attention(own, cache, inputs))
+        assert_close(*results, dtype)
+        starts = [start + count for start, count in zip(starts, counts, strict=True)]
+
+
+@pytest.mark.parametrize("name, dtype", TUNED)
+def test_norm_and_activation(name, dtype):
+    torch.manual_seed(0)
+    kernels = choose_kernels(settings(name, dtype=dtype), SHAPE, 16, "")
+    x, residual, weight, gate_up = (
+        torch.randn(size).to(kernels.dtype).double() for size in ((5, 70), (5, 70), 70, (3, 2200))
+    )
+    gate_up[0, :4] = torch.tensor([-200.0, 200.0, -20.0, 0.0])
+    updated = kernels.vector(residual)
+    normed = kernels.add_norm(kernels.vector(x), updated, Norm(kernels.vector(weight), 1e-5))
+    assert_close(updated, x + residual, dtype)
+    assert_close(normed, torch.nn.functional.rms_norm(x + residual, [70], weight, 1e-5), dtype)
+    assert_close(
+        kernels.silu_gate(kernels.vector(gate_up)),
+        torch.nn.functional.silu(gate_up[:, :1100]) * gate_up[:, 1100:],
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("stored, value_bytes", [(torch.float32, 4), (torch.bfloat16, 2), (torch.float16, 2)])
+def test_simd_gemm_is_exact_for_any_shape_and_narrows_only_what_loses_nothing(stored, value_bytes):
+    from engines.kernels.cpu.simd import HAS_FLOAT16
+
+    torch.manual_seed(0)
+    kernels = choose_kernels(settings("simd"), SHAPE, 16, "")
+    for outputs, inputs in [(1, 1), (33, 7), (100, 3000)]:
+        weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored).float()
+        packed, x = kernels.matrix(weight), torch.randn(100, inputs)
+        everything = kernels.linear(x, packed)
+        assert_close(everything, x.double() @ weight.double().T)
+        for rows in range(1, 19):  # and a row's result is the same to the bit in any batch
+            assert torch.equal(kernels.linear(x[:rows], packed), everything[:rows])
+    assert packed.value_bytes == (4 if stored == torch.float16 and not HAS_FLOAT16 else value_bytes)
+
+
+def test_simd_exp():
+    from engines.kernels.cpu.elementwise import exp
+
+    points = np.linspace(-80, 80, 4001, dtype=np.float32)
+    np.testing.assert_allclose([exp(x) for x in points], np.exp(points.astype(float)), rtol=3e-7)
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the instruction sets are x86's")
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""])
+def test_simd_kernels_on_older_cpus(features, tmp_path):
+    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "simd and not older and not triton",
+    ]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:]
+
+
+def test_swap_really_moves_blocks():
+    cache = KVCache(choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, ""), 200, 150)
+    original = cache.device.normal_().clone()
+    source, host, target = list(range(199, 99, -1)), [*range(70, 150), *range(39, -1, -2)], list(range(100))
+    cache.copy(Copy(True, source, host))
+    cache.device.fill_(torch.nan)
+    cache.copy(Copy(False, target, host))
+    assert torch.equal(cache.device[:, :, target], original[:, :, source])
+    assert cache.device[:, :, source].isnan().all()
+
+
+def test_a_step_too_large_for_one_pass_is_cut_between_tokens():
+    rows = [Row([1, 2, 3, 4, 5], 7, [0], range(2, 5)), Row([6], 0, [1], range(1))]
+    first, second = split_rows(rows, 3)
+    assert first == [Row([1, 2, 3], 7, [0], range(2, 3))]
+    assert second == [Row([4, 5], 10, [0], range(2)), Row([6], 0, [1], range(1))]
+
+
+@needs_triton
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_triton_kernels_compile_within_shared_memory_and_without_spills(architecture):
+    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.engines.compile_kernels", str(architecture)],
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr[-2000:]
+    assert {line.split()[0] for line in result.stdout.splitlines()} == {
+        "add_norm",
+        "silu_gate",
+        "rotate_and_store",
+        "attend",
+        "combine",
+    }

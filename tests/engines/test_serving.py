@@ -1,0 +1,149 @@
+"""The schedule must never change the tokens, and the simulator must make the engine's decisions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engines.play import play
+from engines.prompts import prompt_ids
+from research.client import Workload
+from research.job import BlockHashes, Job, Sampling
+from research.policies import FCFS, ChunkedPrefill, Sequential, Static
+from research.results import Results
+from research.workloads.settings import Synthetic
+from research.workloads.synthetic import generate
+from simulator.replay import Recording, replay
+from tests.engines.support import deploy, generated_by_transformers, mixed_jobs, needs_triton, outputs
+from tests.support import PRESETS
+
+JOBS = mixed_jobs()
+SMALL_BUCKETS = {"length_bucketed": {"bucket_tokens": [20]}, "dynamic": {"window_s": 0.003}}
+
+
+@pytest.fixture(scope="module")
+def want(tiny):
+    return generated_by_transformers(tiny()[0], JOBS)
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["no_cache", "cache"])
+def squeezed(request, tiny):
+    with deploy(tiny()[1], blocks=14, prefix_cache=request.param) as deployment:
+        yield deployment
+
+
+def make(preset, preemption):
+    return PRESETS[preset](preemption=preemption, token_budget=12, max_batch_size=4, **SMALL_BUCKETS.get(preset, {}))
+
+
+def decisions(record, workload):
+    """Who ran, how much, and who was preempted in every step."""
+    timeline, steps = next(Results(record, workload).timeline()), next(Results(record, workload).steps())
+    return {name: values.tolist() for table in (timeline, steps) for name, values in table.items()}
+
+
+@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_greedy_tokens_are_transformers_under_every_preset(squeezed, want, preset, preemption):
+    """Fault 13 too: prompts are chunked beside decodes, and every row must go to its own request."""
+    record, _ = play(squeezed, Workload([replace(job, arrival_ns=0) for job in JOBS]), make(preset, preemption))
+    assert outputs(record) == want
+    if preset not in ("sequential", "static", "dynamic", "orca"):
+        assert {"recompute": "evicted", "swap": "swapped"}[preemption] in {absence[1] for absence in record.absences}
+    hits = sum(sequence.cached_tokens for sequence in record.sequences)
+    assert (hits > 0) == (squeezed.limits.prefix_cache and not PRESETS[preset].padded)
+
+
+@pytest.mark.parametrize("preemption, concurrency", [("recompute", None), ("swap", 5), ("auto", None)])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_simulator_makes_the_same_decisions(squeezed, preset, preemption, concurrency):
+    jobs = [replace(job, cancel_after_ns=6_000_000 if job.id == "3" else None) for job in JOBS]
+    workload = Workload(jobs, concurrency)
+    record, _ = play(squeezed, workload, make(preset, preemption))
+    results = Results(record, workload)
+    recording = Recording.of(
+        jobs, results.requests, next(results.steps()), outputs(record), closed_loop=bool(concurrency)
+    )
+    replayed = replay(recording, make(preset, preemption), squeezed.limits, squeezed.roofline)
+    assert decisions(replayed, workload) == decisions(record, workload)
+
+
+def test_the_replay_can_tell_a_different_policy(squeezed):
+    record, _ = play(squeezed, workload := Workload(JOBS), make("fcfs", "swap"))
+    results = Results(record, workload)
+    recording = Recording.of(JOBS, results.requests, next(results.steps()), outputs(record), closed_loop=False)
+    other = replay(recording, make("chunked_prefill", "swap"), squeezed.limits, squeezed.roofline)
+    assert decisions(other, workload)["tokens"] != decisions(record, workload)["tokens"]
+
+
+def test_padding_goes_through_the_model(tiny, monkeypatch):
+    with deploy(tiny()[1]) as deployment:
+        run, widths = deployment.network.logits, []
+        monkeypatch.setattr(
+            deployment.network, "logits", lambda rows: widths.append([len(r.token_ids) for r in rows]) or run(rows)
+        )
+        play(deployment, Workload([Job("0", 2, 3), Job("1", 7, 1)]), Static())
+    assert widths == [[7, 7], [1, 1], [1, 1]]
+
+
+@needs_triton
+def test_triton_end_to_end_with_swap(tiny, want):
+    jobs = [replace(job, arrival_ns=0, output_tokens=6) for job in JOBS[:3]]
+    blocks = sum(-(-job.prompt_tokens // 4) for job in jobs[:2])
+    with deploy(tiny()[1], "triton", blocks=blocks + 1, prefix_cache=False) as deployment:
+        record, _ = play(deployment, Workload(jobs), ChunkedPrefill(token_budget=13, preemption="swap"))
+    assert outputs(record) == [tokens[:6] for tokens in want[:3]]
+    assert record.absences
+
+
+def test_seeded_sampling_does_not_depend_on_the_schedule(squeezed, want):
+    """Fault 14: alone, chunked, and in the squeeze."""
+    jobs = [replace(job, arrival_ns=0, sampling=Sampling(temperature=1.0, top_p=0.9, seed=int(job.id))) for job in JOBS]
+    alone, *others = (
+        outputs(play(squeezed, Workload(jobs), policy)[0])
+        for policy in (Sequential(), ChunkedPrefill(token_budget=3), FCFS())
+    )
+    assert others == [alone, alone]
+    assert all(sampled != greedy for sampled, greedy in zip(alone, want, strict=True))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+@pytest.mark.parametrize("draft", [None, "llama", "qwen2"], ids=["ngram", "itself", "another"])
+def test_speculation_changes_no_token(tiny, draft, temperature):
+    jobs = [
+        replace(job, arrival_ns=0, output_tokens=30, sampling=Sampling(temperature=temperature, top_k=2))
+        for job in JOBS
+    ]
+    policy = ChunkedPrefill(token_budget=12, preemption="swap")
+    with deploy(tiny()[1], blocks=22) as deployment:
+        plain, _ = play(deployment, workload := Workload(jobs), policy)
+    with deploy(
+        tiny()[1], blocks=22, speculation={"draft_tokens": 3, "draft_model": draft and tiny(draft)[1]}
+    ) as deployment:
+        record, _ = play(deployment, workload, policy)
+    assert outputs(record) == outputs(plain)
+    assert record.absences
+    timeline = next(Results(record, workload).timeline())
+    drafted = (timeline["activity"] == "decode") & (timeline["tokens"] > 1)
+    accepted = timeline["emitted"][drafted] == timeline["tokens"][drafted]
+    assert drafted.any()
+    assert accepted.all() == (draft == "llama")  # a model always agrees with itself, through swaps and cache hits
+
+
+def test_seeded_ids_share_exactly_the_prefixes_that_the_hashes_describe():
+    def ids(name, values, length):
+        return np.array(prompt_ids(Job(name, length, 1, hashes=BlockHashes(values, 4, length)), 50_000, seed=0))
+
+    first, second, third = ids("a", (1, 2, 3), 10), ids("b", (1, 2, 4), 10), ids("c", (9, 2, 3), 10)
+    assert (first == second).tolist() == [True] * 8 + [False] * 2
+    assert not (first == third).any()
+
+
+def test_a_later_turn_reuses_the_real_output_of_the_one_before(tiny):
+    jobs = generate(Synthetic(requests=3, prompt_tokens=9, output_tokens=20, turns=3, system_prompt_tokens=16), 0)
+    records = []
+    for cache in (True, False):
+        with deploy(tiny()[1], prefix_cache=cache) as deployment:
+            records.append(play(deployment, Workload(jobs), FCFS())[0])
+    assert outputs(records[0]) == outputs(records[1])
+    assert [sequence.cached_tokens for sequence in records[0].sequences] == [0, 44, 72]
