@@ -11,6 +11,6 @@ bench:
     long_prompts: {batch: 16, lengths: {requests: 6, prompt_tokens: 1024, output_tokens: 32}}
   llama_server: null      # a native build of llama.cpp's server...
   gguf: []                # ...and the model converted for it; each file is timed
-  llama_flags: [--kv-unified, --flash-attn, "off"]
+  llama_flags: [--kv-unified, --flash-attn, "on"]
   trace: null             # of the simulator suite: the Azure conversation trace
   aisimulate: null        # NVIDIA AISimulate's command, from an environment of its own

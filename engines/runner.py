@@ -1,5 +1,6 @@
 """Does one step for real: the swaps, one forward pass and the sampling. Everything here runs on the model's thread."""
 
+import time
 from collections.abc import Mapping
 from typing import Literal
 
@@ -30,6 +31,7 @@ class Runner:
         draft: Checkpoint | Literal["ngram"] | None = None,
     ) -> None:
         self.settings = settings
+        self.model_s = 0.0  # spent in forward passes and sampling, so far
         self.network = Network(checkpoint, settings, block_size)
         self.networks = [self.network]
         self._drafter: Drafter | None = NgramDrafter() if draft == "ngram" else None
@@ -66,9 +68,11 @@ class Runner:
                 network.cache.copy(copy)
         drafts = self._draft(step, known)
         rows, choices, sampled = step_rows(step, known, drafts)
+        began = time.perf_counter()
         chosen = iter(sample(self.network.logits(rows), choices) if rows else ())
         if not choices and self.network.kernels.device.type == "cuda":
             torch.cuda.synchronize()  # nothing was fetched, and a step has not ended until the device has done it
+        self.model_s += time.perf_counter() - began
 
         new = {}
         for sequence in sampled:

@@ -105,11 +105,14 @@ class SimulatorBackend:
             self._warn_of_profile(self.profile)
         self.limits = setup.serving.limits(shape, blocks, blocks if kv.swap_blocks is None else kv.swap_blocks)
 
-    def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
+    def simulate(self, workload: Workload, progress: Progress = lambda ended: None) -> Results:
         setup, speculation = self._setup, self._setup.serving.speculation
         acceptance = Acceptance(speculation.acceptance_rate if speculation.draft_tokens else 0, setup.seed)
         record = simulate(workload, setup.policy(), self.limits, self.timing, acceptance=acceptance, progress=progress)
-        results = Results(record, workload)
+        return Results(record, workload)
+
+    def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
+        setup, results = self._setup, self.simulate(workload, progress)
         about: dict[str, Any] = {"simulated": True, "profile": None}
         if profile := self.profile:
             outside = _share_outside(results, profile)

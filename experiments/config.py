@@ -4,13 +4,16 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
+from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from research.client import Workload
@@ -244,6 +247,19 @@ class Setup:
                 self.notice(f"policy.{key} does not apply to {self.labels['policy']}, and is ignored")
         if policy.padded and self.serving.speculation.draft_tokens:
             self.notice("speculation.draft_tokens does not apply to padded batches, and is ignored")
+
+
+def compose_setup(overrides: list[str], folder: Path = Path()) -> Setup:
+    """What `python -m experiments.run` with these overrides would set up."""
+    with (
+        nullcontext()
+        if GlobalHydra.instance().is_initialized()
+        else initialize_config_module("conf", version_base="1.3")
+    ):
+        config = compose("config", overrides, return_hydra_config=True)
+    with open_dict(config):
+        choices = dict(config.pop("hydra").runtime.choices)
+    return Setup(config, Invocation(folder, overrides, choices))
 
 
 def _resolved(config: DictConfig | Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ The sum is linear in the curves' values. So the fit gets its design matrix by ru
 code on curves of unit vectors, and the two cannot disagree.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +17,7 @@ from research.settings import Duration, NonNegative
 from simulator.hardware import BYTES_PER_VALUE, GPU, shard
 from simulator.profile import ZERO, Profile
 
-TILE = 64  # query rows that attention kernels work on at once; a partial tile costs as much as a full one
+REREAD_OCTAVES = 9  # curves for 1, 2, 4 and so on to 256 decodes
 
 
 class Timing(Costs, Protocol):
@@ -65,7 +66,8 @@ class Kernels:
         curves, width = self._curves, part.heads * part.head_dim
         self.attention_call_s = curves["attention_call"]()
         # For one tile and one key: the two products, which grow with the head's width, and the softmax.
-        self._key_s = TILE * (curves["chunk_work"]() * width + curves["chunk_softmax"]() * part.heads)
+        self._tile = profile.tile_tokens
+        self._key_s = self._tile * (curves["chunk_work"]() * width + curves["chunk_softmax"]() * part.heads)
         self._tile_s = curves["chunk_tile"]() * width + curves["chunk_store"]() * (part.kv_heads * part.head_dim)
 
     def gemm(self, rows: int, outputs: int, inputs: int) -> Any:
@@ -94,20 +96,31 @@ class Kernels:
             base, per_context, per_longest = self.decode_line(decodes)
             seconds = seconds + base + per_context * context + per_longest * longest
         elif decodes:
-            # FlashAttention-2 gives each head of each decode a tile. Past the L2 cache, each rereads its KV too.
             tiles, work, reach = decodes, context, longest
-            seconds = seconds + curves["reread_value"](context * part.head_dim) * (context * part.heads * part.head_dim)
+            seconds = seconds + self._unpacked_decodes(shape)
         if not chunks:
             return seconds
         for tokens, start in chunks:
-            count = -(-tokens // TILE)
+            count = -(-tokens // self._tile)
             tiles += count
-            work += count * start + (count - 1) * count * TILE // 2 + tokens  # keys that its tiles attend to
+            work += count * start + (count - 1) * count * self._tile // 2 + tokens  # keys that its tiles attend to
             if start + tokens > reach:
                 reach = start + tokens
         # The longest tile sets a floor when there is too little other work to fill the device.
         floor = curves["chunk_longest"](work * part.heads / reach) * (reach * part.head_dim)
         return seconds + floor + self._key_s * work + self._tile_s * tiles
+
+    def _unpacked_decodes(self, shape: Shape) -> Any:
+        """Beside a chunk, FlashAttention-2 gives each head of each decode a tile. This is their cost beyond the tiles'."""
+        curves, part, decodes = self._curves, self.part, shape.decodes
+        # Its grid is a rectangle, so each decode also launches as many empty tiles as the longest chunk has full ones.
+        seconds = curves["empty_tile"]() * (decodes * part.heads * (max(shape.chunks)[0] // self._tile))
+        # Heads that share KV reread it from memory once it has left the L2 cache. That depends on how much lies between
+        # their turns and on how many decodes there are, so blend the curves of the two nearest batch sizes.
+        octave = min(math.log2(decodes), REREAD_OCTAVES - 1)
+        one_head, blend = shape.decode_context * part.head_dim, octave % 1
+        lower, upper = (curves[f"reread_value_{2 ** (int(octave) + up)}"](one_head) for up in (0, 1))
+        return seconds + (lower * (1 - blend) + upper * blend) * (one_head * part.heads)
 
     def _decode_line(self, decodes: int) -> tuple[Any, Any, Any]:
         """Decode attention is a straight line in the summed context and the longest: the constant and two slopes."""
@@ -180,7 +193,7 @@ class CostModel:
     def _rows(self, rows: int, logits: int) -> Any:
         """The output head, sampling, and the host's work for each request."""
         part, curves, overheads = self._kernels.part, self.profile.curves, self.profile.overheads
-        host_s = overheads.row_s * rows + curves.get("host", ZERO)(rows)
+        host_s = overheads.row_s * rows
         if not logits:
             return host_s
         scores = logits * part.vocab * self.gpu.tensor_parallel

@@ -86,6 +86,7 @@ class Profile:
     calibrated: bool = True
     curves: dict[str, Curve]  # `cost.py` says what each means; one that is absent is zero
     packs_decodes: bool = True  # beside a prompt chunk, decodes still read each KV head once and not once per head
+    tile_tokens: Count = 64  # of a chunk, that attention works on at once; a partial tile costs as much as a full one
     overheads: Overheads = Overheads()
     fitted_range: dict[str, float] = field(default_factory=dict)  # the most tokens, decodes and context measured
     held_out_error: dict[str, float] = field(default_factory=dict)  # mean absolute, relative

@@ -25,18 +25,19 @@ def fit(
     groups: Sequence[Any] | None = None,
     *,
     floor_s: float = 0.0,
+    expected_s: Sequence[float] | None = None,
 ) -> tuple[Curves, float]:
     """Fills in the curves so that `predict` gives `seconds`. Returns them and the held-out mean relative error.
 
     Values cannot be negative, so more work never predicts less time. Errors are relative, but to at least `floor_s`:
     a kernel that is a small part of any step should not outweigh one that is most of it. Cross-validation holds
-    out a fifth of the `groups` at a time, or of the rows.
+    out a fifth of the `groups` at a time, or of the rows. Given `expected_s`, errors are relative to that instead.
     """
     sizes = [len(curve.x) for curve in blank.values()]
     parts = np.split(np.eye(sum(sizes)), np.cumsum(sizes)[:-1])
     units = {name: Curve(curve.x, part, curve.scales) for (name, curve), part in zip(blank.items(), parts, strict=True)}
     design, measured = np.array(list(predict(units))), np.asarray(seconds, dtype=float)
-    weights = 1 / np.maximum(measured, floor_s)
+    weights = 1 / np.maximum(measured if expected_s is None else expected_s, floor_s)
 
     _, group = np.unique(np.arange(len(measured)) if groups is None else [str(g) for g in groups], return_inverse=True)
     fold = np.random.default_rng(0).permutation(group.max() + 1)[group] % FOLDS

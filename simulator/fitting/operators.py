@@ -6,7 +6,7 @@ from typing import Any
 
 from research.costs import Shape
 from research.model import ModelShape
-from simulator.cost import Kernels
+from simulator.cost import REREAD_OCTAVES, Kernels
 from simulator.fitting.curves import Curves, fit, knots
 from simulator.profile import Curve, Profile, elementwise_curve
 
@@ -142,7 +142,9 @@ def _fit_attention(timings: Timings) -> tuple[Curves, float]:
     if len({part.head_dim for part, _, _ in timings.attention}) > 1:
         blank["chunk_softmax"] = knots()
     if not timings.packs_decodes:
-        blank["reread_value"] = knots(POWERS[21:28])
+        blank["empty_tile"] = knots()
+        for decodes in POWERS[:REREAD_OCTAVES]:  # knots at mean contexts of 256 to 16,384, for a head of 128
+            blank[f"reread_value_{decodes}"] = knots(decodes * size for size in POWERS[15:22])
 
     def predict(curves: Curves) -> Any:
         kernels = {part: _kernels(curves, part, timings) for part in {row[0] for row in timings.attention}}

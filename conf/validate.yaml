@@ -1,0 +1,7 @@
+defaults:
+  - config
+  - _self_
+
+validate:                 # with no `runs`, backend=engine measures the workload now
+  runs: []                # run folders, LLMServingSim's vLLM runs, silicon_sample.csv, or a CSV of request timings
+  repeats: 3              # of a live run

@@ -1,0 +1,1 @@
+"""Prediction beside measurement: what `calibrate` fits to and `validate` scores against."""
