@@ -44,7 +44,7 @@ def probe_costs(network: Network) -> Roofline:
 
 
 def probe_peak(network: Network) -> Peak:
-    """The best that torch or our own kernels reach on a large matrix product, and on reading more than any cache holds."""
+    """The best that torch or our kernels reach on a large product, and on reading more than any cache holds."""
     kernels = network.kernels
     device, dtype = kernels.device, kernels.dtype
     side, streamed_rows = (8192, 1 << 18) if device.type == "cuda" else (1024, 1 << 16)

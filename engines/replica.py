@@ -1,4 +1,4 @@
-"""The replica as an asyncio actor. It owns the scheduler; the model runs on its own thread, so the loop never blocks."""
+"""The replica as an asyncio actor. The model runs on its own thread, so the event loop never blocks."""
 
 import asyncio
 import contextlib

@@ -17,7 +17,7 @@ GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow
 
 
 def sample(logits: Tensor, choices: list[tuple[Sampling, int]]) -> list[int]:
-    """`choices` has the settings and the position for each row. Fetching the result is the step's one wait for the device."""
+    """`choices` has the settings and the position for each row. This is the step's one wait for the device."""
     random_rows = [row for row, (sampling, _) in enumerate(choices) if sampling.temperature >= GREEDY_BELOW]
     # numpy's argmax is vectorised, and on a CPU many times faster than torch's.
     on_cpu = logits.device.type == "cpu" and logits.dtype == torch.float32
@@ -45,4 +45,4 @@ def _draw(logits: Tensor, choices: list[tuple[Sampling, int]]) -> Tensor:
     for row, (sampling, position) in zip(waits, choices, strict=True):
         key = blake2b(f"{sampling.seed} {position}".encode(), digest_size=7).digest()
         row.exponential_(generator=generator.manual_seed(int.from_bytes(key)))
-    return (scores - waits.clamp_(min=1e-30).log_()).argmax(1)
+    return torch.argmax(scores - waits.clamp_(min=1e-30).log_(), dim=1)

@@ -107,7 +107,7 @@ class SimulatorBackend:
 
     def simulate(self, workload: Workload, progress: Progress = lambda ended: None) -> Results:
         setup, speculation = self._setup, self._setup.serving.speculation
-        acceptance = Acceptance(speculation.acceptance_rate if speculation.draft_tokens else 0, setup.seed)
+        acceptance = Acceptance(speculation.acceptance_rate, setup.seed)
         record = simulate(workload, setup.policy(), self.limits, self.timing, acceptance=acceptance, progress=progress)
         return Results(record, workload)
 
@@ -148,12 +148,14 @@ class EngineBackend:
             setup.notice(f"hardware={hardware['name']} does not apply to the engine, which runs on this machine")
         else:
             refuse_unknown(hardware, ("name", "profile"), "hardware")
-        gpu, self._profile = read_gpu(setup) if hardware["name"] == "local" and hardware["profile"] else (None, None)
+        self._profile: Profile | None = None
+        costs: Costs | None = None
+        if hardware["name"] == "local" and hardware["profile"]:
+            gpu, self._profile = read_gpu(setup)
+            costs = CostModel(self._profile, gpu, setup.shape)
         swaps = setup.policy().preemption in ("swap", "auto")
         self.deployment = deployment = Deployment(setup.checkpoint, settings, setup.serving, swaps=swaps)
-        self._costs: Costs = (
-            CostModel(self._profile, gpu, setup.shape) if gpu and self._profile else deployment.roofline
-        )
+        self._costs = costs or deployment.roofline
         self.peak = deployment.peak
 
     def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:

@@ -45,11 +45,12 @@ def main(command: Command, config_name: str = "config") -> None:
     except KeyboardInterrupt:
         terminal.error("interrupted. Runs that had finished are kept; `python -m experiments.report DIR` compares them")
         sys.exit(130)
+    gc.freeze()  # the process is ending: spare it a last scan of everything that a run made
     sys.exit(int(_outcome.failed))
 
 
 def _run_job(command: Command, config: DictConfig) -> float | None:
-    gc.set_threshold(100_000, 50, 100)  # a run keeps millions of objects, and would scan them over and over
+    gc.set_threshold(1_000_000, 50, 100)  # a run keeps millions of objects, and would scan them over and over
     context = HydraConfig.get()
     sweep = Path(context.sweep.dir) if context.mode == RunMode.MULTIRUN else None
     invocation = Invocation(

@@ -108,8 +108,9 @@ class Setup:
         self.tiers = {
             str(name): self._tier(str(name), tier) for name, tier in (config["tiers"] or {"default": {}}).items()
         }
-        self.traffic: Trace | Synthetic = build(
-            Trace if "path" in config["workload"] else Synthetic, config["workload"], "workload"
+        workload = config["workload"]
+        self.traffic = (
+            build(Trace, workload, "workload") if "path" in workload else build(Synthetic, workload, "workload")
         )
         if isinstance(self.traffic, Trace):
             config["workload"]["path"] = os.path.abspath(
@@ -264,7 +265,7 @@ def compose_setup(overrides: list[str], folder: Path = Path()) -> Setup:
 
 def _resolved(config: DictConfig | Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(config, DictConfig):
-        return {key: dict(value) if isinstance(value, dict) else value for key, value in config.items()}
+        return {str(key): dict(value) if isinstance(value, dict) else value for key, value in config.items()}
     try:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except MissingMandatoryValue as error:

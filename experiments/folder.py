@@ -107,10 +107,11 @@ def write_run(folder: Path, run: "Run") -> None:
     for name, pieces in (("steps", run.results.steps()), ("timeline", run.results.timeline())):
         tables = map(arrow, pieces)
         first = next(tables)
+        deltas = {field.name: "DELTA_BINARY_PACKED" for field in first.schema if pa.types.is_integer(field.type)}
         with (
             atomic(folder / f"{name}.parquet") as path,
             parquet.ParquetWriter(
-                path, first.schema, use_dictionary=["activity"], write_statistics=["request"]
+                path, first.schema, use_dictionary=["activity"], write_statistics=False, column_encoding=deltas
             ) as writer,
         ):
             writer.write_table(first)
@@ -167,8 +168,8 @@ class RunFolder:
             file = parquet.ParquetFile(path)
             pieces = [_numpy(file.schema_arrow.empty_table())]
             for piece in file.iter_batches(1 << 18):
-                keep = slice(None) if requests is None else np.isin(piece["request"].to_numpy(), requests)
-                if requests is None or np.any(keep):
+                rows = piece["request"].to_numpy()
+                if (keep := np.ones(len(rows), bool) if requests is None else np.isin(rows, requests)).any():
                     pieces.append({name: values[keep] for name, values in _numpy(piece).items()})
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 

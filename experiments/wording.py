@@ -67,7 +67,7 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
     useful = (
         ""
         if use["compute"] is None
-        else f"; useful work is {percent(use['compute'])} of peak FLOP/s, {percent(use['bandwidth'])} of bandwidth"
+        else f", using {percent(use['compute'])} of FLOP/s, {percent(use['bandwidth'])} of bandwidth"
     )
     lines = [
         ("Requests", f"{outcomes(summary['requests'])}, in {seconds(summary['duration_s'])}"),
@@ -82,7 +82,8 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
         ("Tokens", ", ".join(f"{count:,} {name}" for name, count in tokens.items())),
         (
             "Steps",
-            f"{summary['steps']:,}, with {summary['preemptions']:,} preemptions ({summary['swaps']:,} swapped), in {summary['run']['kv_blocks']:,} KV blocks",
+            f"{summary['steps']:,}, with {summary['preemptions']:,} preemptions ({summary['swaps']:,} swapped), "
+            f"in {summary['run']['kv_blocks']:,} KV blocks",
         ),
         ("Utilisation", f"{percent(use['busy'])} busy{useful}"),
     ]

@@ -25,7 +25,7 @@ class Costs(Protocol):
 
 @dataclass(frozen=True)
 class Roofline:
-    """Rough costs for a device with no profile: a step reads the weights or computes its tokens, whichever is longer."""
+    """Rough costs, without a profile: a step reads the weights or computes its tokens, whichever takes longer."""
 
     floor_s: float
     token_s: float

@@ -5,8 +5,8 @@ It is run-length encoded in flat arrays: no time is stored per token, so a milli
 
 from __future__ import annotations
 
+import struct
 from array import array
-from collections.abc import Iterable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -44,6 +44,8 @@ PLAN_COLUMNS = (
     "swapped_in_blocks",
 )
 
+_pack_plan = struct.Struct(f"{len(PLAN_COLUMNS)}q").pack  # several times faster than extending the array
+
 
 class Record:
     def __init__(self) -> None:
@@ -59,11 +61,11 @@ class Record:
         self._last_span: dict[int, int] = {}
         self._absent: dict[int, tuple[str, int]] = {}
 
-    def repeats(self, end_ns: list[int], kv_blocks: Iterable[int]) -> None:
+    def repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan that `step` will close."""
         self.steps += len(end_ns)
         self.end_ns.fromlist(end_ns)
-        self.kv_blocks.extend(kv_blocks)
+        self.kv_blocks.fromlist(kv_blocks)
 
     def step(self, step: Step, end_ns: int, kv_blocks: int, running: int, waiting: int, in_lockstep: int) -> None:
         self.steps += 1
@@ -87,8 +89,8 @@ class Record:
         for to_host, blocks, _ in step.copies:
             out, back = (out + len(blocks), back) if to_host else (out, back + len(blocks))
         steps, self._planned_steps = self.steps - self._planned_steps, self.steps
-        work = [prefill, decode, padding, logits, context, longest, pairs]
-        self.plans.fromlist([steps, step.start_ns, running, waiting, *work, len(step.preempted), out, back])
+        work = prefill, decode, padding, logits, context, longest, pairs
+        self.plans.frombytes(_pack_plan(steps, step.start_ns, running, waiting, *work, len(step.preempted), out, back))
 
     def ran(self, sequence: Sequence, activity: int, first_step: int, steps: int, tokens: int, emitted: int) -> None:
         spans, at = self.spans, self._last_span.get(sequence.order)

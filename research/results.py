@@ -36,7 +36,7 @@ class Results:
         jobs = [sequence.job for sequence in sequences]
 
         def times(values: list[int | None]) -> NDArray[np.float64]:
-            return np.array(values, dtype=float) - self.origin_ns  # None becomes NaN
+            return np.asarray(np.array(values, dtype=float) - self.origin_ns)  # None becomes NaN
 
         def text(values: list[str]) -> NDArray[np.object_]:
             return np.array(values, dtype=object)
@@ -169,10 +169,12 @@ class Results:
 
     def _start_ns(self, steps: NDArray[Any]) -> NDArray[Any]:
         plan = self._plan_of(steps)
-        return np.where(self._first_step[plan] == steps, self.plans["start_ns"][plan], self.end_ns[steps - 1])
+        return np.asarray(
+            np.where(self._first_step[plan] == steps, self.plans["start_ns"][plan], self.end_ns[steps - 1])
+        )
 
     def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
-        return (time_ns - self.origin_ns) / NS_PER_S
+        return np.asarray((time_ns - self.origin_ns) / NS_PER_S)
 
 
 def _columns(flat: Any, names: tuple[str, ...]) -> Table:

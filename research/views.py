@@ -110,7 +110,7 @@ class Replica:
 
     @property
     def waiting(self) -> int:
-        return len(self._roster.queue)
+        return len(self._roster.queue.waiting)
 
     @property
     def heads(self) -> list[Request]:

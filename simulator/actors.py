@@ -26,7 +26,7 @@ Process = Generator[simpy.Event, Any, None]
 # At one instant, clients act before replicas: so a step sees every arrival at or before its start.
 CLIENT_TURN, REPLICA_TURN = EventPriority(1), EventPriority(2)
 # Repeats are timed ahead and dropped when a message cuts the run short, so do not time too many.
-MAX_REPEATS = 256
+MAX_REPEATS = 64
 
 
 class Actor:
@@ -43,12 +43,13 @@ class Actor:
         return self.env.now  # type: ignore[return-value]
 
     def sleep_until(self, time_ns: int) -> simpy.Event:
+        """Yielding it gives the time of waking."""
         self._alarm = alarm = simpy.Event(self.env)
         self._alarm_ns = time_ns
         if time_ns != NEVER:
             # A `Timeout` with a turn: SimPy's own always has normal priority.
-            alarm._ok, alarm._value = True, None
-            self.env.schedule(alarm, self._turn, time_ns - self.now)
+            alarm._ok, alarm._value = True, time_ns
+            self.env.schedule(alarm, self._turn, time_ns - self.env.now)
         return alarm
 
     def wake_by(self, time_ns: int) -> None:
@@ -79,42 +80,43 @@ class ReplicaActor(Actor):
         self._report()  # rejections are answered at once
 
     def run(self) -> Process:
-        scheduler = self.scheduler
-        yield self.sleep_until(self.now)
+        scheduler, roster = self.scheduler, self.scheduler.roster
+        now = yield self.sleep_until(self.now)
         while True:
-            step = scheduler.schedule(self.now)
+            step = scheduler.schedule(now)
             if step is None:
-                yield self.sleep_until(self._idle_until())
+                wake_ns = scheduler.wake_ns(now)
+                now = yield self.sleep_until(now if self._report() else wake_ns)
                 continue
-            self._report()
-            self._end_ns = end_ns = self._time(step)
-            yield self.sleep_until(end_ns[-1])
+            if roster.ended:
+                self._report()
+            self._end_ns = end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
+            now = yield self.sleep_until(end_ns[-1])
             self._end_ns = []
-            if repeats := bisect_left(end_ns, self.now):
-                scheduler.repeat(step, end_ns[:repeats])
-            scheduler.commit(step, self.now, self._acceptance.draw(step))
-            if self._report() and self.env.peek() == self.now:
-                yield self.sleep_until(self.now)  # a closed-loop client is sending again this instant
+            if now > end_ns[0]:
+                scheduler.repeat(step, end_ns[: bisect_left(end_ns, now)])
+            scheduler.commit(step, now, self._acceptance.draw(step) if roster.limits.draft_tokens else None)
+            if roster.ended and self._report() and self.env.peek() == now:
+                yield self.sleep_until(now)  # a closed-loop client is sending again this instant
 
-    def _idle_until(self) -> int:
-        wake_ns = self.scheduler.wake_ns(self.now)
-        return self.now if self._report() else wake_ns
-
-    def _time(self, step: Step) -> list[int]:
-        """When the step and each of its repeats will end."""
-        timing, shape = self._timing, step.shape
-        if step.max_repeats:
-            durations = timing.repeats_ns(shape, 1 + min(step.max_repeats, MAX_REPEATS))
-            durations[0] += self.now
-            end_ns = list(accumulate(durations))
-            return end_ns[: bisect_left(end_ns, self.scheduler.next_timer_ns()) + 1]
-        limits = self.scheduler.roster.limits
-        seconds = timing.step_s(shape) if shape.decodes or shape.chunks else 0.0
+    def _time(self, step: Step) -> int:
+        timing, shape, limits, seconds = self._timing, step.shape, self.scheduler.roster.limits, 0.0
         if step.copies:
             seconds += timing.swap_s(sum(len(copy.host_blocks) for copy in step.copies) * limits.block_size)
         if limits.draft_tokens and (drafts := max((grant.drafts for grant in step.grants.values()), default=0)):
             seconds += timing.drafting_s(shape, drafts)
-        return [self.now + round(seconds * NS_PER_S)]
+        if shape.chunks:
+            return round((seconds + timing.step_s(shape)) * NS_PER_S)
+        return round(seconds * NS_PER_S) + (timing.repeats_ns(shape, 1)[0] if shape.decodes else 0)
+
+    def _time_repeats(self, step: Step) -> list[int]:
+        """When the step and each of its repeats will end."""
+        durations = self._timing.repeats_ns(step.shape, 1 + min(step.max_repeats, MAX_REPEATS))
+        durations[0] += step.start_ns
+        end_ns = list(accumulate(durations))
+        if (timer_ns := self.scheduler.next_timer_ns()) < end_ns[-1]:
+            del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
+        return end_ns
 
     def _notice_message(self) -> None:
         """An idle replica starts now, and a busy one stops repeating when the current step ends."""
@@ -136,8 +138,8 @@ class ClientActor(Actor):
 
     def run(self) -> Process:
         while True:
-            yield self.sleep_until(self.client.next_ns)
-            self.client.send_due(self._replica, self.now)
+            now = yield self.sleep_until(self.client.next_ns)
+            self.client.send_due(self._replica, now)
 
     def _hear(self, ended: list[Sequence]) -> None:
         before = self.client.next_ns

@@ -17,6 +17,7 @@ from research.settings import Duration, NonNegative
 from simulator.hardware import BYTES_PER_VALUE, GPU, shard
 from simulator.profile import ZERO, Profile
 
+TICK_BITS = 20  # decode steps are summed in whole ticks of 2**-20 ns, so that a run of them is an exact progression
 REREAD_OCTAVES = 9  # curves for 1, 2, 4 and so on to 256 decodes
 
 
@@ -64,6 +65,7 @@ class Kernels:
         self._packs_decodes = profile.packs_decodes
         self.decode_line = cache(self._decode_line)
         curves, width = self._curves, part.heads * part.head_dim
+        self._chunk_longest = curves["chunk_longest"]
         self.attention_call_s = curves["attention_call"]()
         # For one tile and one key: the two products, which grow with the head's width, and the softmax.
         self._tile = profile.tile_tokens
@@ -89,8 +91,7 @@ class Kernels:
 
     def attention(self, shape: Shape) -> Any:
         chunks, decodes, context, longest, _ = shape
-        curves, part = self._curves, self.part
-        seconds = self.attention_call_s
+        part, seconds = self.part, self.attention_call_s
         tiles = work = reach = 0
         if decodes and (self._packs_decodes or not chunks):
             base, per_context, per_longest = self.decode_line(decodes)
@@ -107,11 +108,11 @@ class Kernels:
             if start + tokens > reach:
                 reach = start + tokens
         # The longest tile sets a floor when there is too little other work to fill the device.
-        floor = curves["chunk_longest"](work * part.heads / reach) * (reach * part.head_dim)
+        floor = self._chunk_longest(work * part.heads / reach) * (reach * part.head_dim)
         return seconds + floor + self._key_s * work + self._tile_s * tiles
 
     def _unpacked_decodes(self, shape: Shape) -> Any:
-        """Beside a chunk, FlashAttention-2 gives each head of each decode a tile. This is their cost beyond the tiles'."""
+        """Beside a chunk, FlashAttention-2 gives each head of each decode a tile. This is the rest."""
         curves, part, decodes = self._curves, self.part, shape.decodes
         # Its grid is a rectangle, so each decode also launches as many empty tiles as the longest chunk has full ones.
         seconds = curves["empty_tile"]() * (decodes * part.heads * (max(shape.chunks)[0] // self._tile))
@@ -138,6 +139,7 @@ class CostModel:
         self._attention_calls = model.layers * profile.overheads.kernel_scale
         self._dense_s = cache(self._dense)
         self._rows_s = cache(self._rows)
+        self._decode_ticks = cache(self._decode_step_in_ticks)
 
     def step_s(self, shape: Shape) -> Any:
         chunks, decodes, context, longest, logits = shape
@@ -152,11 +154,9 @@ class CostModel:
 
     def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
         _, decodes, context, longest, logits = shape
-        base, per_context, per_longest = self._decode_step(decodes, logits)
-        return [
-            round((base + per_context * (context + step * decodes) + per_longest * (longest + step)) * NS_PER_S)
-            for step in range(steps)
-        ]
+        base, per_context, per_longest = self._decode_ticks(decodes, logits)
+        first, growth = base + per_context * context + per_longest * longest, per_context * decodes + per_longest
+        return [ticks >> TICK_BITS for ticks in range(first, first + growth * steps, growth)]
 
     def swap_s(self, tokens: int) -> float:
         if measured := self.profile.curves.get("swap_value"):
@@ -178,6 +178,9 @@ class CostModel:
         calls = self._attention_calls
         base = calls * (base + self._kernels.attention_call_s) + self._dense_s(decodes) + self._rows_s(decodes, logits)
         return base, calls * per_context, calls * per_longest
+
+    def _decode_step_in_ticks(self, decodes: int, logits: int) -> list[int]:
+        return [max(1, round(seconds * NS_PER_S * 2**TICK_BITS)) for seconds in self._decode_step(decodes, logits)]
 
     def _dense(self, tokens: int) -> Any:
         """Everything that depends only on the number of tokens."""

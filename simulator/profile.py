@@ -69,14 +69,18 @@ class Device:
 
     def as_gpu(self) -> GPU:
         rate = self.bytes_per_s / 1e9
-        links = {"host_gb_per_s": rate, "link_gb_per_s": rate, "link_latency_s": 1.0}  # unused: swap is measured
+        links: dict[str, Any] = {
+            "host_gb_per_s": rate,
+            "link_gb_per_s": rate,
+            "link_latency_s": 1.0,
+        }  # unused: swap is measured
         return GPU(
             name=self.name,
             memory_gb=self.pool_bytes / 1e9,
             memory_gb_per_s=rate,
             tflops=self.flops_per_s / 1e12,
             **links,
-        )  # type: ignore[arg-type]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +98,7 @@ class Profile:
     device: Device | None = None  # only in a profile of the engine
 
     def save(self, path: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION} | asdict(self)
+        fields: dict[str, Any] = {"format_version": FORMAT_VERSION} | asdict(self)
         curves = ",\n".join(
             f"  {json.dumps(name)}: {json.dumps(curve)}" for name, curve in fields.pop("curves").items()
         )

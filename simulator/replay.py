@@ -45,7 +45,7 @@ class Recording:
                 "cancel_after_ns": None if np.isnan(cancelled_s) else to_ns(cancelled_s) - arrival_ns,
                 "token_ids": job.token_ids and (*job.token_ids, *outputs[row]),  # the prefix cache holds outputs too
             }
-            actual.append(replace(job, follows=None, **changes))  # type: ignore[arg-type]
+            actual.append(replace(job, follows=None, **changes))
         received, starts, ends = (
             list(map(to_ns, times)) for times in (np.sort(requests["received_s"]), steps["start_s"], steps["end_s"])
         )

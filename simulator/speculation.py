@@ -13,9 +13,7 @@ class Acceptance:
         self._rate = rate
         self._random = random.Random(seed)
 
-    def draw(self, step: Step) -> dict[Sequence, Result] | None:
-        if not self._rate:
-            return None
+    def draw(self, step: Step) -> dict[Sequence, Result]:
         results = {}
         for sequence, grant in step.grants.items():
             accepted = 0

@@ -102,8 +102,10 @@ class Kernels:
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         shape = self.shape
-        return qkv.unflatten(1, (-1, shape.head_dim)).split_with_sizes(
-            [shape.heads, shape.kv_heads, shape.kv_heads], dim=1
+        return tuple(
+            qkv.unflatten(1, (-1, shape.head_dim)).split_with_sizes(
+                [shape.heads, shape.kv_heads, shape.kv_heads], dim=1
+            )
         )
 
 

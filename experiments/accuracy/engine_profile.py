@@ -1,5 +1,6 @@
 """Fits a profile to the real engine, on steps of random shapes."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -79,7 +80,7 @@ def _time_steps(
     rng, shapes, durations = random.Random(0), list[Shape](), list[float]()
 
     def up_to(high: int, low: int = 1) -> int:
-        return round(low * (max(high, low) / low) ** rng.random())
+        return round(low * math.pow(max(high, low) / low, rng.random()))
 
     def row(tokens: int, context: int) -> Row:
         first = rng.randrange(blocks)

@@ -57,7 +57,7 @@ def finished_only(requests: Table) -> Table:
 
 
 def read_measurements(paths: list[str] | str, setup: Setup | None = None) -> list[Measurement]:
-    """A run brings its own settings, but for the hardware keys that `setup` was given. A bare CSV has those of `setup`."""
+    """A run brings its own settings, but for any hardware keys given to `setup`. A bare CSV has those of `setup`."""
     found: list[Measurement] = []
     hardware = [
         text for text in (setup.invocation.overrides if setup else []) if text.lstrip("+").startswith("hardware")
@@ -154,7 +154,8 @@ def _from_means(rows: list[dict[str, str]], hardware: list[str]) -> Iterator[Mea
     setups: dict[str, Setup] = {}
     for row in rows:
         clients, prompt, output, ways = (int(row[key]) for key in ("batch_size", "isl", "osl", "tp_size"))
-        group = f"{row['backend']} {row['backend_version']}, {row['model_path'].rpartition('/')[2]}, {ways} x {row['system']}"
+        model = row["model_path"].rpartition("/")[2]
+        group = f"{row['backend']} {row['backend_version']}, {model}, {ways} x {row['system']}"
         if group not in setups:
             settings = _vllm_settings(row["system"], row["model_path"], ways, hardware)
             setups[group] = compose_setup(

@@ -76,14 +76,14 @@ def bench_engine(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
         ours = {f"Headway, {8 * each.network.weight_bytes}-bit weights": Ours(setup, each) for each in deployments}
         model = transformers_model(setup.checkpoint, kernels)
         peak = first.peak
-        result = first.describe() | {
+        result: dict[str, Any] = first.describe() | {
             "model": setup.labels["model"],
             "flops_per_s": peak.flops_per_s,
             "bytes_per_s": peak.bytes_per_s,
         }
         result["logit_error"] = first.call(_logit_error, first, model)
         terminal.say(
-            "{model} on {device}: {kernels} kernels, {dtype}; logits differ from transformers' by {logit_error:.1e}".format(
+            "{model} on {device} ({kernels}, {dtype}); logits differ from transformers' by {logit_error:.1e}".format(
                 **result
             )
         )

@@ -17,7 +17,7 @@ LOAD_KEYS = ("workload.rate", "workload.concurrency", "workload.speedup")
 
 
 def flatten(tree: Mapping[str, Any], separator: str = ".") -> Row:
-    flat = {}
+    flat: Row = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}

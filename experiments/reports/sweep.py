@@ -65,16 +65,18 @@ def _in_order(comparison: Comparison) -> list[tuple[str, ...]]:
 
 
 def _table(comparison: Comparison, intervals: bool) -> wording.Grid:
-    rows = []
+    rows, metrics = [], METRICS
+    if all("capacity.rate_per_s" in point.results for point in comparison.finished):
+        metrics = {"capacity.rate_per_s": ("Capacity (requests/s)", wording.amount), **METRICS}
     for cell in _in_order(comparison):
         finished, submitted = (
             sum(p.results[f"requests.{key}"] for p in comparison.cells[cell]) for key in ("finished", "submitted")
         )
-        values = [_shown(comparison.estimate(cell, metric), show, intervals) for metric, (_, show) in METRICS.items()]
+        values = [_shown(comparison.estimate(cell, metric), show, intervals) for metric, (_, show) in metrics.items()]
         rows.append([*cell, *values, f"{finished:,}/{submitted:,}" + " *" * comparison.overloaded(cell)])
     return [
         *(key.removeprefix("workload.").removeprefix("policy.") for key in comparison.keys),
-        *(name for name, _ in METRICS.values()),
+        *(name for name, _ in metrics.values()),
         "Finished",
     ], rows
 
@@ -131,7 +133,7 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
         )
     failures = [f"job {point.folder} failed: {point.error}" for point in comparison.points if point.error]
     kinds = {"simulated" if point.results["simulated"] else "measured" for point in comparison.finished}
-    lead = f"{len(comparison.points)} runs, {' and '.join(sorted(kinds))}. Each has its own folder; results.csv has every number."
+    lead = f"{len(comparison.points)} runs, {' and '.join(sorted(kinds))}. results.csv has every number."
     write_page(
         path / "report.html",
         f"Sweep over {', '.join(comparison.varied) or 'one setting'}",

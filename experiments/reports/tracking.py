@@ -71,7 +71,7 @@ def _track(log: Any, settings: WandbSettings, folder: Path, sweep: Path | None, 
             x_disable_meta=True,
             x_save_requirements=False,
         )
-        place = {"project": settings.project, "entity": settings.entity, "group": group, "dir": folder}
+        place: dict[str, Any] = {"project": settings.project, "entity": settings.entity, "group": group, "dir": folder}
         with wandb.init(mode=settings.mode, settings=quiet, **place, **details) as tracked:
             log(wandb, tracked)
     except Exception as error:  # whatever goes wrong there must not fail a finished run

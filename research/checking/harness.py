@@ -135,7 +135,7 @@ def _check_books(roster: Roster) -> None:
     require(all(pool.holders(block) == count for block, count in held.items()), "reference counts match the tables")
     on_host = [block for sequence in sequences for block in sequence.host_blocks]
     require(sorted(on_host + host.free_blocks()) == list(range(host.total)), "host blocks are free or held once")
-    waiting = set(roster.queue)
+    waiting = set(roster.queue.waiting)
     for sequence in sequences:
         places = sequence in roster.running, sequence in waiting
         require(places == (sequence.status == "running", sequence.status == "waiting"), "a request is in one state")

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
+from itertools import repeat, starmap
 
 
 class BlockPool:
@@ -29,8 +30,7 @@ class BlockPool:
             blocks += self._never_used[:count]
             self._never_used = self._never_used[count:]
         oldest = self._evict_oldest if self._key_of else self._freed.popleft
-        for _ in range(count - len(blocks)):
-            blocks.append(oldest())
+        blocks += starmap(oldest, repeat((), count - len(blocks)))
         return blocks
 
     def release(self, blocks: list[int]) -> None:

@@ -27,7 +27,7 @@ class Intake:
             raise InputError(f"request id {job.id!r} is already in use")
         sequence = roster.by_id[job.id] = Sequence(job, len(roster.record.sequences), now, job.prompt_tokens)
         roster.record.sequences.append(sequence)
-        if reason := roster.limits.refusal(job, len(roster.queue) + len(self.arriving)):
+        if reason := roster.limits.refusal(job, len(roster.queue.waiting) + len(self.arriving)):
             roster.end(sequence, "rejected", now, reason)
             return sequence
         self.arriving.append(sequence)

@@ -30,8 +30,9 @@ class KVTables:
             sequence.blocks += self.pool.take(self.missing(sequence, tokens))
 
     def add_one_block_each(self, sequences: list[Sequence]) -> None:
-        for sequence, block in zip(sequences, self.pool.take(len(sequences)), strict=True):
-            sequence.blocks.append(block)
+        blocks = self.pool.take(len(sequences))
+        for sequence in sequences:
+            sequence.blocks.append(blocks.pop())
 
     def trim(self, sequence: Sequence, tokens: int) -> None:
         keep = self.blocks_for(tokens)
@@ -40,7 +41,8 @@ class KVTables:
 
     def cached_prefix(self, sequence: Sequence) -> list[int]:
         """Blocks that a waiting sequence need not compute. Its last token must run, to yield the next."""
-        if not self._caching or sequence.blocks:
+        job = sequence.job
+        if not self._caching or sequence.blocks or not (job.token_ids or job.hashes or sequence.preemptions):
             return []
         count = (sequence.known - 1) // self.block_size
         if not sequence.preemptions:
@@ -75,7 +77,8 @@ class KVTables:
 
     def publish(self, sequence: Sequence, *, for_itself: bool = False) -> None:
         """Offers full blocks to the cache. They count as full only once the step that wrote them is committed."""
-        if not self._caching:
+        job = sequence.job
+        if not (self._caching and (for_itself or job.token_ids or job.hashes)):
             return
         first, count = sequence.published, min(sequence.computed // self.block_size, len(sequence.blocks))
         if for_itself:

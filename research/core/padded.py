@@ -25,7 +25,7 @@ class PaddedPlanner(Planner):
         """Takes the longest prefix of the queue whose rectangle fits the pool and the model's context."""
         roster, limits = self.roster, self.roster.limits
         prompt = output = 0
-        while roster.queue and (sequence := self.hooks.admit(roster.queue.heads(), step.start_ns)):
+        while roster.queue.waiting and (sequence := self.hooks.admit(roster.queue.heads(), step.start_ns)):
             prompt, output = max(prompt, sequence.job.prompt_tokens), max(output, sequence.job.output_tokens)
             slots = prompt + output - 1
             blocks = (len(roster.running) + 1) * self.kv.blocks_for(slots)

@@ -24,9 +24,9 @@ class Planner:
         ran_short = self._grow(step, resting)
         self._budget = self._left = self.hooks.budget(step.start_ns)
         self._grant_running(step, resting)
-        if not ran_short:  # admitting into a pool that just ran out would only force the next preemption
-            while self.roster.queue and self._admit_next(step):
-                pass
+        # Admitting into a pool that just ran out would only force the next preemption.
+        while self.roster.queue.waiting and not ran_short and self._admit_next(step):
+            pass
 
     def ready_to_end(self, done: list[Sequence]) -> list[Sequence]:
         """Of those whose output a step completed, who leaves now."""
@@ -55,6 +55,8 @@ class Planner:
         if len(roster.running) > self._left:
             roster.leave_lockstep(roster.running)  # there may not be a token for each
         self._left -= len(roster.lockstep.members)
+        if not roster.stepwise:
+            return
         prompts = []
         for sequence in roster.stepwise:
             if sequence in resting:

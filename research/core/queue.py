@@ -1,6 +1,6 @@
 """The waiting requests, in lanes, each in order of rank."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import Any
@@ -17,25 +17,19 @@ class Queue:
 
     def __init__(self) -> None:
         self._lanes: dict[Hashable, list[_Entry]] = {}
-        self._tickets: dict[Sequence, tuple[int, Hashable]] = {}
+        self.waiting: dict[Sequence, tuple[int, Hashable]] = {}  # each one's ticket and lane
         self._issued = 0
-
-    def __len__(self) -> int:
-        return len(self._tickets)
-
-    def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._tickets)
 
     def push(self, sequence: Sequence, lane: Hashable) -> None:
         self._issued += 1
-        self._tickets[sequence] = self._issued, lane
+        self.waiting[sequence] = self._issued, lane
         heappush(self._lanes.setdefault(lane, []), (sequence.place, self._issued, sequence))
 
     def discard(self, sequence: Sequence) -> None:
-        if (held := self._tickets.pop(sequence, None)) is None:
+        if (held := self.waiting.pop(sequence, None)) is None:
             return
         heap = self._lanes[held[1]]
-        if len(heap) > 2 * len(self._tickets) + 16:
+        if len(heap) > 2 * len(self.waiting) + 16:
             heap[:] = filter(self._is_valid, heap)
             heapify(heap)
         while heap and not self._is_valid(heap[0]):
@@ -45,7 +39,7 @@ class Queue:
 
     def clear(self) -> None:
         self._lanes.clear()
-        self._tickets.clear()
+        self.waiting.clear()
 
     def heads(self) -> list[Sequence]:
         """The first of each lane, best first."""
@@ -55,5 +49,5 @@ class Queue:
         return heads
 
     def _is_valid(self, entry: _Entry) -> bool:
-        held = self._tickets.get(entry[2])
+        held = self.waiting.get(entry[2])
         return held is not None and held[0] == entry[1]

@@ -56,7 +56,7 @@ class Roster:
         self.queue.push(sequence, self.hooks.lane(sequence))
 
     def rerank(self, now: int) -> None:
-        waiting = list(self.queue)
+        waiting = list(self.queue.waiting)
         self.queue.clear()
         for sequence in waiting:
             self.enqueue(sequence, now)

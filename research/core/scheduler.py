@@ -20,6 +20,7 @@ from research.settings import check_attributes
 from research.views import Progress, Replica
 
 ONE_TOKEN = Result()
+PREFILL, DECODE, RECOMPUTE, PADDING = Activity
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 
 
@@ -37,10 +38,10 @@ class Scheduler:
         self._planner = (PaddedPlanner if policy.padded else Planner)(self.roster)
         self._lockstep = lockstep and not (policy.padded or limits.draft_tokens or "on_step" in self.hooks.own)
         self._horizon: int | None = None  # when planning ahead: the start of the step before
-        self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
         self._fruitless_plans = 0
         policy.replica = Replica(self.roster)
         self.hooks.call("start")
+        self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
 
     def add(self, job: Job, now: int) -> Sequence:
         self._fruitless_plans = 0
@@ -76,7 +77,9 @@ class Scheduler:
         step.measure(len(lockstep.members), *lockstep.contexts())
         if step.preempted:
             self._count_fruitless_plan()
-        elif not (step.grants or step.copies or self.intake.arriving or self.hooks.has_a_say(len(self.roster.queue))):
+        elif not (
+            step.grants or step.copies or self.intake.arriving or self.hooks.has_a_say(len(self.roster.queue.waiting))
+        ):
             step.max_repeats = lockstep.max_repeats()
         if self.hooks.policy.plan_ahead:
             self._horizon = now
@@ -89,13 +92,13 @@ class Scheduler:
     def wake_ns(self, now: int) -> int:
         """After `schedule` gave None: when to call it again, if no message comes first."""
         roster = self.roster
-        if not (roster.queue or roster.running):
+        if not (roster.queue.waiting or roster.running):
             return NEVER
         self._count_fruitless_plan()
         wake = min(self.hooks.wake_ns(now), self.intake.next_timeout_ns())
         if wake == NEVER and not roster.expects_arrivals and not roster.ended:
             self.hooks.fail(
-                f"it left {len(roster.queue) + len(roster.running)} requests stranded. With work present and "
+                f"it left {len(roster.queue.waiting) + len(roster.running)} requests stranded. With work present and "
                 "no more arrivals, a step must run something or wake_at() must give a time"
             )
         return wake
@@ -110,7 +113,7 @@ class Scheduler:
         """The step has ended. A sampling row with no entry in `results` yielded one token."""
         roster, lockstep, pool = self.roster, self.roster.lockstep, self.roster.kv.pool
         self.record.step(
-            step, now, pool.total - pool.free, len(roster.running), len(roster.queue), len(lockstep.members)
+            step, now, pool.total - pool.free, len(roster.running), len(roster.queue.waiting), len(lockstep.members)
         )
         if step.shape.logits:
             self._fruitless_plans = 0
@@ -135,7 +138,7 @@ class Scheduler:
     def fail_all(self, reason: str, now: int) -> None:
         """For a backend that cannot go on. No step may be in flight."""
         self.hooks.own.clear()  # the policy may be what failed
-        for sequence in (*self.roster.running, *self.roster.queue, *self.intake.arriving):
+        for sequence in (*self.roster.running, *self.roster.queue.waiting, *self.intake.arriving):
             self.roster.end(sequence, "failed", now, reason)
 
     def _try_again(self, step: Step) -> None:
@@ -149,9 +152,9 @@ class Scheduler:
     def _advance(self, sequence: Sequence, grant: Grant, result: Result) -> int:
         """Moves a sequence's books on by one grant. Returns how many tokens it emitted."""
         if sequence.decoding:
-            activity = Activity.DECODE if grant.tokens else Activity.PADDING
+            activity = DECODE if grant.tokens else PADDING
         else:
-            activity = Activity.RECOMPUTE if grant.start < sequence.lost_upto else Activity.PREFILL
+            activity = RECOMPUTE if grant.start < sequence.lost_upto else PREFILL
         emitted = 0
         if grant.samples:
             emitted = result.tokens
@@ -162,7 +165,7 @@ class Scheduler:
             sequence.computed += grant.tokens
         if self.roster.limits.draft_tokens:
             self.roster.kv.trim(sequence, max(sequence.computed, sequence.reserved))
-        if activity is not Activity.DECODE:
+        if activity is not DECODE:
             self.roster.kv.publish(sequence)
         self.record.ran(sequence, activity, self.record.steps - 1, 1, grant.tokens + grant.drafts, emitted)
         return emitted

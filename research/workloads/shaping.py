@@ -65,7 +65,7 @@ def _arrivals(count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, s
         if traffic.arrivals is None and traffic.end_rate is None:
             return own_s if rate is None else own_s * (own_rate / rate)
         rate = rate or own_rate
-    if traffic.arrivals == "all_at_once" or (rate is None and traffic.arrivals is traffic.end_rate is None):
+    if traffic.arrivals == "all_at_once" or (rate is None and traffic.arrivals is None and traffic.end_rate is None):
         return np.zeros(count)
     if rate is None:
         raise InputError("workload.rate must be set for these arrivals")
@@ -75,12 +75,12 @@ def _arrivals(count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, s
     else:
         variance = traffic.burstiness**2 if traffic.arrivals == "gamma" else 1.0
         gaps = stream(seed, "arrivals").gamma(1 / variance, variance, count)
-    expected = np.cumsum(gaps) - gaps[0]  # arrivals at unit rate
+    expected: NDArray[np.float64] = np.cumsum(gaps) - gaps[0]  # arrivals at unit rate
     if traffic.end_rate is None or traffic.end_rate == rate or count == 1:
         return expected / rate
     # With the rate linear in time, the count so far is quadratic in it: solve for the time.
     slope = (traffic.end_rate**2 - rate**2) / (2 * expected[-1])
-    return 2 * expected / (rate + np.sqrt(rate**2 + 2 * slope * expected))
+    return np.asarray(2 * expected / (rate + np.sqrt(rate**2 + 2 * slope * expected)))
 
 
 def _label(jobs: list[Job], traffic: Traffic, tiers: Sequence[Tier], seed: int) -> None:

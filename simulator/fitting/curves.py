@@ -63,6 +63,6 @@ def _solve(design: Floats, measured: Floats, weights: Floats) -> Floats:
     system = np.column_stack([design, measured]) * weights[:, None]
     norms = np.linalg.norm(system, axis=0)
     norms[norms == 0] = 1
-    reduced = np.linalg.qr(system / norms, mode="r")  # the same problem, with one row per unknown
+    reduced: Any = np.linalg.qr(system / norms, mode="r")  # the same problem, with one row per unknown
     solution: Floats = nnls(reduced[:, :-1], reduced[:, -1], maxiter=100 * len(norms))[0]
-    return solution * norms[-1] / norms[:-1]
+    return np.asarray(solution * norms[-1] / norms[:-1])

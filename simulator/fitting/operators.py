@@ -28,7 +28,8 @@ class Timings:
 
 def fit_operators(name: str, timings: Timings) -> Profile:
     timings = _without_impossible_prefill(timings)
-    curves, errors = {}, {}
+    curves: Curves = {}
+    errors = {}
     for operator, (fitted, error) in {
         "gemm": _fit_gemm(timings),
         "attention": _fit_attention(timings),

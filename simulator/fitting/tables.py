@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from research.costs import Shape
@@ -106,4 +107,7 @@ def _read_llmservingsim(folders: list[Path]) -> Timings:
             context = row["nb"] * row["kv_big"] + (row["n"] - row["nb"]) * row["kvs"]
             shape = Shape([(row["pc"], row["kp"])] if row["pc"] else [], row["n"], context, row["kv_big"])
             timings.attention.append((part, shape, row["t_skew_us"] / 1e6 / _SKEW_ITERATIONS))
+    # A weight that was timed while it lay in the L2 cache beats the memory's speed. In a whole model it never does.
+    usual = median(outputs * inputs / seconds for rows, outputs, inputs, seconds in timings.gemm if rows <= 16)
+    timings.gemm = [row for row in timings.gemm if row[1] * row[2] / row[3] < 1.5 * usual]
     return timings

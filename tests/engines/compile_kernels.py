@@ -40,7 +40,7 @@ def compile_launch(kernel, grid, *args, num_warps=4, num_stages=3, **constants):
             [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name], text=True
         )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    line = f"{kernel.__name__} {args[0].dtype} {constants}: {registers} registers, {stack} spilled, {built.metadata.shared} shared"
+    line = f"{kernel.__name__} {args[0].dtype} {constants}: " + f"{registers=} {stack=} {built.metadata.shared=}"
     print(line)
     if stack or built.metadata.shared > SHARED_BYTES:
         problems.append(line)

@@ -38,7 +38,7 @@ class TritonKernels(Kernels):
             raise InputError("backend.kernels=triton needs a CUDA device")
         if shape.head_dim % 2 or shape.head_dim > 256:
             raise InputError(
-                f"the triton kernels need an even head size up to 256, not {shape.head_dim}; set backend.kernels=reference"
+                f"triton needs an even head size up to 256, not {shape.head_dim}; set backend.kernels=reference"
             )
         self._processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4

@@ -5,10 +5,12 @@ KV head, so that head's keys and values are read once. When there are too few ti
 context is split over several programs, and `combine` merges their parts.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit

@@ -1,9 +1,11 @@
 """Fused Triton kernels for the work between the matrix products. Arithmetic is float32 whatever is stored."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def decimal_mark(counts: Iterable[Any], others: Iterable[Any]) -> str | None:
     """The mark that these cells show the file to use, if any does. `counts` are known to be whole numbers."""
     for whole, cells in ((False, others), (True, counts)):
         for cell in cells:
-            if not isinstance(cell, str) or not ("." in cell or "," in cell):
+            if not isinstance(cell, str) or ":" in cell or not ("." in cell or "," in cell):
                 continue
             text = _SPACING.sub("", cell.strip())
             marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]

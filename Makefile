@@ -1,0 +1,49 @@
+# Every target sets up what it needs, in .venv. Pass overrides as ARGS: make run ARGS="policy=sjf".
+PYTHON ?= python3
+# The version that the tests run on. Any from 2.11 works: make engine TORCH=torch
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+export WANDB_ERROR_REPORTING := false
+
+.PHONY: run engine test lint gpu profiles
+
+run: .venv/.simulator
+	$(BIN)/python -m experiments.run $(ARGS)
+
+engine: .venv/.engine
+	$(BIN)/python -m experiments.run backend=engine $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Checks the GPU path, then benchmarks it. It needs no download.
+gpu: .venv/.dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
+	$(BIN)/python -m pytest tests/engines -m "not downloads" -k "not older_cpus"
+	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random $(ARGS)
+
+# Rebuilds the shipped profiles from the public measurements: see docs/accuracy.md.
+profiles: .venv/.simulator
+	$(BIN)/python -m experiments.calibrate calibrate.published=$(HEADWAY_DATA)/measured hydra.run.dir=outputs/profiles
+	cp outputs/profiles/*.json simulator/profiles/
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.simulator: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.engine: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine]"
+	touch $@ .venv/.simulator
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine,dashboard,joblib,dev]"
+	touch $@ .venv/.engine .venv/.simulator

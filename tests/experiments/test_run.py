@@ -1,0 +1,250 @@
+"""`python -m experiments.run`, as a user meets it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pyarrow import parquet
+
+import conf
+from experiments.backends import SimulatorBackend
+from experiments.config import compose_setup
+from experiments.folder import RunFolder
+from research import HeadwayError
+from tests.experiments.support import QUIET, command, read
+from tests.support import PREEMPTIONS, PRESETS
+
+ROOT = Path(__file__).parents[2]
+
+
+def simulate(*overrides):
+    setup = compose_setup(list(overrides))
+    return SimulatorBackend(setup).run(setup.workload())
+
+
+def test_the_run_folder_of_the_squeeze(tmp_path):
+    (tmp_path / "squeeze.csv").write_text("id,prompt_tokens,output_tokens\nA,4,8\nB,4,8\nhuge,99,1\n")
+    settings = (
+        "policy=fcfs hardware=constant kv.block_size=4 kv.blocks=4 kv.prefix_cache=false "
+        "workload=trace workload.path=squeeze.csv"
+    )
+    process = command("run", tmp_path, *settings.split(), "slo.tpot_s=0.012", "perfetto=true", "wandb.mode=disabled")
+    out = tmp_path / "out"
+    summary, requests, steps = (
+        read(out / "summary.json"),
+        read(out / "requests.csv"),
+        parquet.read_table(out / "steps.parquet"),
+    )
+    assert summary["format_version"] == 1 and summary["config"]["kv"]["blocks"] == 4
+    assert summary["requests"] == {
+        "submitted": 3,
+        "finished": 2,
+        "rejected": 1,
+        "timed_out": 0,
+        "aborted": 0,
+        "failed": 0,
+    }
+    assert summary["tokens"] == {"prompt": 8, "output": 16, "computed": 30, "cached": 0, "padding": 0}
+    assert (summary["steps"], summary["preemptions"], summary["duration_s"], summary["utilization"]["busy"]) == (
+        11,
+        1,
+        0.11,
+        1,
+    )
+    assert summary["tpot_s"]["max"] == pytest.approx(0.1 / 7)
+    assert (summary["slo_attainment"], summary["goodput_per_s"]) == pytest.approx((1 / 3, 1 / 0.11))
+    assert ",".join(requests[0]).startswith(
+
+            "id,status,reason,arrival_s,scheduled_s,first_token_s,finished_s,prompt_tokens,"
+            "output_tokens,cached_tokens,preemptions"
+
+    )
+    assert [(row["id"], row["status"], row["finished_s"]) for row in requests] == [
+        ("A", "finished", "0.08"),
+        ("B", "finished", "0.11"),
+        ("huge", "rejected", ""),
+    ]
+    assert steps["kv_blocks"].to_pylist() == [2, 4, 4, 4, 4, 3, 3, 3, 3, 3, 3]
+    assert "1 rejected" in process.stdout and "it needs 25 KV blocks" in process.stderr
+    spans = [
+        event["name"] for event in read(out / "trace.json")["traceEvents"] if event["tid"] == 2 and event["ph"] == "X"
+    ]
+    assert spans == ["waiting", "prefill", "decode", "evicted", "recompute", "decode"]
+
+
+def test_every_preset_composes_with_every_preemption_and_sees_the_same_arrivals():
+    runs = [
+        simulate(f"policy={preset}", f"policy.preemption={mode}", "workload.requests=25", "kv.blocks=400")
+        for preset in PRESETS
+        for mode in PREEMPTIONS
+    ]
+    assert len({(*run.results.requests["arrival_s"], *run.results.requests["prompt_tokens"]) for run in runs}) == 1
+    notices = {
+        run.summary["run"]["labels"]["policy"]
+        for run in runs
+        if any("does not apply" in text for text in run.summary["run"]["notices"])
+    }
+    assert notices == {"static", "dynamic", "orca"}
+
+
+@pytest.mark.parametrize("group", ["workload", "model", "hardware", "tiers"])
+def test_every_preset_of_the_other_groups_runs(group):
+    for path in Path(conf.__file__).parent.glob(f"{group}/[a-z]*.yaml"):
+        if path.stem not in ("trace", "local", "datasheet"):
+            large = ["hardware.tensor_parallel=4"] * (path.stem in ("llama3_70b",))
+            summary = simulate(f"{group}={path.stem}", "workload.requests=8", "workload.clip=true", *large).summary
+            assert summary["requests"]["finished"] == 8, path
+
+
+def test_results_do_not_depend_on_the_hash_seed(tmp_path):
+    settings = (
+        "-m policy=fair,mlfq,srpt workload=multi_turn workload.requests=60 tiers=three "
+        "kv.blocks=200 +workload.tenants={a:1,b:2,c:3}"
+    )
+    seen = set()
+    for seed in "12":
+        command("run", tmp_path, *settings.split(), *QUIET, env={"PYTHONHASHSEED": seed})
+        seen.add(tuple(path.read_text() for path in sorted(tmp_path.glob("out/*/requests.csv"))))
+    assert [len(files) for files in seen] == [3]
+
+
+def test_a_simulation_imports_no_torch(tmp_path):
+    process = command("run", tmp_path, *QUIET, "workload.requests=5", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = set(re.findall(r"\| +(\w+)$", process.stderr, re.MULTILINE))
+    assert "simpy" in imported and not imported & {"torch", "transformers", "numba", "wandb", "matplotlib"}
+
+
+@pytest.mark.parametrize(
+    "overrides, message",
+    [
+        ("policy.token_budget=0", "policy.token_budget must be a whole number, 1 or more, not 0"),
+        ("policy.preemption=teleport", "policy.preemption must be one of recompute, swap, auto, drop"),
+        ("+policy.typo=1", "policy.typo is not a setting"),
+        ("+typo=1", "typo is not a setting"),
+        ("+backend.typo=1", "backend.typo is not a setting"),
+        ("kv.blocks=1.5", "kv.blocks must be"),
+        ("workload.rate=-1", "workload.rate must be a number above 0"),
+        ("workload.rate=nan", "workload.rate must be"),
+        ("workload.requests=99999999999", "workload.requests must be"),
+        ("seed=-1", "seed must be"),
+        ("wandb.mode=loud", "wandb.mode must be one of"),
+        ("workload=trace", "workload.path must be set"),
+        ("workload=trace workload.path=absent.csv", "cannot read absent.csv"),
+        ("hardware=constant hardware.step_s=0", "hardware.step_s must be"),
+        ("hardware=datasheet", "hardware.memory_gb must be set"),
+        ("hardware.profile=absent", "hardware.profile: absent is neither"),
+        ("model=llama3_70b", "the model does not fit"),
+        ("model.path=./absent", "model.path: there is no file or folder"),
+        ("policy._target_=absent.Mine", "policy._target_: cannot load absent.Mine"),
+        ("policy._target_=json.JSONDecoder", "not a subclass of research.Policy"),
+        ("+tiers.gold.share=0", "tiers.gold.share must be"),
+    ],
+)
+def test_a_bad_setting_is_named(overrides, message):
+    with pytest.raises(HeadwayError, match=re.escape(message)):
+        simulate(*overrides.split())
+
+
+def test_a_failed_run_says_one_thing_and_neither_loses_nor_shows_an_older_result(tmp_path):
+    command("run", tmp_path, *QUIET, "workload.requests=5")
+    process = command("run", tmp_path, "kv.block_size=0", ok=False)
+    assert process.stderr == "error: kv.block_size must be a whole number, 1 or more, not 0\n"
+    assert not (tmp_path / "out/summary.json").exists()
+    assert "kv.block_size" in read(tmp_path / "out/error.json")["error"]
+    assert RunFolder(tmp_path / "out/previous").summary["requests"]["finished"] == 5
+
+
+def test_a_profile_says_when_it_is_uncalibrated_or_out_of_range():
+    sheet = simulate(
+        "hardware=datasheet",
+        "hardware.memory_gb=48",
+        "hardware.memory_gb_per_s=864",
+        "hardware.tflops=362",
+        "workload.requests=3",
+    )
+    assert "uncalibrated" in sheet.summary["run"]["notices"][0]
+    far = simulate("hardware=rtx_pro_6000", "workload=fixed", "workload.prompt_tokens=30000", "workload.requests=2")
+    assert "outside the range" in far.summary["run"]["notices"][0]
+    assert simulate("workload.requests=3").summary["run"]["notices"] == []
+
+
+def test_a_users_own_class_keeps_its_own_defaults_and_constructor(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from research import Policy\n"
+        "class LongestFirst(Policy):\n"
+        "    max_batch_size = 1\n"
+        "    def __init__(self, sign=1):\n"
+        "        self.sign = sign\n"
+        "    def rank(self, request, now):\n"
+        "        return self.sign * request.prompt_tokens\n"
+    )
+    settings = (
+        "policy._target_=mine.LongestFirst +policy.sign=-1 workload.requests=9 "
+        "workload.arrivals=all_at_once hardware=constant"
+    )
+    command("run", tmp_path, *settings.split(), *QUIET)
+    table = RunFolder(tmp_path / "out").requests()
+    assert (np.diff(table["prompt_tokens"][np.argsort(table["scheduled_s"])]) <= 0).all()
+    assert RunFolder(tmp_path / "out").all_steps()["running"].max() == 1
+
+
+def test_the_page_on_writing_a_policy_works_as_written(tmp_path):
+    page = (ROOT / "docs/writing-a-policy.md").read_text()
+    blocks = re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL)
+    for name, code in blocks:
+        (tmp_path / name).write_text(code)
+    lines = [
+        line.split()
+        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+        for line in block.replace("\\\n", "").splitlines()
+    ]
+    assert len(blocks) >= 2 and len(lines) >= 3
+    for _, *words in lines:
+        if words[0] == "-m":
+            command("run", tmp_path, *words[2:], *QUIET, "workload.requests=50")
+        else:
+            subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
+
+
+def test_the_engine_writes_outputs_and_its_folder_replays(tmp_path, tiny):
+    settings = f"backend=engine model.path={tiny()[1]} workload=fixed workload.prompt_tokens=20 workload.output_tokens=30 workload.rate=500 kv.blocks=8"
+    command("calibrate", tmp_path, *settings.split()[:2], "calibrate.seconds=1")
+    (tmp_path / "out/profile.json").rename(tmp_path / "profile.json")
+    command(
+        "validate",
+        tmp_path,
+        *settings.split(),
+        "policy=mlfq",
+        "policy.preemption=auto",
+        "hardware.profile=profile.json",
+        "validate.repeats=2",
+    )
+    run = RunFolder(tmp_path / "out/engine_0")
+    assert [(row["id"], len(row["token_ids"])) for row in run.outputs()] == [(str(n), 30) for n in range(12)]
+    assert run.summary["preemptions"] > 0 and not run.summary["run"]["simulated"]
+    assert [entry["same_decisions"] for entry in read(tmp_path / "out/validation.json")["runs"]] == [True, True]
+
+
+def test_the_azure_trace_replays_whole(data):
+    summary = simulate("workload=trace", f"workload.path={data}/traces/azure/AzureLLMInferenceTrace_conv.csv").summary
+    assert summary["requests"]["finished"] == summary["requests"]["submitted"] == 19_366
+    assert (summary["tokens"]["prompt"], summary["tokens"]["output"]) == (22_361_870, 4_088_665)
+
+
+def test_mooncake_hits_what_its_hashes_allow(data):
+    """On the first 1,500 requests, against a count of the leading hashes seen before."""
+    overrides = [
+        "workload=trace",
+        f"workload.path={data}/traces/mooncake/conversation_trace.jsonl",
+        "workload.requests=1500",
+    ]
+    run = simulate(*overrides, "policy=sequential", "hardware=constant", "kv.blocks=100000000")
+    seen, expected = set(), 0
+    for job in (sequence.job for sequence in run.results.record.sequences):
+        prefixes = [job.hashes.values[: n + 1] for n in range(len(job.hashes.values))]
+        expected += min(512 * sum(prefix in seen for prefix in prefixes), job.prompt_tokens - 1) // 16 * 16
+        seen.update(prefixes)
+    assert run.summary["tokens"]["cached"] == expected > 0

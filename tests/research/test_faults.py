@@ -1,0 +1,146 @@
+"""Faults that other systems shipped, each kept as a case."""
+
+from dataclasses import replace
+
+import pytest
+
+from research import InputError
+from research.checking.harness import STEP_NS
+from research.core.limits import Limits
+from research.core.scheduler import Scheduler
+from research.job import Job
+from research.policies import FCFS, MLFQ, SJF, SRPT, ChunkedPrefill, Priority, Sequential
+from simulator.cost import ConstantCost
+from tests.support import PRESETS, by_id, jobs, run
+
+
+def prompts(*token_lists, output=1):
+    return [
+        Job(chr(65 + n), len(ids), output, 10 * n * STEP_NS, token_ids=tuple(ids)) for n, ids in enumerate(token_lists)
+    ]
+
+
+def test_1_what_can_never_fit_is_rejected_on_arrival():
+    outcome = run(FCFS(), "A(9,1) C(2,1)", N=2)
+    rejected = by_id(outcome.record)["A"]
+    assert (rejected.status, rejected.ended_ns, outcome.schedule) == ("rejected", 0, "C2")
+    assert rejected.reason == "it needs 3 KV blocks of 4 tokens and kv.blocks is 2"
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_2_capacity_is_exact(preset, drafts):
+    for output, status in [(2, "finished"), (3, "finished"), (4, "rejected")]:
+        (sequence,) = run(PRESETS[preset](), f"A(6,{output})", N=2, draft_tokens=drafts).record.sequences
+        assert (sequence.status, sequence.preemptions) == (status, 0)
+
+
+def test_3_admission_needs_room_for_the_whole_prompt():
+    outcome = run(ChunkedPrefill(token_budget=5), "A(8,8) C(16,1)@2", N=6)
+    assert "!" not in outcome.schedule
+    assert sum(grant.tokens for step in outcome.steps for grant in step.grants.values()) == 31
+
+
+def test_6_a_hit_block_is_not_also_free():
+    workload = jobs("A(8,1) B(5,4)@1 C(12,1)@2", A={"token_ids": tuple(range(8))}, C={"token_ids": tuple(range(12))})
+    assert run(FCFS(), workload, N=4, cache=True).schedule == "A8 | B5 | B1 | B1 | B1 | C4"
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        ChunkedPrefill(token_budget=5),
+        ChunkedPrefill(token_budget=5, preemption="swap"),
+        SRPT(predictor="oracle", max_batch_size=1),
+    ],
+)
+def test_7_abort_at_every_moment(policy):
+    """Queued, mid-prompt, decoding, preempted, swapped, paused, during a step, and after the end."""
+    statuses = set()
+    for half_steps in range(50):
+        workload = jobs(
+            "A(4,8) B(6,8) C(1,1)@3",
+            B={"cancel_after_ns": half_steps * STEP_NS // 2},
+            A={"cancel_after_ns": 20 * STEP_NS - half_steps * STEP_NS // 3},
+        )
+        ended = by_id(run(policy, workload, N=4, swap_blocks=4).record)
+        statuses.add(ended["B"].status)
+        assert ended["C"].status == "finished"
+    assert statuses == {"aborted", "finished"}
+
+
+def test_7_blocks_stay_held_while_a_step_may_write_them_and_19_an_aborted_id_is_free_at_once():
+    scheduler = Scheduler(FCFS(), Limits(blocks=4, block_size=4), ConstantCost(seconds=1))
+    first = scheduler.add(Job("x", 8, 5), 0)
+    with pytest.raises(InputError, match="already in use"):
+        scheduler.add(Job("x", 1, 1), 0)
+    step = scheduler.schedule(0)
+    scheduler.abort("x", 1)
+    scheduler.abort("x", 1)
+    second = scheduler.add(Job("x", 1, 1), 1)
+    assert scheduler.roster.kv.pool.free == 2
+    scheduler.commit(step, 2)
+    scheduler.commit(scheduler.schedule(2), 3)
+    assert scheduler.take_ended() == [first, second]
+    assert (first.status, second.status, scheduler.roster.kv.pool.free) == ("aborted", "finished", 4)
+
+
+@pytest.mark.parametrize("length, hit, computed", [(8, 4, 4), (9, 8, 1), (4, 0, 4)])
+def test_8_the_last_token_is_always_computed(length, hit, computed):
+    outcome = run(FCFS(), prompts(range(length), range(length)), cache=True)
+    assert (by_id(outcome.record)["B"].cached_tokens, outcome.schedule) == (hit, f"A{length} | B{computed}")
+
+
+def test_9_a_grant_taken_back_returns_its_budget_and_publishes_nothing():
+    same = tuple(range(16))
+    workload = jobs("L(16,1) H(16,1)@1", L={"priority": 1, "token_ids": same}, H={"token_ids": same})
+    outcome = run(Priority(max_batch_size=1, token_budget=8, chunk_prefill=True), workload, cache=True)
+    assert outcome.schedule == "L8 | H8 !L | L4"
+    assert by_id(outcome.record)["H"].cached_tokens == 8  # not the 16 that L was about to have
+
+
+def test_10_hashes_are_chained_and_an_overwritten_block_hits_nothing():
+    chained = prompts([1, 2, 5, 6, 9], [3, 4, 7, 8, 9], [3, 4, 5, 6, 9])
+    assert by_id(run(FCFS(), chained, K=2, cache=True).record)["C"].cached_tokens == 2
+    overwritten = prompts([1, 2, 5, 6, 9], [3, 4, 7, 8, 9], [1, 2, 5, 6, 9])
+    assert by_id(run(FCFS(), overwritten, K=2, N=3, cache=True).record)["C"].cached_tokens == 0
+
+
+def test_a_prefix_is_evicted_tail_first():
+    workload = prompts([1, 2, 3, 4, 5, 6], [7, 8], [1, 2, 3, 4, 5, 6])
+    assert by_id(run(FCFS(), workload, K=2, N=3, cache=True).record)["C"].cached_tokens == 4
+
+
+def test_11_a_resumed_requests_own_blocks_are_not_cache_hits():
+    resumed = by_id(run(FCFS(token_budget=16), "A(4,8) B(4,8)", N=4, cache=True).record)["B"]
+    assert (resumed.cached_tokens, resumed.reused_tokens) == (0, 4)
+
+
+@pytest.mark.parametrize("ageing", [0.0, 50.0])
+def test_17_equal_priorities_never_displace_each_other(ageing):
+    assert "!" not in run(Priority(max_batch_size=1, ageing_per_s=ageing), "A(2,5) B(2,5)@1 C(2,5)@2").schedule
+
+
+@pytest.mark.parametrize(
+    "starving, ageing, bound_steps",
+    [
+        (SJF(predictor="oracle"), {"ageing_per_s": 100.0}, 20),  # 19 steps longer, at one step for each step waited
+        (Priority(), {"ageing_per_s": 10.0}, 11),  # one level, at a tenth of a level for each step
+        (MLFQ(), {"starvation_s": 0.1}, 16),  # promoted after 10 steps, at the next of the checks every 5
+    ],
+)
+def test_18_ageing_bounds_the_wait(starving, ageing, bound_steps):
+    shorts = [Job(f"s{step}", 1, 1, step * STEP_NS, token_ids=(0,)) for step in range(60)]
+    workload = [shorts[0], replace(jobs("L(30,20)")[0], priority=1), *shorts[1:]]
+
+    def wait_steps(**settings):
+        vars(starving).update(max_batch_size=1, **settings)
+        return by_id(run(starving, workload, N=50).record)["L"].scheduled_ns // STEP_NS
+
+    assert wait_steps() == 60
+    assert wait_steps(**ageing) <= bound_steps
+
+
+def test_an_empty_request_is_an_error():
+    with pytest.raises(InputError, match="at least one token"):
+        run(Sequential(), [Job("A", 1, 0)])

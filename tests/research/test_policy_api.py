@@ -1,0 +1,116 @@
+"""What a policy's author meets: settings, errors, and the checking kit."""
+
+import math
+
+import pytest
+
+from research import InputError, Policy, PolicyError, check_policy
+from research.checking.fake_model import BrokenInvariant
+from research.core import scheduler
+from research.core.kv import KVTables
+from research.policies import FCFS
+from tests.support import PRESET_FILES, PRESETS, run
+
+
+def policy_with(**hooks):
+    return type("Mine", (Policy,), hooks)()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_repeats_its_classs_defaults(preset):
+    values = {key: value for key, value in PRESET_FILES[preset].items() if key != "_target_"}
+    assert {"max_batch_size", "token_budget", "chunk_prefill", "preemption"} <= set(values)
+    for key, value in values.items():
+        default = getattr(PRESETS[preset], key)
+        assert value == (list(default) if isinstance(default, tuple) else default) or value.endswith(f",{default}}}")
+
+
+def test_rank_is_called_on_entering_the_queue_and_again_only_on_request():
+    calls = []
+    policy = policy_with(rank=lambda self, request, now: calls.append((request.id, now)) or 0)
+    run(policy, "A(4,8) B(4,8)", N=4)
+    assert calls == [("A", 0), ("B", 0), ("B", 0.05)]
+
+    flipping = policy_with(
+        rank=lambda self, request, now: (request.id == "B") == (now > 0.02), max_batch_size=1, rerank_every_s=0.03
+    )
+    assert run(flipping, "A(1,4) B(1,1)@1 C(1,1)@1").schedule.endswith("C1 | B1")
+
+
+def test_a_policy_cannot_see_the_output_length_or_change_a_request():
+    seen = []
+    run(policy_with(on_arrival=lambda self, request, now: seen.append(request)), "A(3,7)")
+    assert not [name for name in dir(seen[0]) if "output" in name or "max" in name]
+    with pytest.raises(AttributeError):
+        seen[0].prompt_tokens = 1
+
+
+@pytest.mark.parametrize(
+    "hooks, message",
+    [
+        ({"rank": lambda self, request, now: 1 / 0}, r"rank\(\) raised ZeroDivisionError.*test_policy_api.py, line"),
+        ({"rank": lambda self, request, now: None}, r"rank\(\) must return numbers"),
+        ({"rank": lambda self, request, now: math.nan}, r"rank\(\) must return numbers"),
+        ({"rank": lambda self, request, now: {"A": 1, "B": "x"}[request.id]}, "compare with each other"),
+        ({"budget": lambda self, now: 0}, r"budget\(\) must return a whole number from 1"),
+        ({"admit": lambda self, heads, now: "A"}, "one of the heads"),
+        ({"admit": lambda self, heads, now: None}, "left 2 requests stranded"),
+        ({"admit": lambda self, heads, now: None, "wake_at": lambda self, now: now}, "a time after now"),
+        ({"admit": lambda self, heads, now: None, "wake_at": lambda self, now: now + 1}, "without yielding a token"),
+        ({"sit_out": lambda self, now: self.replica.heads}, "a list of running requests"),
+        ({"sit_out": lambda self, now: self.replica.running}, "stranded"),
+        ({"victim": lambda self, candidates, now: None}, "one of the candidates"),
+        ({"lane": lambda self, request: []}, "hashable"),
+        ({"reserve": lambda self, request: -1}, "whole number of tokens"),
+        (
+            {
+                "displace": lambda self, request, now: self.replica.running,
+                "max_batch_size": 1,
+                "token_budget": 1,
+                "chunk_prefill": True,
+            },
+            "without yielding",
+        ),
+    ],
+)
+def test_a_broken_rule_names_the_policy_and_the_rule(hooks, message, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_FRUITLESS_PLANS", 50)
+    with pytest.raises(PolicyError, match=f"policy Mine: .*{message}"):
+        run(policy_with(**hooks), "A(4,8) B(4,8)", N=4)
+
+
+def test_settings_are_checked():
+    with pytest.raises(InputError, match=r"policy\.token_budgte is not a setting; did you mean policy\.token_budget"):
+        FCFS(token_budgte=1)
+    with pytest.raises(InputError, match=r"policy\.max_batch_size must be a whole number, 1 or more, not 0"):
+        run(FCFS(max_batch_size=0), "A(1,1)")
+
+
+def test_check_policy_shows_the_smallest_failing_case():
+    class Picky(Policy):
+        def admit(self, heads, now):
+            return heads[0] if heads[0].prompt_tokens < 5 else None
+
+    check_policy(FCFS, cases=20)
+    with pytest.raises(PolicyError) as caught:
+        check_policy(Picky)
+    assert "policy Picky: it left 1 requests stranded" in str(caught.value)
+    assert [line.partition(": ")[2] for line in str(caught.value).splitlines() if line.startswith("  request")] == [
+        "prompt 5, output 1, arrives at 0 s"
+    ]
+
+
+@pytest.mark.parametrize("sabotage", ["skip_a_token", "swap_nothing"])
+def test_the_fake_model_catches_a_core_that_pages_wrongly(sabotage, monkeypatch):
+    attach = KVTables.attach
+
+    def faulty(self, sequence, tokens, hits, step):
+        attach(self, sequence, tokens, hits, step)
+        if sabotage == "swap_nothing":
+            step.copies.clear()
+        else:
+            sequence.computed = max(sequence.computed, 1)
+
+    monkeypatch.setattr(KVTables, "attach", faulty)
+    with pytest.raises(BrokenInvariant):
+        run(FCFS(preemption="swap"), "A(4,8) B(4,8)", N=4, swap_blocks=4)

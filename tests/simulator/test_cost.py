@@ -1,0 +1,143 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pyarrow import csv
+
+from research import InputError, Shape
+from research.model import ModelShape
+from simulator.cost import CostModel
+from simulator.fitting.curves import fit, knots
+from simulator.fitting.operators import fit_operators
+from simulator.fitting.tables import read_timings
+from simulator.profile import Profile
+from tests.simulator.support import gpu, kernels_only, model
+
+GPUS = ("h100", "h200", "a100", "rtx4090", "rtx_pro_6000")
+
+
+def decodes(count, context):
+    return Shape((), count, count * context, context, count)
+
+
+@pytest.mark.parametrize(
+    "name, billions",
+    [
+        ("llama3_8b", 8.03),
+        ("llama3_70b", 70.55),
+        ("qwen3_32b", 32.76),
+        ("mistral_7b", 7.24),
+        ("smollm2_135m", 0.1345),
+        ("gpt2", 0.1244),
+    ],
+)
+def test_presets_have_their_published_sizes(name, billions):
+    assert model(name).weights / 1e9 == pytest.approx(billions, rel=2e-3)
+
+
+def test_the_pool_comes_from_memory():
+    assert gpu("rtx4090").kv_tokens(model()) // 16 == pytest.approx(
+        2588, rel=0.01
+    )  # as vLLM reported; the workspace is set from it
+    assert gpu(tensor_parallel=2).kv_tokens(model()) > 2 * gpu().kv_tokens(model())
+    with pytest.raises(InputError, match="does not fit"):
+        gpu().kv_tokens(model("llama3_70b"))
+    with pytest.raises(InputError, match="tensor_parallel=3"):
+        gpu(tensor_parallel=3).kv_tokens(model())
+
+
+@pytest.mark.parametrize(
+    "config, named",
+    [
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "llama"}, "hidden_size"),
+        ({"model_type": "qwen2", "num_experts": 8}, "num_experts"),
+    ],
+)
+def test_an_architecture_that_cannot_be_modelled_is_refused_by_name(config, named):
+    with pytest.raises(InputError, match=named):
+        ModelShape.from_config(config)
+
+
+@pytest.mark.parametrize("preset", ["llama3_8b", "llama2_7b", "qwen2_7b", "codellama_34b"])
+@pytest.mark.parametrize("name", GPUS)
+def test_no_step_beats_the_datasheet_or_strays_far_above_it(name, preset):
+    shape, card = model(preset), gpu(name)
+    for cost in (kernels_only(name, shape), CostModel(Profile.from_datasheet(card), card, shape)):
+        for count, context in [(1, 100), (32, 2000), (256, 4000)]:
+            moved = 2 * (shape.layer_weights + count * context * shape.kv_values_per_token)
+            assert 1 < cost.step_s(decodes(count, context)) / (moved / card.memory_gb_per_s / 1e9) < 2
+        for tokens, context in [(2048, 0), (16384, 0), (2048, 30000)]:
+            flops = 2 * shape.layer_weights * tokens + 4 * shape.layers * shape.heads * shape.head_dim * tokens * (
+                context + tokens / 2
+            )
+            assert 1 < cost.step_s(Shape([(tokens, context)], logits=1)) / (flops / card.tflops / 1e12) < 2
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_twice_the_work_never_takes_less_time(name):
+    cost, sizes = kernels_only(name), 2 ** np.arange(3, 15)
+    for shapes in (
+        [decodes(count, 1000) for count in sizes[:8]],
+        [decodes(16, context) for context in sizes],
+        [Shape([(tokens, 0)], 16, 16000, 1000, 17) for tokens in sizes],
+        [Shape([(512, context)], 16, 16000, 1000, 17) for context in sizes[5:]],
+    ):
+        assert (np.diff([cost.step_s(shape) for shape in shapes]) > 0).all()
+
+
+def test_tensor_parallelism_helps_but_less_than_in_proportion():
+    one, two, eight = (kernels_only("h100", tensor_parallel=ways).step_s(decodes(32, 1000)) for ways in (1, 2, 8))
+    assert one / 2 < two < one and two / 4 < eight < two
+
+
+def test_the_fit_recovers_a_known_curve_and_its_held_out_error_is_the_noise():
+    rng = np.random.default_rng(0)
+    sizes = rng.uniform(1, 200, 2000)
+    truth = np.interp(sizes, [1, 50, 200], [1.0, 1.0, 4.0])
+    blank = {"c": knots([1, 50, 200])}
+    curves, error = fit(blank, lambda units: map(units["c"], sizes), truth * rng.uniform(0.96, 1.04, 2000))
+    assert curves["c"].y == pytest.approx([1, 1, 4], rel=0.01)
+    assert error == pytest.approx(0.02, abs=0.002)
+
+
+def test_a_profile_survives_saving_and_a_bad_one_is_refused(tmp_path):
+    profile, path = Profile.load("rtx4090"), tmp_path / "profile.json"
+    profile.save(path)
+    assert Profile.load(str(path)) == profile
+    for change, message in [
+        ({"format_version": 99}, "format_version 99"),
+        ({"curves": {"a": {"x": [2, 1], "y": [1, 1]}}}, "rising knots"),
+    ]:
+        (tmp_path / "bad.json").write_text(json.dumps(json.loads(path.read_text()) | change))
+        with pytest.raises(InputError, match=message):
+            Profile.load(str(tmp_path / "bad.json"))
+
+
+@pytest.mark.parametrize(
+    "name, folder", [("h200", "aiconfigurator/h200_sxm"), ("rtx4090", "llmservingsim/profiler/perf/RTX4090")]
+)
+def test_the_shipped_curves_are_what_the_tables_give(data, name, folder):
+    fitted = fit_operators(name, read_timings(data / "measured" / folder))
+    rebuilt = CostModel(fitted, gpu(name), model())
+    for shape in (decodes(1, 50), decodes(64, 1500), Shape([(700, 900)], 20, 30000, 2500, 21)):
+        assert rebuilt.step_s(shape) == pytest.approx(kernels_only(name).step_s(shape), rel=2e-3)
+    assert ("more than the peak" in fitted.source) == (name == "h200")
+
+
+def test_the_gemm_form_carries_over_to_an_unmeasured_model(data):
+    """On the RTX PRO 6000, with Qwen3-32B's matrices withheld from the fit, its layer is still predicted."""
+    root = data / "measured/llmservingsim/profiler/perf/RTXPRO6000"
+    timings = read_timings(root / "meta-llama")
+    cost = CostModel(
+        fit_operators("", replace(timings, attention=timings.attention[::20])), gpu("rtx_pro_6000"), model("qwen3_32b")
+    )
+    table = csv.read_csv(root / "Qwen/Qwen3-32B/bf16/tp1/dense.csv").to_pylist()
+    for tokens in (1, 64, 512, 2048):
+        layer_s = sum(
+            row["time_us"] * (2 if row["layer"] == "layernorm" else 1)
+            for row in table
+            if row["tokens"] == tokens and row["layer"] not in ("embedding", "final_layernorm")
+        )
+        assert cost._dense(tokens) == pytest.approx(64 * layer_s / 1e6, rel=0.1)
