@@ -6,7 +6,6 @@ defaults:
   - policy: chunked_prefill
   - workload: chat
   - tiers: none
-  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

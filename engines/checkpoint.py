@@ -50,12 +50,7 @@ def folder_of(path: str, patterns: tuple[str, ...], needed: str) -> Path:
         return local if local.is_dir() else local.parent
     if path.startswith((".", "/", "~")) or path.endswith(".json") or path.count("/") > 1:
         raise InputError(f"model.path: there is no file or folder {path}")
-    try:
-        from huggingface_hub import constants, snapshot_download
-    except ImportError as error:
-        raise InputError(
-            f"fetching {path} from the hub needs Headway's `engine` extra; or give a local path"
-        ) from error
+    from huggingface_hub import constants, snapshot_download
 
     cache = Path(constants.HF_HUB_CACHE, f"models--{path.replace('/', '--')}")
     if (ref := cache / "refs" / "main").is_file() and _is_complete(

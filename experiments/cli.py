@@ -45,7 +45,6 @@ def main(command: Command, config_name: str = "config") -> None:
     except KeyboardInterrupt:
         terminal.error("interrupted. Runs that had finished are kept; `python -m experiments.report DIR` compares them")
         sys.exit(130)
-    gc.freeze()  # the process is ending: spare it a last scan of everything that a run made
     sys.exit(int(_outcome.failed))
 
 

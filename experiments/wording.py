@@ -77,7 +77,7 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
         ),
         (
             "SLO",
-            f"{percent(summary['slo_attainment'])} within {limits}; goodput {amount(summary['goodput_per_s'])} requests/s",
+            f"{percent(summary['slo_attainment'])} within {limits}; goodput {amount(summary['goodput_per_s'])}/s",
         ),
         ("Tokens", ", ".join(f"{count:,} {name}" for name, count in tokens.items())),
         (

@@ -1,8 +1,9 @@
 """The engine beside transformers, llama.cpp and the roofline of this device."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -26,7 +27,7 @@ from research.client import Workload
 from research.core.scheduler import Scheduler
 from research.errors import HeadwayError, InputError
 from research.job import Job
-from research.metrics import useful_work
+from research.metrics import Peak, useful_work
 from research.policies import ChunkedPrefill
 from research.results import Results
 from research.settings import build
@@ -40,70 +41,74 @@ MAX_LOGIT_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1
 
 
 class Ours:
-    def __init__(self, setup: Setup, deployment: Deployment) -> None:
-        self._setup, self.deployment = setup, deployment
+    def __init__(self, setup: Setup, deploy: Callable[[], Deployment], peak: Peak) -> None:
+        self._setup, self._deploy, self._peak = setup, deploy, peak
         self.steps, self.roofline_s = 0, 0.0
 
     @contextmanager
     def open(self, batch: int, kv_tokens: int) -> Iterator[Generate]:
         def run(jobs: list[Job]) -> list[list[int]]:
-            policy, workload, peak = self._setup.policy(), Workload(jobs), self.deployment.peak
+            policy, workload = self._setup.policy(), Workload(jobs)
             policy.max_batch_size = batch
-            record, _ = play(self.deployment, workload, policy)
-            work = [useful_work(steps, self._setup.shape, peak) for steps in Results(record, workload).steps()]
-            self.roofline_s = sum(
-                np.maximum(flops / peak.flops_per_s, moved / peak.bytes_per_s).sum() for flops, moved in work
-            )
-            self.steps = record.steps
-            return [sequence.output_ids for sequence in record.sequences]
+            self._last = play(deployment, workload, policy)[0], workload
+            return [sequence.output_ids for sequence in self._last[0].sequences]
 
-        yield run
+        with closing(self._deploy()) as deployment:
+            yield run
+            peak = replace(self._peak, weight_bytes=deployment.network.weight_bytes)
+        work = [useful_work(steps, self._setup.shape, peak) for steps in Results(*self._last).steps()]
+        self.roofline_s = sum(
+            np.maximum(flops / peak.flops_per_s, moved / peak.bytes_per_s).sum() for flops, moved in work
+        )
+        self.steps = self._last[0].steps
 
 
 def bench_engine(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
+    """Only one contender is alive at a time, and the main thread does no tensor work.
+
+    Once there are more OpenMP threads than cores, they sleep between kernels instead of spinning, which slows everyone.
+    """
     ggufs = [settings.gguf] if isinstance(settings.gguf, str) else settings.gguf
     if bool(ggufs) != bool(settings.llama_server):
         raise InputError("bench.llama_server and bench.gguf must be set together")
-    backend, serving = engine_settings(setup), setup.serving
-    if torch.cuda.is_available() and serving.kv.blocks is None:  # leave room for transformers' copy of the model
-        backend = replace(backend, memory_utilization=backend.memory_utilization / 2)
-    with ExitStack() as stack:
-        first = stack.enter_context(closing(Deployment(setup.checkpoint, backend, serving, swaps=False)))
-        deployments, kernels = [first], first.network.kernels
-        if kernels.name == "simd" and first.network.weight_bytes == 2:
-            wide = Deployment(setup.checkpoint, replace(backend, narrow_weights=False), serving, swaps=False)
-            deployments.append(stack.enter_context(closing(wide)))
-        ours = {f"Headway, {8 * each.network.weight_bytes}-bit weights": Ours(setup, each) for each in deployments}
-        model = transformers_model(setup.checkpoint, kernels)
-        peak = first.peak
-        result: dict[str, Any] = first.describe() | {
-            "model": setup.labels["model"],
-            "flops_per_s": peak.flops_per_s,
-            "bytes_per_s": peak.bytes_per_s,
-        }
-        result["logit_error"] = first.call(_logit_error, first, model)
-        terminal.say(
-            "{model} on {device} ({kernels}, {dtype}); logits differ from transformers' by {logit_error:.1e}".format(
-                **result
-            )
-        )
-        terminal.say(f"Measured peaks: {peak.flops_per_s / 1e9:,.0f} GFLOP/s, {peak.bytes_per_s / 1e9:,.1f} GB/s")
+    backend = engine_settings(setup)
+    if torch.cuda.is_available():  # leave room for transformers' copy of the model
+        backend = replace(backend, memory_utilization=backend.memory_utilization * 2 / 3)
 
-        contenders: dict[str, Callable[[int, int], AbstractContextManager[Generate]]] = {
-            name: each.open for name, each in ours.items()
-        }
-        contenders[PEER] = partial(transformers_batching, model)
-        for gguf in ggufs:
-            command = [str(settings.llama_server), "--model", gguf, *map(str, settings.llama_flags)]
-            contenders[f"llama.cpp, {Path(gguf).name}"] = partial(llama_server, command)
-        result["workloads"] = {
-            name: _race(
-                name, build(BenchWorkload, values, f"bench.workloads.{name}"), setup, settings.repeats, contenders, ours
-            )
-            for name, values in settings.workloads.items()
-            if values
-        }
+    def deploy(**changes: Any) -> Deployment:
+        gc.collect()  # the last one's memory
+        return Deployment(setup.checkpoint, replace(backend, **changes), setup.serving, swaps=False)
+
+    with closing(deploy()) as first:
+        peak, result = first.peak, first.describe() | {"model": setup.labels["model"]}
+        model = first.call(transformers_model, setup.checkpoint, first.network.kernels)
+        result |= {"peak": vars(peak), "logit_error": first.call(_logit_error, first, model)}
         result["host_us"] = {f"{running} running": first.call(_host_us, first, running) for running in (16, 256)}
+    del first
+    terminal.say(
+        "{model} on {device} ({kernels}, {dtype}); logits differ from transformers' by {logit_error:.1e}".format(
+            **result
+        )
+    )
+    terminal.say(f"Measured peaks: {peak.flops_per_s / 1e9:,.0f} GFLOP/s, {peak.bytes_per_s / 1e9:,.1f} GB/s")
+
+    ours = {f"Headway, {result['weight_bits']}-bit weights": Ours(setup, deploy, peak)}
+    if result["kernels"] == "simd" and result["weight_bits"] == 16:
+        ours["Headway, 32-bit weights"] = Ours(setup, partial(deploy, narrow_weights=False), peak)
+    contenders: dict[str, Callable[[int, int], AbstractContextManager[Generate]]] = {
+        name: each.open for name, each in ours.items()
+    }
+    contenders[PEER] = partial(transformers_batching, model)
+    for gguf in ggufs:
+        command = [str(settings.llama_server), "--model", gguf, *map(str, settings.llama_flags)]
+        contenders[f"llama.cpp, {Path(gguf).name}"] = partial(llama_server, command)
+    result["workloads"] = {
+        name: _race(
+            name, build(BenchWorkload, values, f"bench.workloads.{name}"), setup, settings.repeats, contenders, ours
+        )
+        for name, values in settings.workloads.items()
+        if values
+    }
     for running, parts in result["host_us"].items():
         terminal.say(
             f"Host work in a decode step, {running}: " + ", ".join(f"{part} {us:,.0f} us" for part, us in parts.items())

@@ -7,7 +7,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -61,19 +61,23 @@ def transformers_batching(model: Any, batch: int, kv_tokens: int) -> Iterator[Ge
     batching = ContinuousBatchingConfig(**sizes, max_requests_per_batch=batch, allow_block_sharing=False)
     greedy = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
     attention = model.config._attn_implementation
-    with model.continuous_batching_context_manager(greedy, continuous_batching_config=batching) as manager:
+    stack = ExitStack()
+    with ThreadPoolExecutor(1) as short_lived:  # setting up does tensor work, whose OpenMP threads must not linger
+        context = model.continuous_batching_context_manager(greedy, continuous_batching_config=batching)
+        manager = short_lived.submit(stack.enter_context, context).result()
 
-        def generate(jobs: list[Job]) -> list[list[int]]:
-            ids = [manager.add_request(list(job.token_ids or ()), max_new_tokens=job.output_tokens) for job in jobs]
-            done: dict[str, list[int]] = {}
-            while len(done) < len(jobs):
-                result = manager.get_result(timeout=1)
-                if (result is None and not manager.is_running()) or (result and result.error):
-                    raise HeadwayError(f"transformers' continuous batching failed: {result and result.error}")
-                if result and result.is_finished():
-                    done[result.request_id] = result.generated_tokens
-            return [done[key] for key in ids]
+    def generate(jobs: list[Job]) -> list[list[int]]:
+        ids = [manager.add_request(list(job.token_ids or ()), max_new_tokens=job.output_tokens) for job in jobs]
+        done: dict[str, list[int]] = {}
+        while len(done) < len(jobs):
+            result = manager.get_result(timeout=1)
+            if (result is None and not manager.is_running()) or (result and result.error):
+                raise HeadwayError(f"transformers' continuous batching failed: {result and result.error}")
+            if result and result.is_finished():
+                done[result.request_id] = result.generated_tokens
+        return [done[key] for key in ids]
 
+    with stack:
         yield generate
     model.set_attn_implementation(attention)
 

@@ -57,10 +57,8 @@ def test_the_run_folder_of_the_squeeze(tmp_path):
     assert summary["tpot_s"]["max"] == pytest.approx(0.1 / 7)
     assert (summary["slo_attainment"], summary["goodput_per_s"]) == pytest.approx((1 / 3, 1 / 0.11))
     assert ",".join(requests[0]).startswith(
-
-            "id,status,reason,arrival_s,scheduled_s,first_token_s,finished_s,prompt_tokens,"
-            "output_tokens,cached_tokens,preemptions"
-
+        "id,status,reason,arrival_s,scheduled_s,first_token_s,finished_s,prompt_tokens,"
+        "output_tokens,cached_tokens,preemptions"
     )
     assert [(row["id"], row["status"], row["finished_s"]) for row in requests] == [
         ("A", "finished", "0.08"),
@@ -210,7 +208,8 @@ def test_the_page_on_writing_a_policy_works_as_written(tmp_path):
 
 
 def test_the_engine_writes_outputs_and_its_folder_replays(tmp_path, tiny):
-    settings = f"backend=engine model.path={tiny()[1]} workload=fixed workload.prompt_tokens=20 workload.output_tokens=30 workload.rate=500 kv.blocks=8"
+    settings = f"backend=engine model.path={tiny()[1]} workload=fixed "
+    settings += "workload.prompt_tokens=20 workload.output_tokens=30 workload.rate=500 kv.blocks=8"
     command("calibrate", tmp_path, *settings.split()[:2], "calibrate.seconds=1")
     (tmp_path / "out/profile.json").rename(tmp_path / "profile.json")
     command(

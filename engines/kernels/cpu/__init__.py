@@ -1,10 +1,12 @@
 """The tuned CPU path: float32 arithmetic in numba kernels."""
 
 import os
+from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.kernels.cpu import attention, elementwise, gemm
@@ -37,36 +39,56 @@ class SimdKernels(Kernels):
         return weight  # rows are widened as they are looked up
 
     def linear(self, x: Tensor, weight: gemm.Packed, bias: Tensor | None = None) -> Tensor:
-        out = torch.empty(x.shape[0], weight.outputs)
-        gemm.gemm(x.contiguous().numpy(), weight.panels, out.numpy())
-        return out if bias is None else out.add_(bias)
+        rows = _array(x)
+        out = np.empty((len(rows), weight.outputs), np.float32)
+        gemm.gemm(np.ascontiguousarray(rows), weight.panels, out)
+        if bias is not None:
+            out += _array(bias)
+        return _tensor(out)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
-        out = torch.empty_like(x)
-        elementwise.add_norm(x.numpy(), residual.numpy(), norm.weight.numpy(), norm.eps, out.numpy())
-        return out
+        out = np.empty_like(_array(x))
+        elementwise.add_norm(_array(x), _array(residual), _array(norm.weight), norm.eps, out)
+        return _tensor(out)
 
     def silu_gate(self, x: Tensor) -> Tensor:
-        out = torch.empty(x.shape[0], x.shape[1] // 2)
-        elementwise.silu_gate(x.numpy(), out.numpy())
-        return out
+        tokens, width = _array(x).shape
+        out = np.empty((tokens, width // 2), np.float32)
+        elementwise.silu_gate(_array(x), out)
+        return _tensor(out)
 
     def rotate_and_store(
         self, qkv: Tensor, cache: Tensor, inputs: Inputs, rope: Tensor | None, norms: tuple[Norm, Norm] | None
     ) -> None:
-        shape = self.shape
-        by_head = qkv.numpy().reshape(qkv.shape[0], -1, shape.head_dim)
+        heads, by_head = self.shape.heads, self._by_head(_array(qkv))
         if norms:
-            elementwise.norm_heads(by_head, 0, shape.heads, norms[0].weight.numpy(), norms[0].eps)
-            elementwise.norm_heads(
-                by_head, shape.heads, shape.heads + shape.kv_heads, norms[1].weight.numpy(), norms[1].eps
-            )
-        angles = _NO_ROPE if rope is None else rope.numpy()
-        elementwise.rotate_and_store(by_head, cache.numpy(), inputs.positions.numpy(), inputs.slots.numpy(), angles)
+            elementwise.norm_heads(by_head, 0, heads, _array(norms[0].weight), norms[0].eps)
+            elementwise.norm_heads(by_head, heads, heads + self.shape.kv_heads, _array(norms[1].weight), norms[1].eps)
+        angles = _NO_ROPE if rope is None else _array(rope)
+        elementwise.rotate_and_store(by_head, _array(cache), _array(inputs.positions), _array(inputs.slots), angles)
 
     def attention(self, qkv: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
-        by_head = qkv.shape[0], -1, self.shape.head_dim
-        out = torch.empty(qkv.shape[0], self.shape.heads * self.shape.head_dim)
-        queries, mixed = qkv.numpy().reshape(by_head), out.numpy().reshape(by_head)
-        attention.attention(queries, cache.numpy(), inputs.work, inputs.tables.numpy(), mixed, self._threads)
-        return out
+        by_head = self._by_head(_array(qkv))
+        out = np.empty((len(by_head), self.shape.heads * self.shape.head_dim), np.float32)
+        attention.attention(
+            by_head, _array(cache), inputs.work, _array(inputs.tables), self._by_head(out), self._threads
+        )
+        return _tensor(out)
+
+    def _by_head(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(len(values), -1, self.shape.head_dim)
+
+
+# Each GEMM pushes torch's code out of the cache, which makes calls into torch slow. So a tensor remembers its array.
+
+
+def _tensor(values: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(values)
+    vars(tensor)["array"] = values
+    return tensor
+
+
+def _array(tensor: Tensor) -> NDArray[Any]:
+    if (values := vars(tensor).get("array")) is None:
+        values = vars(tensor)["array"] = tensor.detach().numpy()  # detached, or the two would keep each other alive
+    return values

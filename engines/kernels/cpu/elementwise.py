@@ -32,9 +32,9 @@ def _rms_norm(x: Floats, weight: Floats, eps: float, out: Floats) -> None:
         out[i] = x[i] * scale * weight[i]
 
 
-@njit(nogil=True, cache=True)
+@njit(parallel=True, nogil=True, cache=True)
 def add_norm(x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    for token in range(len(x)):
+    for token in prange(len(x)):
         total, addend = residual[token], x[token]
         for i in range(len(total)):
             total[i] += addend[i]
@@ -57,13 +57,13 @@ def norm_heads(qkv: Floats, first: int, last: int, weight: Floats, eps: float) -
             _rms_norm(qkv[token, head], weight, eps, qkv[token, head])
 
 
-@njit(nogil=True, cache=True)
+@njit(parallel=True, nogil=True, cache=True)
 def rotate_and_store(qkv: Floats, cache: Floats, positions: Ints, slots: Ints, rope: Floats) -> None:
     """`qkv` is (tokens, heads, head size). An empty `rope` rotates nothing. A block's keys are stored transposed."""
     _, blocks, kv_heads, block_size, head_dim = cache.shape
     keys, values = cache[0].reshape(blocks, kv_heads, head_dim, block_size), cache[1]
     heads, half = qkv.shape[1] - 2 * kv_heads, head_dim // 2
-    for token in range(len(qkv)):
+    for token in prange(len(qkv)):
         if len(rope):
             cos, sin = rope[positions[token], :half], rope[positions[token], half:]
             for head in range(heads + kv_heads):

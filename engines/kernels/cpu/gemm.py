@@ -38,7 +38,9 @@ def pack(weight: Tensor, narrow: bool) -> Packed:
 
 
 def _is_exact_in(weight: Tensor, dtype: torch.dtype) -> bool:
-    return weight.dtype == dtype or torch.equal(weight.to(dtype).to(weight.dtype), weight)
+    return weight.dtype == dtype or all(
+        torch.equal(part.to(dtype).to(weight.dtype), part) for part in weight.split(256)
+    )
 
 
 @njit(parallel=True, nogil=True, cache=True)
