@@ -142,6 +142,7 @@ def test_failed_calls_are_skipped_with_a_count(tmp_path):
         (JSONL + '{"arrival_s": ', "line 4, column"),
         (json.dumps(RECORDS)[:-1], "bad JSON|not closed"),
         ("id,prompt_tokens,output_tokens\na,1,1\na,1,1", "line 3, column id: 'a' is also the id on line 2"),
+        ("id,prompt_tokens,output_tokens\na,1,1\nb,1,1\nTotal,2,2", "line 4 is a 'Total' row"),
         (table(AZURE), "set workload.time_unit"),
         (AZURE + "\n01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1", "set workload.day_first"),
         (AZURE + "\n2024-01-02 10:00,1,1\n2024-01-02 10:00Z,1,1", "with a zone"),

@@ -21,6 +21,7 @@ BATCH_ROWS = 1 << 14
 MAX_TITLE_LINES = 50
 MAX_LINE_CHARS = 1 << 26
 MAX_DOCUMENT_CHARS = 1 << 31  # JSON that is not one record to a line has to be held whole
+SUMMARY_LABELS = ("Total", "TOTAL", "total", "Totals", "Grand Total", "Sum", "SUM", "Average")
 
 Recogniser = Callable[[Sequence[Any]], Format | None]
 
@@ -111,12 +112,12 @@ def _table(opening: list[str], rest: Iterator[str], recognise: Recogniser) -> It
 
     positions, width = _positions(header, format), len(header)
     reader = csv.reader(chain(opening[at + 1 :], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = at + 2
+    line, odd_starts = at + 2, {"", header[0], *SUMMARY_LABELS}
     while True:
         rows, lines = [], []
         try:
             for row in reader:
-                if len(row) != width or not row[0] or row[0] == header[0]:
+                if len(row) != width or row[0] in odd_starts:
                     row = _odd_row(row, header, line)
                 if row:
                     rows.append(row)
@@ -137,6 +138,8 @@ def _odd_row(row: list[str], header: list[str], line: int) -> list[str]:
     """Pads a short row, and empties one that is blank, a comment or the header again."""
     if not "".join(row).strip() or row == header or (len(row) < len(header) and _is_comment(row[0])):
         return []
+    if row[0] in SUMMARY_LABELS:
+        raise InputError(f"line {line} is a {row[0]!r} row and not a request; remove it")
     if "".join(row[len(header) :]).strip():
         raise InputError(
             f"line {line} has {len(row)} cells under {len(header)} columns; quote cells that hold the delimiter"
