@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -34,7 +34,7 @@ class Run:
     results: Results
     summary: dict[str, Any]
     outputs: list[dict[str, Any]] | None = None
-    profile: Profile | None = field(default=None)  # one that gave an engine's policy its estimates
+    profile: Profile | None = None  # one that gave an engine's policy its estimates
 
 
 class Backend(Protocol):

@@ -31,8 +31,10 @@ if TYPE_CHECKING:
     from engines.checkpoint import Checkpoint
     from engines.text import Tokenizer
 
-SECTIONS = ("model", "hardware", "backend", "policy", "workload", "tiers", "kv", "admission", "speculation", "sampling")
-SECTIONS += ("slo", "sweep", "wandb", "seed", "report", "perfetto", "calibrate", "validate", "bench")  # type: ignore[assignment]
+SCALARS = {"seed": Natural, "report": bool, "perfetto": bool}
+GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers")
+COMMANDS = ("calibrate", "validate", "bench")
+KEYS = (*SCALARS, *GROUPS, "kv", "admission", "speculation", "sampling", "slo", "sweep", "wandb", *COMMANDS)
 STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # ${pick:key,{a:1,b:2},default}: a default that depends on another setting.
@@ -90,10 +92,9 @@ class Setup:
         self.invocation, self.config = invocation, _resolved(config)
         self.notices: list[str] = []
         config = self.config
-        refuse_unknown(config, SECTIONS, "")
-        for key in SECTIONS:
-            if key in config:
-                check(key, config[key], {"seed": Natural, "report": bool, "perfetto": bool}.get(key, dict))
+        refuse_unknown(config, KEYS, "")
+        for key, value in config.items():
+            check(key, value, SCALARS.get(key, dict))
         self.seed: int = config["seed"]
         self.model = build(ModelSettings, config["model"], "model")
         self.slo = build(SLO, config["slo"], "slo")

@@ -19,16 +19,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier")
-RESULT_FILES = (
-    "summary.json",
-    "error.json",
-    "capacity.json",
-    "validation.json",
-    "bench.json",
-    "requests.csv",
-    "steps.parquet",
-)
-RESULT_FILES += ("timeline.parquet", "outputs.jsonl", "report.html", "trace.json")  # type: ignore[assignment]
+RUN_FILES = ("summary.json", "requests.csv", "steps.parquet", "timeline.parquet", "outputs.jsonl", "trace.json")
+RESULT_FILES = (*RUN_FILES, "error.json", "capacity.json", "validation.json", "bench.json", "report.html")
 
 # A spreadsheet would run such a cell as a formula; an apostrophe keeps it text. A plain number is left as it is.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")

@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -45,8 +46,6 @@ def transformers_model(checkpoint: Checkpoint, kernels: Kernels) -> Any:
 @contextmanager
 def transformers_batching(model: Any, batch: int, kv_tokens: int) -> Iterator[Generate]:
     """transformers' own continuous batching."""
-    from dataclasses import fields
-
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     on_gpu = model.device.type == "cuda"

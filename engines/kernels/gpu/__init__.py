@@ -72,13 +72,23 @@ class TritonKernels(Kernels):
         return tokens // (self.narrow.rows // self._group + 1) + tokens // (self.wide.rows // self._group)
 
     def load(self, batch: Batch) -> Inputs:
+        parts = self.parts(batch)
+        edges = self.layout([len(values) for values in parts])
+        return self.view(self.stage(parts, edges).to(self.device, non_blocking=True), edges, len(batch.token_ids))
+
+    def parts(self, batch: Batch) -> list[Ints]:
         narrow, wide = self.tiles(batch.rows)
-        arrays = [batch.token_ids, batch.positions, batch.slots, narrow.ravel(), wide.ravel(), batch.tables]
-        edges = self.layout([len(values) for values in arrays])
-        staged = torch.zeros(edges[-1], dtype=torch.int32, pin_memory=self.device.type == "cuda")
-        for edge, values in zip(edges, arrays, strict=False):
-            staged.numpy()[edge : edge + len(values)] = values
-        return self.view(staged.to(self.device, non_blocking=True), edges, len(batch.token_ids))
+        return [batch.token_ids, batch.positions, batch.slots, narrow.ravel(), wide.ravel(), batch.tables]
+
+    def stage(self, parts: list[Ints], edges: list[int]) -> Tensor:
+        """Writes a batch into pinned memory. What lies between its parts is token 0, stored nowhere, in empty tiles."""
+        staged = torch.empty(edges[-2] + len(parts[-1]), dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        values = staged.numpy()
+        values[: edges[-2]] = 0
+        values[edges[2] : edges[3]] = -1
+        for edge, part in zip(edges, parts, strict=False):
+            values[edge : edge + len(part)] = part
+        return staged
 
     @staticmethod
     def layout(sizes: list[int]) -> list[int]:

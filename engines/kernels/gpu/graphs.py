@@ -7,10 +7,11 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engines.batch import Batch
+from engines.batch import Batch, Ints
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import Inputs
 
@@ -21,11 +22,11 @@ TABLE_ENTRIES = 1 << 20
 class Graphs:
     def __init__(self, kernels: TritonKernels, forward: Callable[[Inputs], Tensor]) -> None:
         self._kernels, self._forward = kernels, forward
-        self._on_gpu = kernels.device.type == "cuda"  # without one, the same padded buffers run eagerly
+        on_gpu = kernels.device.type == "cuda"  # without one, the same padded buffers run eagerly
         size = self._edges(BUCKETS[-1], with_prompts=True)[-1]
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
-        self._pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
-        self._capture_stream = torch.cuda.Stream() if self._on_gpu else None
+        self._pool = torch.cuda.graph_pool_handle() if on_gpu else None
+        self._capture_stream = torch.cuda.Stream() if on_gpu else None
         # Largest first, so that the smaller ones reuse its memory.
         self._replays = {
             (size, kind): self._capture(size, kind) for size in reversed(BUCKETS) for kind in (True, False)
@@ -36,32 +37,25 @@ class Graphs:
         tokens = len(batch.token_ids)
         if tokens > BUCKETS[-1] or len(batch.tables) > TABLE_ENTRIES:
             return self._forward(self._kernels.load(batch))
-        size, (narrow, wide) = BUCKETS[bisect_left(BUCKETS, tokens)], self._kernels.tiles(batch.rows)
-        edges = self._edges(size, with_prompts=len(wide) > 0)
-        staged = self._padding(edges, len(batch.tables))
-        parts = batch.token_ids, batch.positions, batch.slots, narrow.ravel(), wide.ravel(), batch.tables
-        for edge, values in zip(edges, parts, strict=False):
-            staged.numpy()[edge : edge + len(values)] = values
-        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
-        return self._replays[size, len(wide) > 0]()
+        size, parts = BUCKETS[bisect_left(BUCKETS, tokens)], self._kernels.parts(batch)
+        with_prompts = len(parts[4]) > 0
+        self._upload(parts, self._edges(size, with_prompts))
+        return self._replays[size, with_prompts]()
 
     def _edges(self, size: int, with_prompts: bool) -> list[int]:
         wide = self._kernels.most_wide_tiles(size) if with_prompts else 0
         return self._kernels.layout([size, size, size, 4 * size, 4 * wide, TABLE_ENTRIES])
 
-    def _padding(self, edges: list[int], table_entries: int) -> Tensor:
-        """A batch of nothing: token 0, stored nowhere, in empty tiles."""
-        staged = torch.empty(edges[-2] + table_entries, dtype=torch.int32, pin_memory=self._on_gpu)
-        staged.numpy()[: edges[-2]] = 0
-        staged.numpy()[edges[2] : edges[3]] = -1
-        return staged
+    def _upload(self, parts: list[Ints], edges: list[int]) -> None:
+        staged = self._kernels.stage(parts, edges)
+        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
 
     def _capture(self, size: int, with_prompts: bool) -> Callable[[], Tensor]:
         edges = self._edges(size, with_prompts)
         forward = partial(self._forward, self._kernels.view(self._buffer, edges, size))
         if (stream := self._capture_stream) is None:
             return forward
-        self._buffer[: edges[-2]].copy_(self._padding(edges, 0))
+        self._upload([np.empty(0, np.int32)], edges)  # all padding
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator for every capture.
