@@ -80,7 +80,8 @@ def bench_engine(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
         return Deployment(setup.checkpoint, replace(backend, **changes), setup.serving, swaps=False)
 
     with closing(deploy()) as first:
-        peak, result = first.peak, first.describe() | {"model": setup.labels["model"]}
+        peak = first.peak
+        result: dict[str, Any] = first.describe() | {"model": setup.labels["model"]}
         model = first.call(transformers_model, setup.checkpoint, first.network.kernels)
         result |= {"peak": vars(peak), "logit_error": first.call(_logit_error, first, model)}
         result["host_us"] = {f"{running} running": first.call(_host_us, first, running) for running in (16, 256)}

@@ -35,11 +35,13 @@ class MLFQ(Policy):
         self._standing[request] = Standing(level, now, now)
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
-        for request, _, _ in batch:
+        for request, _, emitted_tokens in batch:
             standing = self._standing[request]
             standing.used_s += duration_s
             standing.last_run_s = now
-            if standing.used_s >= self._quantum_s * 2**standing.level and standing.level < self.levels - 1:
+            # Only a token ends a turn: else promoted requests could undo each other's prompts for ever.
+            spent = emitted_tokens and standing.used_s >= self._quantum_s * 2**standing.level
+            if spent and standing.level < self.levels - 1:
                 self._standing[request] = Standing(standing.level + 1, now, now)
 
     def on_end(self, request: Request, now: float) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from research.checking.harness import run_case
@@ -38,6 +38,7 @@ def test_invariants_hold_and_output_is_the_same_under_every_schedule(preset, pre
 
     @settings(max_examples=150)
     @given(cases)
+    @example(random_case(random.Random(71173066)))  # where mlfq's promotions could go round in circles
     def check(case):
         record = run_case(make(preset, case, preemption=preemption), case).record
         seen.update(how for _, how, _, _ in record.absences)
