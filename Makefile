@@ -5,13 +5,16 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: run engine test lint gpu profiles
+.PHONY: run engine serve test lint gpu profiles
 
 run: .venv/.simulator
 	$(BIN)/python -m experiments.run $(ARGS)
 
 engine: .venv/.engine
 	$(BIN)/python -m experiments.run backend=engine $(ARGS)
+
+serve: .venv/.engine
+	$(BIN)/python -m experiments.serve $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -41,9 +44,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/.engine: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine]"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine,serve]"
 	touch $@ .venv/.simulator
 
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine,dashboard,joblib,dev]"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine,serve,dashboard,joblib,slurm,optuna,dev]"
 	touch $@ .venv/.engine .venv/.simulator

@@ -2,10 +2,11 @@ defaults:
   - _self_
   - model: llama3_8b
   - hardware: h100
-  - backend: simulator
   - policy: chunked_prefill
   - workload: chat
   - tiers: none
+  - backend: simulator
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -29,7 +30,21 @@ speculation:
   acceptance_rate: 0.7    # simulator: the chance that each draft is right
   draft_cost: 0.05        # simulator: time to draft one token, in decode steps of the model
 
-sampling:                 # engine only; each request gets its own seed from `seed`
+cluster:
+  replicas: 1             # with a prefill pool, these only decode
+  prefill_replicas: 0
+  router:                 # or simply cluster.router=NAME
+    _target_: round_robin # least_loaded, power_of_two, prefix, or your own module.Class
+  prefill_policy:         # where the prefill pool differs from `policy`
+    max_batch_size: null
+    token_budget: null
+    chunk_prefill: null
+    preemption: null
+  # Simulator: each GPU's network link, for KV hand-offs. The default is a 400 Gbit/s card.
+  link_gb_per_s: ${pick:${hardware.name},{constant:null},50.0}
+  link_latency_s: ${pick:${hardware.name},{constant:0.0},1.0e-4}
+
+sampling:                 # engine and remote; each request gets its own seed from `seed`
   temperature: 0.0
   top_k: null
   top_p: 1.0

@@ -1,25 +1,41 @@
 """A model loaded onto its device, with its pools and its thread. It can serve one run after another."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 
 from engines.checkpoint import Checkpoint
 from engines.probe import probe_costs, probe_peak
-from engines.replica import Replica
 from engines.runner import Runner
 from engines.settings import EngineSettings
-from research.core.scheduler import Scheduler
-from research.costs import Costs
-from research.errors import InputError
+from research.core.limits import Limits
+from research.costs import Roofline
 from research.metrics import Peak
-from research.policy import Policy
+from research.model import ModelShape
 from research.serving import Serving
 
 T = TypeVar("T")
+
+
+class Devices(Protocol):
+    """Where the replicas' models run: one `Deployment` in this process, or `Workers`."""
+
+    shape: ModelShape
+    eos: frozenset[int]
+    limits: Limits
+    roofline: Roofline
+    about: dict[str, Any]
+
+    @property
+    def peak(self) -> Peak: ...
+
+    def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Queues `function(runner, *args)`."""
+
+    def close(self) -> None: ...
 
 
 class Deployment:
@@ -32,12 +48,12 @@ class Deployment:
             draft = Checkpoint.open(speculation.draft_model, random_weights=checkpoint.random_weights)
         try:
             self.runner = self.call(Runner, checkpoint, settings, kv.block_size, draft)
-            self.network = self.runner.network
-            self.limits = serving.limits(
-                self.network.shape, *self.call(self.runner.allocate, kv.blocks, kv.swap_blocks if swaps else 0)
-            )
+            self.network, self.shape = self.runner.network, self.runner.network.shape
+            pools = self.call(self.runner.allocate, kv.blocks, kv.swap_blocks if swaps else 0)
+            self.limits = serving.limits(self.shape, *pools)
             self.roofline = self.call(probe_costs, self.network)
-            self._eos = checkpoint.eos_token_ids()
+            self.eos = checkpoint.eos_token_ids()
+            self.about = self.call(self._describe)
         except BaseException:
             self.close()
             raise
@@ -50,28 +66,20 @@ class Deployment:
         """Runs on the model's thread, to which torch's and numba's settings belong."""
         return self._thread.submit(function, *args).result()
 
-    def replica(self, policy: Policy, costs: Costs | None = None) -> Replica:
-        return Replica(Scheduler(policy, self.limits, costs or self.roofline), self.runner, self._thread, self._eos)
+    def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
+        return self._thread.submit(function, self.runner, *args)
 
-    def check_prompt(self, name: str, token_ids: Any) -> None:
-        vocab = self.network.shape.vocab
-        if not token_ids:
-            raise InputError(f"{name} is empty")
-        if set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= vocab:
-            wrong = next(token for token in token_ids if type(token) is not int or not 0 <= token < vocab)
-            raise InputError(f"{name} has token id {wrong!r}, and the model's ids run from 0 to {vocab - 1}")
+    def close(self) -> None:
+        self._thread.shutdown()
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         kernels = self.network.kernels
         on_gpu = kernels.device.type == "cuda"
         return {
             "device": torch.cuda.get_device_name(kernels.device)
             if on_gpu
-            else f"cpu, {self.call(torch.get_num_threads)} threads",
+            else f"cpu, {torch.get_num_threads()} threads",
             "kernels": kernels.name,
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "weight_bits": 8 * self.network.weight_bytes,
         }
-
-    def close(self) -> None:
-        self._thread.shutdown()

@@ -6,24 +6,23 @@ import asyncio
 import random
 from collections.abc import AsyncGenerator, Mapping
 from collections.abc import Sequence as Series
-from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
 from engines.checkpoint import Checkpoint
-from engines.output import Output, Token
+from engines.journal import Journal
+from engines.output import Token
 from engines.settings import EngineSettings
-from engines.text import Messages, TextStream, Tokenizer
-from research.core.sequence import Sequence
-from research.errors import HeadwayError, InputError
-from research.job import Job, Sampling
+from engines.text import Messages, Tokenizer
+from research.cluster import Fleet
+from research.errors import HeadwayError
+from research.job import Sampling
 from research.policies import ChunkedPrefill
 from research.policy import Policy
 from research.serving import KV, Admission, Serving, Speculation
 from research.settings import Count, build, check
 
 if TYPE_CHECKING:
-    from engines.deployment import Deployment
-    from engines.replica import Replica
+    from engines.frontend import Frontend
 
 Section = Mapping[str, Any] | None
 
@@ -55,25 +54,20 @@ class Engine:
             build(Admission, dict(admission or {}), "admission"),
             build(Speculation, dict(speculation or {}), "speculation"),
         )
-        self._running: tuple[Deployment, Replica, Tokenizer, asyncio.Task[None]] | None = None
-        self._inboxes: dict[Sequence, asyncio.Queue[Token | None]] = {}
-        self._ids = count()
+        self._running: tuple[Frontend, asyncio.Task[None]] | None = None
 
     async def __aenter__(self) -> Self:
-        deployment, tokenizer = await asyncio.to_thread(self._load)
-        replica = deployment.replica(self._policy)
-        replica.scheduler.expect_arrivals(False)  # no workload will say when it has ended, so wait for nobody
-        replica.tell_ended = self._hear
-        self._running = deployment, replica, tokenizer, asyncio.create_task(replica.run())
+        frontend = await asyncio.to_thread(self._load)
+        self._running = frontend, asyncio.create_task(frontend.service.run())
         return self
 
     async def __aexit__(self, *error: object) -> None:
         if self._running:
-            deployment, replica, _, serving = self._running
+            frontend, serving = self._running
             self._running = None
-            replica.close()
+            frontend.service.close()
             await serving
-            deployment.close()
+            frontend.service.devices.close()
 
     async def generate(
         self,
@@ -95,57 +89,31 @@ class Engine:
         """
         if self._running is None:
             raise HeadwayError("the engine is not running: use it as `async with Engine() as engine`")
-        deployment, replica, tokenizer, _ = self._running
+        frontend, _ = self._running
         check("max_tokens", max_tokens, Count)
         check("priority", priority, float)
-        seed = random.getrandbits(63) if seed is None else seed
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        sampling = build(
-            Sampling,
-            {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stops},
-            "sampling",
+        chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        chosen["seed"] = random.getrandbits(63) if seed is None else seed
+        sampling = build(Sampling, chosen | {"stop": (stop,) if isinstance(stop, str) else tuple(stop)}, "sampling")
+        now, ids = frontend.service.now(), frontend.encode(prompt)
+        generation = frontend.submit(
+            ids, max_tokens, sampling, ignore_eos=ignore_eos, priority=priority, tenant=tenant, arrival_ns=now
         )
-        if not isinstance(prompt, str | list | tuple):
-            raise InputError(f"the prompt must be text, token ids or chat messages, not {type(prompt).__name__}")
-        given: Any = prompt
-        ids = (
-            tokenizer.encode(given) if isinstance(given, str) or (given and isinstance(given[0], dict)) else list(given)
-        )
-        deployment.check_prompt("the prompt", ids)
-
-        now = replica.now()
-        job = Job(
-            str(next(self._ids)),
-            len(ids),
-            max_tokens,
-            now,
-            priority,
-            tenant,
-            token_ids=tuple(ids),
-            stop_at_eos=not ignore_eos,
-            sampling=sampling,
-        )
-        inbox: asyncio.Queue[Token | None] = asyncio.Queue()
-        sequence = replica.add(job, ids, now, TextStream(tokenizer.decode, stops, ids), inbox.put_nowait)
-        self._inboxes[sequence] = inbox
-        replica.report()  # a rejection need not wait for the step in flight
         try:
-            while token := await inbox.get():
+            while token := await generation.tokens.get():
                 yield token
         finally:
-            replica.abort(job.id, replica.now())
-        if sequence.status != "finished":
-            raise HeadwayError(
-                f"the request was not completed ({sequence.status.replace('_', ' ')}): {sequence.reason}"
-            )
+            frontend.abort(generation)
+        if (sequence := generation.sequence).status != "finished":
+            status = sequence.status.replace("_", " ")
+            raise HeadwayError(f"the request was not completed ({status}): {sequence.reason}")
 
-    def _load(self) -> tuple[Deployment, Tokenizer]:
+    def _load(self) -> Frontend:
         from engines.deployment import Deployment
+        from engines.frontend import Frontend
+        from engines.service import Service
 
         checkpoint, tokenizer = Checkpoint.open(self._model), Tokenizer(self._model)
-        return Deployment(
-            checkpoint, self._settings, self._serving, swaps=self._policy.preemption in ("swap", "auto")
-        ), tokenizer
-
-    def _hear(self, sequence: Sequence, output: Output) -> None:
-        self._inboxes.pop(sequence).put_nowait(None)
+        swaps = self._policy.preemption in ("swap", "auto")
+        service = Service(Deployment(checkpoint, self._settings, self._serving, swaps=swaps), Fleet([self._policy]))
+        return Frontend(service, tokenizer, Journal(service.cluster))

@@ -1,15 +1,17 @@
-"""The client as an asyncio actor: plays a workload against a replica in real time."""
+"""The client as an asyncio actor: plays a workload against the engine in real time."""
 
 import asyncio
 import gc
 from collections.abc import Callable
 
-from engines.deployment import Deployment
+from engines.actors import Mailbox
+from engines.deployment import Devices
 from engines.output import Output
-from engines.prompts import prompt_ids
-from engines.replica import Mailbox, Replica
+from engines.prompts import Prompts, check_prompt
+from engines.service import Service
 from engines.text import TextStream, Tokenizer
 from research.client import Client, Workload
+from research.cluster import Fleet
 from research.core.sequence import Sequence
 from research.costs import Costs
 from research.errors import HeadwayError
@@ -21,63 +23,53 @@ from research.record import Record
 class ClientActor:
     def __init__(
         self,
-        replica: Replica,
+        service: Service,
         workload: Workload,
-        vocab: int,
         seed: int,
         tokenizer: Tokenizer | None,
         progress: Callable[[int], None],
     ) -> None:
-        self._replica, self._client, self._mailbox = replica, Client(workload), Mailbox()
-        self._vocab, self._seed, self._tokenizer, self._progress = vocab, seed, tokenizer, progress
-        self._followed = {job.follows for job in workload.jobs}
-        self._histories: dict[str | None, list[int]] = {}
+        self._service, self._client, self._mailbox = service, Client(workload), Mailbox()
+        self._prompts = Prompts(workload.jobs, service.devices.shape.vocab, seed)
+        self._tokenizer, self._progress = tokenizer, progress
         self.texts: dict[str, str] = {}  # of requests with stop strings, whose text ends before their tokens do
-        replica.tell_ended = self._hear
+        service.tell_ended = self._hear
 
     async def run(self) -> None:
-        replica = self._replica
-        while not (self._client.done or replica.failure):
+        service = self._service
+        while not (self._client.done or service.failure):
             self._send()
-            await self._mailbox.wait(self._client.next_ns, replica.now())
-        replica.close()
+            service.report()
+            await self._mailbox.wait(self._client.next_ns, service.now())
 
     def add(self, job: Job, now: int) -> None:
-        context = self._replica.scheduler.roster.limits.context_tokens
-        history = self._histories.pop(job.follows, None)
-        prompt = prompt_ids(job, self._vocab, self._seed, history) if job.prompt_tokens < context else []
-        if job.id in self._followed:
-            self._histories[job.id] = prompt  # the replica appends the output to it
-        stream = (
-            TextStream(self._tokenizer.decode, job.sampling.stop, prompt)
-            if job.sampling.stop and self._tokenizer
-            else None
-        )
-        self._replica.add(job, prompt, self._replica.now(), stream)
+        prompt = self._prompts.of(job) if job.prompt_tokens < self._service.devices.limits.context_tokens else []
+        stop, tokenizer = job.sampling.stop, self._tokenizer
+        self._service.add(job, prompt, TextStream(tokenizer.decode, stop, prompt) if stop and tokenizer else None)
 
     def abort(self, request_id: str, now: int) -> None:
-        self._replica.abort(request_id, self._replica.now())
+        self._service.abort(request_id)
 
     def expect_arrivals(self, expected: bool) -> None:
-        self._replica.scheduler.expect_arrivals(expected)
+        self._service.cluster.expect_arrivals(expected)
 
     def _send(self) -> None:
-        if not self._replica.failure:
-            self._client.send_due(self, self._replica.now())
+        if not self._service.failure:
+            self._client.send_due(self, self._service.now())
 
     def _hear(self, sequence: Sequence, output: Output) -> None:
         if sequence.job.sampling.stop:
             self.texts[sequence.job.id] = output.text
         self._progress(1)
-        self._client.hear([sequence], self._replica.now())
+        self._client.hear([sequence], self._service.now())
         self._send()  # now, so that a closed-loop client's next request is there for the very next step
         self._mailbox.ring()
 
 
 def play(
-    deployment: Deployment,
+    devices: Devices,
     workload: Workload,
-    policy: Policy,
+    policy: Policy | Fleet,
     *,
     costs: Costs | None = None,
     seed: int = 0,
@@ -87,20 +79,21 @@ def play(
     """Returns the record, and the texts that stop strings cut."""
     for job in workload.jobs:
         if job.token_ids is not None:
-            deployment.check_prompt(f"the prompt of request {job.id!r}", job.token_ids)
-    replica = deployment.replica(policy, costs)
-    client = ClientActor(replica, workload, deployment.network.shape.vocab, seed, tokenizer, progress)
+            check_prompt(f"the prompt of request {job.id!r}", job.token_ids, devices.shape.vocab)
+    service = Service(devices, Fleet.of(policy), costs)
+    client = ClientActor(service, workload, seed, tokenizer, progress)
 
     async def both() -> None:
-        replica.restart_clock()
+        service.clock.restart()
         sending = asyncio.create_task(client.run())
         await asyncio.sleep(0)  # the first arrivals are there for the first step
-        serving = asyncio.create_task(replica.run())
+        serving = asyncio.create_task(service.run())
         await asyncio.wait([sending, serving], return_when=asyncio.FIRST_COMPLETED)
-        replica.close()
-        await serving
         if sending.done():
-            sending.result()
+            service.close()
+        await serving
+        if not service.failure:
+            await sending  # if every worker has died, the requests still to come fail as they arrive
         sending.cancel()
 
     gc.freeze()  # a full collection over torch's objects would stall a step by a tenth of a second
@@ -108,10 +101,8 @@ def play(
         asyncio.run(both())
     finally:
         gc.unfreeze()
-    if isinstance(replica.failure, HeadwayError):
-        raise replica.failure
-    if replica.failure:
-        raise HeadwayError(
-            f"the engine failed: {type(replica.failure).__name__}: {replica.failure}"
-        ) from replica.failure
-    return replica.scheduler.record, client.texts
+    if isinstance(failure := service.failure, HeadwayError):
+        raise failure
+    if failure:
+        raise HeadwayError(f"the engine failed: {type(failure).__name__}: {failure}") from failure
+    return service.cluster.record(), client.texts

@@ -1,7 +1,6 @@
 """Does one step for real: the swaps, one forward pass and the sampling. Everything here runs on the model's thread."""
 
 import time
-from collections.abc import Mapping
 from typing import Literal
 
 import torch
@@ -12,8 +11,8 @@ from engines.network import Network, free_bytes
 from engines.sampler import sample
 from engines.settings import EngineSettings
 from engines.speculation import Drafter, Guess, ModelDrafter, NgramDrafter
-from research.core.sequence import Sequence
-from research.core.step import Copy, Step
+from engines.work import Work, Yield
+from research.core.step import Copy
 from research.errors import InputError
 from research.job import Sampling
 
@@ -61,46 +60,36 @@ class Runner:
             self._warm_up(network, blocks, swap_blocks)
         return blocks, swap_blocks
 
-    def run(self, step: Step, known: Mapping[Sequence, list[int]]) -> dict[Sequence, list[int]]:
-        """The new tokens of each row that samples. `known` has every request's prompt and output so far."""
-        for copy in step.copies:
+    def run(self, copies: list[Copy], works: list[Work]) -> list[Yield]:
+        for copy in copies:
             for network in self.networks:
                 network.cache.copy(copy)
-        drafts = self._draft(step, known)
-        rows, choices, sampled = step_rows(step, known, drafts)
+        drafts = self._draft(works)
+        rows, choices = step_rows(works, drafts)
         began = time.perf_counter()
-        chosen = iter(sample(self.network.logits(rows), choices) if rows else ())
+        chosen = sample(self.network.logits(rows), choices) if rows else []
         if not choices and self.network.kernels.device.type == "cuda":
-            torch.cuda.synchronize()  # nothing was fetched, and a step has not ended until the device has done it
+            torch.cuda.current_stream().synchronize()  # nothing was fetched, and the step ends when the device is done
         self.model_s += time.perf_counter() - began
 
-        new = {}
-        for sequence in sampled:
-            new[sequence] = tokens = [next(chosen)]
-            accepting = True
-            for draft in drafts.get(sequence, ()):
-                following = next(chosen)
-                if accepting := accepting and draft == tokens[-1]:
-                    tokens.append(following)
-        return new
+        yields, first = [], 0
+        for row, guessed in zip(rows, drafts, strict=True):
+            tokens, accepted = chosen[first : first + len(row.logits)], 0
+            while accepted < len(guessed) and guessed[accepted] == tokens[accepted]:
+                accepted += 1
+            yields.append((tokens[: accepted + 1], len(guessed)))
+            first += len(tokens)
+        return yields
 
-    def _draft(self, step: Step, known: Mapping[Sequence, list[int]]) -> dict[Sequence, list[int]]:
+    def _draft(self, works: list[Work]) -> list[list[int]]:
         if self._drafter is None:
-            return {}
-        guesses = {
-            sequence: Guess(
-                known[sequence],
-                grant.start,
-                grant.start + grant.tokens,
-                sequence.blocks,
-                sequence.job.sampling,
-                grant.drafts,
-                [],
-            )
-            for sequence, grant in step.grants.items()
-        }
-        self._drafter.propose(list(guesses.values()))
-        return {sequence: guess.drafts for sequence, guess in guesses.items()}
+            return [[]] * len(works)
+        guesses = [
+            Guess(work.known, work.start, work.start + len(work.token_ids), work.blocks, work.sampling, work.drafts, [])
+            for work in works
+        ]
+        self._drafter.propose(guesses)
+        return [guess.drafts for guess in guesses]
 
     @staticmethod
     def _warm_up(network: Network, blocks: int, swap_blocks: int) -> None:
@@ -115,23 +104,15 @@ class Runner:
             network.cache.copy(Copy(to_host, [0], [0]))
 
 
-def step_rows(
-    step: Step, known: Mapping[Sequence, list[int]], drafts: Mapping[Sequence, list[int]]
-) -> tuple[list[Row], list[tuple[Sampling, int]], list[Sequence]]:
-    """The rows of the forward pass, how to sample each of its logits, and the requests that get tokens."""
-    rows, choices, sampled = [], [], []
-    for sequence, grant in step.grants.items():
-        end = grant.start + grant.tokens
-        token_ids = known[sequence][grant.start : end]
-        if grant.drafts:
-            token_ids += drafts[sequence]
-            grant.drafts = len(drafts[sequence])
-        logits = range(grant.tokens - 1, len(token_ids)) if grant.samples else range(0)
-        if grant.samples:
-            sampled.append(sequence)
-            for position in range(end, end + len(logits)):
-                choices.append((sequence.job.sampling, position))
-        if grant.padding:  # after the real tokens, where causal attention keeps it from touching them
-            token_ids += [PAD_TOKEN] * grant.padding
-        rows.append(Row(token_ids, grant.start, sequence.blocks, logits))
-    return rows, choices, sampled
+def step_rows(works: list[Work], drafts: list[list[int]]) -> tuple[list[Row], list[tuple[Sampling, int]]]:
+    """The rows of the forward pass, and how to sample each of its logits."""
+    rows, choices = [], []
+    for work, guessed in zip(works, drafts, strict=True):
+        token_ids = work.token_ids + guessed
+        logits = range(len(work.token_ids) - 1, len(token_ids)) if work.samples else range(0)
+        for index in logits:
+            choices.append((work.sampling, work.start + index + 1))
+        if work.padding:  # after the real tokens, where causal attention keeps it from touching them
+            token_ids += [PAD_TOKEN] * work.padding
+        rows.append(Row(token_ids, work.start, work.blocks, logits))
+    return rows, choices

@@ -1,7 +1,7 @@
 """`python -m experiments.bench`: the speed of the engine and the simulator, beside their peers."""
 
 from experiments import cli, folder, terminal
-from experiments.backends import require_engine
+from experiments.backends.engine import require_engine
 from experiments.benchmarks.settings import BenchSettings
 from experiments.benchmarks.simulator import bench_simulator
 from experiments.config import Setup

@@ -8,7 +8,7 @@ from experiments import cli, folder, terminal, wording
 from experiments.accuracy.measurements import read_measurements
 from experiments.accuracy.published import TABLES, rebuild_profiles
 from experiments.accuracy.scores import fit_overheads
-from experiments.backends import engine_settings, require_engine
+from experiments.backends.engine import engine_settings, require_engine
 from experiments.config import Setup
 from research.errors import InputError
 from research.settings import Positive, build

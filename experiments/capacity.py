@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from experiments import cli, folder, terminal, wording
-from experiments.backends import Run, open_backend
+from experiments.backends import open_backend
+from experiments.backends.run import Run
 from experiments.config import SLO, Setup
 from experiments.reports.run import publish
 from research.errors import InputError
@@ -64,9 +65,8 @@ def capacity(setup: Setup) -> float:
             return not probes[rate]
 
         start = setup.traffic.rate or 1.0
-        good, bad = search(
-            passes, start, start / (4 if setup.on_engine else 2**MAX_DOUBLINGS)
-        )  # the engine waits in real time
+        lowest = start / (2**MAX_DOUBLINGS if setup.backend == "simulator" else 4)  # the others wait in real time
+        good, bad = search(passes, start, lowest)
     if bad is None:
         raise InputError(
             "every rate met the SLOs: the workload is too short to load the server; raise workload.requests"
@@ -83,7 +83,7 @@ def capacity(setup: Setup) -> float:
         folder.write_run(setup.invocation.folder, run)
     folder.write_json(setup.invocation.folder / "capacity.json", result | {"overrides": setup.invocation.overrides})
     who = " ".join(setup.invocation.overrides) if setup.invocation.sweep else setup.labels["policy"]
-    kind = "measured" if setup.on_engine else "simulated"
+    kind = "simulated" if setup.backend == "simulator" else "measured"
     if good is None:
         terminal.say(
             f"{who}: no rate meets the SLOs. Even {bad:.3g} requests/s fails on {' and '.join(binding)} ({kind})"

@@ -1,13 +1,10 @@
 """From Hydra's config to checked objects. Every key is either used or refused."""
 
-import inspect
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,13 +13,17 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from experiments import plugins
 from research.client import Workload
-from research.errors import InputError, PolicyError
+from research.cluster import Fleet
+from research.errors import InputError
 from research.job import GREEDY, Sampling, Tier
 from research.model import ModelShape
 from research.policy import Policy
-from research.serving import KV, Admission, Serving, Speculation
-from research.settings import Duration, Natural, NonNegative, Share, build, check, check_attributes, refuse_unknown
+from research.router import Router
+from research.routers import PRESETS as ROUTERS
+from research.serving import KV, Admission, ClusterSettings, Serving, Speculation
+from research.settings import Duration, Natural, NonNegative, Share, build, check, refuse_unknown
 from research.workloads.settings import Synthetic, Trace
 from research.workloads.shaping import shape_workload
 from research.workloads.synthetic import generate
@@ -32,9 +33,10 @@ if TYPE_CHECKING:
     from engines.text import Tokenizer
 
 SCALARS = {"seed": Natural, "report": bool, "perfetto": bool}
-GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers")
-COMMANDS = ("calibrate", "validate", "bench")
-KEYS = (*SCALARS, *GROUPS, "kv", "admission", "speculation", "sampling", "slo", "sweep", "wandb", *COMMANDS)
+GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers", "experiment")
+SECTIONS = ("kv", "admission", "speculation", "sampling", "cluster", "slo", "sweep", "wandb")
+COMMANDS = ("calibrate", "validate", "bench", "plan", "server")
+KEYS = (*SCALARS, *GROUPS, *SECTIONS, *COMMANDS)
 STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # ${pick:key,{a:1,b:2},default}: a default that depends on another setting.
@@ -106,6 +108,8 @@ class Setup:
             build(Admission, config["admission"], "admission"),
             build(Speculation, config["speculation"], "speculation"),
         )
+        self.cluster = build(ClusterSettings, config["cluster"], "cluster")
+        self._router()
         self.tiers = {
             str(name): self._tier(str(name), tier) for name, tier in (config["tiers"] or {"default": {}}).items()
         }
@@ -117,12 +121,21 @@ class Setup:
             config["workload"]["path"] = os.path.abspath(
                 os.path.expanduser(self.traffic.path)
             )  # so a stored run finds it
-        self._policy_class = self._load_policy_class()
+        self._policy_class = plugins.load_class(Policy, config["policy"].get("_target_"), "policy")
         self._settle_policy()
 
     @property
+    def backend(self) -> str:
+        return str(self.config["backend"].get("name"))
+
+    @property
     def on_engine(self) -> bool:
-        return bool(self.config["backend"].get("name") == "engine")
+        return self.backend == "engine"
+
+    def changed(self, **sections: Mapping[str, Any]) -> "Setup":
+        """A copy with some keys of these sections replaced."""
+        config = self.config | {name: self.config[name] | dict(values) for name, values in sections.items()}
+        return Setup(config, Invocation(self.invocation.folder, choices=self.invocation.choices))
 
     @property
     def labels(self) -> dict[str, str]:
@@ -131,7 +144,7 @@ class Setup:
         preset = choices.get("policy") if builtin and not self.invocation.sets("policy._target_") else None
         return {
             "policy": preset or self._policy_class.__name__,
-            "backend": str(self.config["backend"]["name"]),
+            "backend": self.backend,
             "model": self.model.path or self.model.name,
             "hardware": str(self.config["hardware"]["name"]),
             "workload": Path(self.traffic.path).name
@@ -166,7 +179,7 @@ class Setup:
         try:
             return Tokenizer(model.tokenizer or model.path or model.hub)
         except InputError:
-            if model.tokenizer or self.on_engine:
+            if model.tokenizer or self.backend != "simulator":
                 raise
         # Many tokenizers are behind a login, and the simulator needs only the lengths.
         tokenizer = Tokenizer(STAND_IN_TOKENIZER)
@@ -177,22 +190,17 @@ class Setup:
         return tokenizer
 
     def policy(self) -> Policy:
-        """A fresh one. Settings that its constructor does not take become attributes."""
-        settings = {key: value for key, value in self.config["policy"].items() if key != "_target_"}
-        parameters = inspect.signature(self._policy_class).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        taken = {key: settings.pop(key) for key in list(settings) if takes_any or key in parameters}
-        try:
-            policy = self._policy_class(**taken)
-        except InputError:
-            raise
-        except Exception as error:
-            raise PolicyError(
-                f"policy {self._policy_class.__name__} could not be made: {type(error).__name__}: {error}"
-            ) from error
-        Policy.__init__(policy, **settings)
-        check_attributes(policy, "policy")
-        return policy
+        """A fresh one."""
+        return plugins.make(Policy, self.config["policy"], "policy")
+
+    def fleet(self) -> Fleet:
+        """Fresh policies for every replica."""
+        cluster = self.cluster
+        own = {key: value for key, value in cluster.prefill_policy.items() if value is not None}
+        values = own if "_target_" in own else self.config["policy"] | own
+        policies = [plugins.make(Policy, values, "cluster.prefill_policy") for _ in range(cluster.prefill_replicas)]
+        policies += [self.policy() for _ in range(cluster.replicas)]
+        return Fleet(policies, cluster.prefill_replicas, self._router(), self.seed)
 
     def workload(self, **changes: Any) -> Workload:
         traffic = replace(self.traffic, **changes)
@@ -221,20 +229,14 @@ class Setup:
             Tier, {"ttft_s": self.slo.ttft_s, "tpot_s": self.slo.tpot_s} | values | {"name": name}, f"tiers.{name}"
         )
 
-    def _load_policy_class(self) -> type[Policy]:
-        target = str(self.config["policy"].get("_target_"))
-        module, _, name = target.rpartition(".")
-        if not module:
-            raise InputError(f"policy._target_ must be module.Class, not {target!r}")
-        if os.getcwd() not in sys.path:  # a launcher's worker is not started as `python -m`
-            sys.path.insert(0, os.getcwd())
-        try:
-            cls = getattr(import_module(module), name)
-        except Exception as error:
-            raise InputError(f"policy._target_: cannot load {target}: {type(error).__name__}: {error}") from error
-        if not (isinstance(cls, type) and issubclass(cls, Policy)):
-            raise InputError(f"policy._target_: {target} is not a subclass of research.Policy")
-        return cls
+    def _router(self) -> Router:
+        given = self.cluster.router
+        values = {"_target_": given} if isinstance(given, str) else given
+        if "." not in (name := str(values.get("_target_"))):
+            if name not in ROUTERS:
+                raise InputError(f"cluster.router must be one of {', '.join(ROUTERS)} or module.Class, not {name!r}")
+            values = values | {"_target_": f"research.routers.{ROUTERS[name].__name__}"}
+        return plugins.make(Router, values, "cluster.router")
 
     def _settle_policy(self) -> None:
         cls, settings, invocation = self._policy_class, self.config["policy"], self.invocation
@@ -262,6 +264,12 @@ def compose_setup(overrides: list[str], folder: Path = Path()) -> Setup:
     with open_dict(config):
         choices = dict(config.pop("hydra").runtime.choices)
     return Setup(config, Invocation(folder, overrides, choices))
+
+
+def trace_section(path: Path) -> dict[str, Any]:
+    """The `workload` keys that replay a file as it is."""
+    section: dict[str, Any] = compose_setup(["workload=trace", "workload.path=x"]).config["workload"]
+    return section | {"path": str(path.resolve())}
 
 
 def _resolved(config: DictConfig | Mapping[str, Any]) -> dict[str, Any]:

@@ -14,13 +14,14 @@ from research.errors import InputError
 from research.results import Table
 
 if TYPE_CHECKING:
-    from experiments.backends import Run
+    from experiments.backends.run import Run
     from experiments.config import Invocation
 
 FORMAT_VERSION = 1
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier")
 RUN_FILES = ("summary.json", "requests.csv", "steps.parquet", "timeline.parquet", "outputs.jsonl", "trace.json")
-RESULT_FILES = (*RUN_FILES, "error.json", "capacity.json", "validation.json", "bench.json", "report.html")
+COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", "traffic.jsonl")
+RESULT_FILES = (*RUN_FILES, *COMMAND_FILES, "error.json", "report.html")
 
 # A spreadsheet would run such a cell as a formula; an apostrophe keeps it text. A plain number is left as it is.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")
@@ -129,7 +130,9 @@ class RunFolder:
         with self._reading("requests.csv") as path:
             with path.open(encoding="utf-8") as file:
                 seconds = [name for name in file.readline().strip().split(",") if name.endswith("_s")]
-            types = dict.fromkeys(TEXT_COLUMNS, pa.string()) | dict.fromkeys(seconds, pa.float64())
+            types = dict.fromkeys(TEXT_COLUMNS, pa.string()) | dict.fromkeys(
+                [*seconds, "prefill_replica"], pa.float64()
+            )
             options = {
                 "parse_options": csv.ParseOptions(newlines_in_values=True),
                 "convert_options": csv.ConvertOptions(column_types=types),

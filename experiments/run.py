@@ -1,4 +1,6 @@
-"""`python -m experiments.run`: one workload under one policy, on either backend."""
+"""`python -m experiments.run`: one workload under one policy, on any backend."""
+
+from typing import Any
 
 from experiments import cli, folder, terminal, wording
 from experiments.backends import open_backend
@@ -15,8 +17,14 @@ def run(setup: Setup) -> float:
         result = backend.run(workload, advance)
     folder.write_run(path, result)
     summary = result.summary
-    del result, workload  # the views below are made from the files
+    del result, workload  # the views are made from the files
+    conclude(setup, summary)
+    return float(summary["goodput_per_s"])
 
+
+def conclude(setup: Setup, summary: dict[str, Any]) -> None:
+    """Shows a run that has been written."""
+    path, alone = setup.invocation.folder, setup.invocation.sweep is None
     if alone:
         terminal.show_run(summary)
     else:
@@ -29,7 +37,6 @@ def run(setup: Setup) -> float:
         publish(setup)
     if alone:
         terminal.say(f"Results are in {path}")
-    return float(summary["goodput_per_s"])
 
 
 if __name__ == "__main__":

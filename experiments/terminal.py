@@ -66,7 +66,7 @@ def show_run(summary: dict[str, Any]) -> None:
     table(*wording.latency_table(summary))
     for name, value in wording.headlines(summary):
         say(f"{name:<13}{value}")
-    for kind in ("tiers", "tenants"):
+    for kind in wording.GROUPS:
         if summary[kind]:
             table(*wording.group_table(summary, kind, most=20))
 

@@ -7,6 +7,7 @@ from research.metrics import STATISTICS
 Summary = dict[str, Any]
 Grid = tuple[list[str], list[list[str]]]
 
+GROUPS = ("tiers", "tenants", "replicas")
 LATENCIES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "itl_s": "ITL", "e2e_s": "E2E", "queue_s": "Queueing"}
 
 
@@ -32,6 +33,8 @@ def amount(value: float | None) -> str:
 
 def title(summary: Summary) -> str:
     run, labels = summary["run"], summary["run"]["labels"]
+    if "remote" in run:
+        return "{model} at {url}, measured from the client".format(**run["remote"])
     if run["simulated"]:
         ways, profile = summary["config"]["hardware"].get("tensor_parallel", 1), run["profile"]
         where = f"simulated on {f'{ways} x ' * (ways > 1)}{labels['hardware']}" + (
@@ -39,7 +42,15 @@ def title(summary: Summary) -> str:
         )
     else:
         where = "measured on {device} ({kernels} kernels, {dtype}, {weight_bits}-bit weights)".format(**run["engine"])
-    return f"{labels['policy']}, {labels['model']}, {where}"
+    cluster = summary["config"]["cluster"]
+    fleet = f"{layout(cluster['replicas'], cluster['prefill_replicas'])}, " if summary["replicas"] else ""
+    return f"{labels['policy']}, {labels['model']}, {fleet}{where}"
+
+
+def layout(replicas: int, prefill_replicas: int) -> str:
+    if prefill_replicas:
+        return f"{prefill_replicas} prefill + {replicas} decode replicas"
+    return f"{replicas} replica{'s' * (replicas != 1)}"
 
 
 def latency_table(summary: Summary) -> Grid:
@@ -79,33 +90,38 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
             "SLO",
             f"{percent(summary['slo_attainment'])} within {limits}; goodput {amount(summary['goodput_per_s'])}/s",
         ),
-        ("Tokens", ", ".join(f"{count:,} {name}" for name, count in tokens.items())),
-        (
-            "Steps",
-            f"{summary['steps']:,}, with {summary['preemptions']:,} preemptions ({summary['swaps']:,} swapped), "
-            f"in {summary['run']['kv_blocks']:,} KV blocks",
-        ),
-        ("Utilisation", f"{percent(use['busy'])} busy{useful}"),
+        ("Tokens", ", ".join(f"{count:,} {name}" for name, count in tokens.items() if count is not None)),
     ]
+    if summary["steps"] is not None:
+        transfers = f"; {summary['kv_transfers']:,} KV transfers" * bool(summary["kv_transfers"])
+        steps = (
+            f"{summary['steps']:,}, with {summary['preemptions']:,} preemptions ({summary['swaps']:,} swapped), "
+            f"in {summary['run']['kv_blocks']:,} KV blocks{' a replica' * bool(summary['replicas'])}{transfers}"
+        )
+        lines += [("Steps", steps), ("Utilisation", f"{percent(use['busy'])} busy{useful}")]
     if summary["fairness"] is not None:
         lines.append(("Fairness", f"{summary['fairness']:.3f} (Jain's index over tenants)"))
     return lines
 
 
 def group_table(summary: Summary, kind: str, most: int) -> Grid:
-    """The `most` largest tiers or tenants."""
-    groups = sorted(summary[kind].items(), key=lambda item: -item[1]["requests"]["submitted"])
+    """The `most` largest tiers or tenants, or the first replicas."""
+    groups, of_replicas = list(summary[kind].items()), kind == "replicas"
+    if not of_replicas:
+        groups.sort(key=lambda item: -item[1]["requests"]["submitted"])
+    prefills = summary["config"]["cluster"]["prefill_replicas"] * of_replicas
     rows = [
         [
-            name or "(none)",
+            f"{name} ({'prefill' if int(name) < prefills else 'decode'})" if prefills else name or "(none)",
             outcomes(group["requests"]),
             *(seconds(group[key][s]) for key in ("ttft_s", "tpot_s") for s in ("mean", "p99")),
             seconds(group["e2e_s"]["mean"]),
             percent(group["slo_attainment"]),
+            *([percent(group["busy"])] if of_replicas else []),
         ]
         for name, group in groups[:most]
     ]
-    rows += [[f"and {len(groups) - most:,} more", *[""] * 7]] * (len(groups) > most)
+    rows += [[f"and {len(groups) - most:,} more", *[""] * (7 + of_replicas)]] * (len(groups) > most)
     return [
         kind[:-1].title(),
         "Requests",
@@ -115,6 +131,7 @@ def group_table(summary: Summary, kind: str, most: int) -> Grid:
         "TPOT p99",
         "E2E mean",
         "SLO met",
+        *["Busy"] * of_replicas,
     ], rows
 
 

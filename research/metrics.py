@@ -1,5 +1,6 @@
 """The numbers of `summary.json`. The definitions follow vLLM's serving benchmark, so that figures compare."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -36,35 +37,34 @@ def summarize(
         return int(plans[column] @ plans["steps"])
 
     overall = summarize_requests(requests, duration_s)
-    admitted_prompt = int(requests["prompt_tokens"][~np.isnan(requests["scheduled_s"])].sum())
+    absences = Counter(absence.how for absence in results.record.absences)
+    admitted_prompt = int(requests["prompt_tokens"][finished | ~np.isnan(requests["scheduled_s"])].sum())
     cached = int(requests["cached_tokens"].sum())
-    overall["tokens"] |= {
+    tokens = overall["tokens"]
+    tokens |= {
         "computed": total("prefill_tokens") + total("decode_tokens"),
         "cached": cached,
         "padding": total("padding_tokens"),
     }
-    return (
-        overall
-        | {
-            "itl_s": weighted_distribution(*results.token_gaps()),
-            "duration_s": duration_s,
-            "steps": results.record.steps,
-            "preemptions": int(requests["preemptions"].sum()),
-            "swaps": sum(how == "swapped" for _, how, _, _ in results.record.absences),
-            "kv_transfers": 0,  # hand-offs between replicas, of which one replica has none
-            "cache_hit_rate": _ratio(cached, admitted_prompt),
-            "utilization": _utilization(results, model, peak),
-            "mean_latency_parts_s": {
-                part[:-2]: distribution(requests[part][finished])["mean"] for part in LATENCY_PARTS
-            },
-            "tiers": _by_group(requests, "tier", duration_s),
-            "tenants": _by_group(requests, "tenant", duration_s),
-            "fairness": fairness(requests),
-            "overloaded": open_loop and queue_grows(requests),
-            "unfinished": _unfinished(requests),
-            "used_oracle": results.record.used_oracle,
-        }
-    )
+    return overall | {
+        "itl_s": weighted_distribution(*results.token_gaps()),
+        "duration_s": duration_s,
+        "steps": results.record.steps,
+        "preemptions": int(requests["preemptions"].sum()),
+        "swaps": absences["swapped"],
+        "kv_transfers": absences["transfer"],
+        "padding_share": _ratio(tokens["padding"], tokens["padding"] + tokens["computed"]),
+        "cache_hit_rate": _ratio(cached, admitted_prompt),
+        "utilization": _utilization(results, model, peak),
+        "mean_latency_parts_s": {part[:-2]: distribution(requests[part][finished])["mean"] for part in LATENCY_PARTS},
+        "tiers": _by_group(requests, "tier", duration_s),
+        "tenants": _by_group(requests, "tenant", duration_s),
+        "replicas": _by_replica(results, duration_s),
+        "fairness": fairness(requests),
+        "overloaded": open_loop and queue_grows(requests),
+        "unfinished": _unfinished(requests),
+        "used_oracle": results.record.used_oracle,
+    }
 
 
 def summarize_requests(requests: Table, duration_s: float) -> dict[str, Any]:
@@ -123,7 +123,10 @@ def queue_grows(requests: Table) -> bool:
     arrived = np.sort(requests["arrival_s"])
     if len(arrived) < 20 or arrived[-1] == arrived[0]:
         return False
-    started = np.sort(requests["arrival_s"] + requests["queue_s"])
+    # After a hand-off, a request queues once more, for room on its decode replica.
+    waited_s = requests["queue_s"] + requests["stall_s"] * ~np.isnan(requests["prefill_replica"])
+    waited_s = np.where(np.isnan(waited_s), np.nan_to_num(requests["ttft_s"]), waited_s)  # all that a client can see
+    started = np.sort(requests["arrival_s"] + waited_s)
     waiting = np.arange(len(arrived)) - np.searchsorted(started, arrived)
     first, _, third, last = quarters = [part.mean() for part in np.array_split(waiting, 4)]
     # At 2% over capacity, 2% of arrivals add to the queue. A burst that drains again does not count.
@@ -156,6 +159,20 @@ def _by_group(requests: Table, column: str, duration_s: float) -> dict[str, Any]
     }
 
 
+def _by_replica(results: Results, duration_s: float) -> dict[str, Any]:
+    """Empty for one replica. A request that was handed off counts on both of its replicas."""
+    requests, steps = results.requests, np.diff(results.replica_ends, prepend=0)
+    if len(steps) == 1:
+        return {}
+    columns = ("status", "prompt_tokens", "output_tokens", "met_slo", "ttft_s", "tpot_s", "e2e_s", "queue_s")
+    span_s, replicas = float(requests["ended_s"].max()), {}
+    for index, busy_ns in enumerate(results.busy_ns()):
+        rows = np.flatnonzero((requests["replica"] == index) | (requests["prefill_replica"] == index))
+        replicas[str(index)] = summarize_requests({name: requests[name][rows] for name in columns}, duration_s)
+        replicas[str(index)] |= {"steps": int(steps[index]), "busy": _ratio(float(busy_ns) / NS_PER_S, span_s)}
+    return replicas
+
+
 def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[Any], NDArray[Any]]:
     """The FLOPs and bytes that each step could not do without. Padding's share of a step is left out."""
     tokens = steps["prefill_tokens"] + steps["decode_tokens"]
@@ -172,7 +189,7 @@ def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[An
 def _utilization(results: Results, model: ModelShape | None, peak: Peak | None) -> dict[str, float | None]:
     plans = results.plans
     # Steps can outlast the last finish, when they serve requests that are then cancelled.
-    span_s = float(np.nanmax(results.requests["ended_s"]))
+    span_s = float(np.nanmax(results.requests["ended_s"])) * len(results.replica_ends)
     shares: dict[str, float | None] = {"busy": _ratio(int(results.plan_durations_ns().sum()) / NS_PER_S, span_s)}
     if model is None or peak is None:
         return shares | {"compute": None, "bandwidth": None}

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Literal
 
-from research.settings import Count, Duration, refuse_unknown
+from research.settings import Configurable, Count, Duration
 from research.views import Progress, Replica, Request
 
 
-class Policy:
+class Policy(Configurable):
     """Decides who runs. Every hook has a default, and the defaults give first come, first served.
 
     A setting is a class attribute: declare `alpha = 0.5` in a subclass, and `MyPolicy(alpha=2)` or
@@ -28,12 +28,7 @@ class Policy:
 
     replica: Replica  # what there is to see; set before `start`
 
-    def __init__(self, **settings: Any) -> None:
-        cls = type(self)
-        declared = {name for base in cls.__mro__ for name in (*vars(base), *vars(base).get("__annotations__", ()))}
-        known = [name for name in declared - {"ignores", "replica"} if not name.startswith("_")]
-        refuse_unknown(settings, [name for name in known if not callable(getattr(cls, name, None))], "policy")
-        vars(self).update(settings)
+    _section, _not_settings = "policy", ("ignores", "replica")
 
     def start(self) -> None:
         """Called once before a run. Set up any state here."""
@@ -95,4 +90,4 @@ class Policy:
         """A step ended."""
 
     def on_end(self, request: Request, now: float) -> None:
-        """A request ended for good; `request.finished` says whether it completed."""
+        """A request left this replica for good; `request.finished` says whether it completed."""

@@ -8,7 +8,10 @@ from __future__ import annotations
 import struct
 from array import array
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 if TYPE_CHECKING:
     from research.core.sequence import Sequence
@@ -21,6 +24,16 @@ class Activity(IntEnum):
     RECOMPUTE = 2
     PADDING = 3  # done, but its seat in a padded batch is still computed
 
+
+class Absence(NamedTuple):
+    order: int
+    how: str  # evicted, swapped or paused, if it was preempted; or transfer
+    from_ns: int
+    to_ns: int
+    step: int  # the first that it missed
+
+
+LOGS = ("sequences", "end_ns", "kv_blocks", "plans", "spans", "absences")
 
 # Consecutive steps in which one request did the same. `tokens` and `emitted` are per step.
 SPAN_COLUMNS = ("order", "activity", "first_step", "steps", "tokens", "emitted")
@@ -49,17 +62,42 @@ _pack_plan = struct.Struct(f"{len(PLAN_COLUMNS)}q").pack  # several times faster
 
 class Record:
     def __init__(self) -> None:
-        self.sequences: list[Sequence] = []  # in order of arrival
+        self.sequences: list[Sequence] = []  # that arrived here
         self.used_oracle = False
         self.steps = 0
         self.end_ns = array("q")  # of each step
         self.kv_blocks = array("i")  # in use during each step
         self.plans = array("q")
         self.spans = array("q")
-        self.absences: list[tuple[int, str, int, int]] = []  # (order, how it was preempted, from_ns, to_ns)
+        self.absences: list[Absence] = []
+        self.replica_steps: list[int] = []  # of a merged record
         self._planned_steps = 0
         self._last_span: dict[int, int] = {}
-        self._absent: dict[int, tuple[str, int]] = {}
+        self._absent: dict[int, tuple[str, int, int]] = {}
+
+    @classmethod
+    def merge(cls, records: list[Record]) -> Record:
+        """One record of a cluster, with one replica's steps after another's. It uses up those given."""
+        whole, *others = records
+        whole.replica_steps = [record.steps for record in records]
+        for record in others:
+            spans = np.frombuffer(record.spans, np.int64).reshape(-1, len(SPAN_COLUMNS))
+            spans[:, SPAN_COLUMNS.index("first_step")] += whole.steps
+            record.absences = [away._replace(step=away.step + whole.steps) for away in record.absences]
+            whole.steps += record.steps
+            whole.used_oracle |= record.used_oracle
+            for name in LOGS:
+                getattr(whole, name).extend(getattr(record, name))
+        whole.sequences.sort(key=attrgetter("order"))
+        return whole
+
+    def take_logs(self) -> dict[str, Any]:
+        """Empties the logs, so that a server's memory does not grow. Extending them again restores the record."""
+        logs = {name: getattr(self, name) for name in LOGS}
+        for name, log in logs.items():
+            setattr(self, name, log[:0])
+        self._last_span.clear()
+        return logs
 
     def repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan that `step` will close."""
@@ -108,12 +146,12 @@ class Record:
 
     def left(self, sequence: Sequence, how: str, now: int) -> None:
         self.returned(sequence, now)  # a paused request may go on to lose its KV
-        self._absent[sequence.order] = how, now
+        self._absent[sequence.order] = how, now, self.steps
 
     def returned(self, sequence: Sequence, now: int) -> None:
         if sequence.order in self._absent:
-            how, since = self._absent.pop(sequence.order)
-            self.absences.append((sequence.order, how, since, max(now, since)))
+            how, since, step = self._absent.pop(sequence.order)
+            self.absences.append(Absence(sequence.order, how, since, max(now, since), step))
 
     def ended(self, sequence: Sequence, now: int) -> None:
         self.returned(sequence, now)

@@ -13,7 +13,7 @@ from research.record import PLAN_COLUMNS, SPAN_COLUMNS, Activity, Record
 
 Table = dict[str, NDArray[Any]]
 
-LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s")
+LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
 PLANS_PER_CHUNK = 1 << 15
 REQUESTS_PER_CHUNK = 1 << 16
 
@@ -26,13 +26,14 @@ class Results:
         self.end_ns = np.frombuffer(record.end_ns, np.int64)
         self.origin_ns = min(sequence.job.arrival_ns for sequence in record.sequences)
         self._first_step = np.cumsum(self.plans["steps"]) - self.plans["steps"]  # of each plan
+        self.replica_ends = np.cumsum(record.replica_steps or [record.steps])  # where each replica's steps end
         position = {job.id: index for index, job in enumerate(workload.jobs)}
         self._row = np.array([position[sequence.job.id] for sequence in record.sequences])  # by order of arrival
 
     @cached_property
     def requests(self) -> Table:
         """One row per request, in input order. A time that does not apply is NaN."""
-        sequences, spans = self.record.sequences, self.spans
+        sequences = self.record.sequences
         jobs = [sequence.job for sequence in sequences]
 
         def times(values: list[int | None]) -> NDArray[np.float64]:
@@ -47,8 +48,7 @@ class Results:
         status = text([sequence.status for sequence in sequences])
         finished = np.where(status == "finished", ended, np.nan)
         output = np.array([sequence.generated for sequence in sequences])
-        first_token, emits = np.full(len(jobs), np.nan), spans["emitted"] > 0
-        np.fmin.at(first_token, spans["order"][emits], self.end_ns[spans["first_step"][emits]] - float(self.origin_ns))
+        first_token = self._first_token_ns()
 
         ttft_s, e2e_s = (first_token - arrival) / NS_PER_S, (finished - arrival) / NS_PER_S
         tpot_s = (finished - first_token) / np.where(output > 1, output - 1, np.nan) / NS_PER_S
@@ -74,6 +74,8 @@ class Results:
             "priority": np.array([job.priority for job in jobs], dtype=float),
             "tenant": text([job.tenant for job in jobs]),
             "tier": text([job.tier.name for job in jobs]),
+            "replica": np.array([sequence.replica for sequence in sequences]),
+            "prefill_replica": np.array([sequence.prefill_replica for sequence in sequences], dtype=float),
             "reused_tokens": np.array([sequence.reused_tokens for sequence in sequences]),
             "received_s": times([sequence.received_ns for sequence in sequences]) / NS_PER_S,
             "cancelled_s": times([sequence.cancelled_ns for sequence in sequences]) / NS_PER_S,
@@ -83,7 +85,7 @@ class Results:
         return {name: table.pop(name)[input_order] for name in list(table)}
 
     def steps(self) -> Iterator[Table]:
-        """One row per step, in pieces: a long run has more steps than are worth holding at once."""
+        """One row per step, replica by replica, in pieces: a long run has more steps than are worth holding at once."""
         kv_blocks = np.frombuffer(self.record.kv_blocks, np.int32)
         for at in range(0, max(len(self._first_step), 1), PLANS_PER_CHUNK):
             part = slice(at, at + PLANS_PER_CHUNK)
@@ -97,26 +99,26 @@ class Results:
             start_ns = self.end_ns[step - 1]
             start_ns[repeat == 0] = self.plans["start_ns"][part]
             times = {"start_s": self._seconds(start_ns), "end_s": self._seconds(self.end_ns[step])}
-            yield {"step": step, **times, **table, "kv_blocks": kv_blocks[step]}
+            yield {"step": step, **times, **table, "kv_blocks": kv_blocks[step], "replica": self.replica_of(step)}
 
     def timeline(self) -> Iterator[Table]:
         """What each request did and when, in pieces. `request` is its row in `requests`; rows are in that order."""
         absences = self.record.absences
-        away = np.array([(order, start, end) for order, _, start, end in absences], dtype=np.int64).reshape(-1, 3)
-        how = np.array([row[1] for row in absences], dtype=object)
+        away = np.array([(order, *when) for order, _, *when in absences], dtype=np.int64).reshape(-1, 4)
+        how = np.array([absence.how for absence in absences], dtype=object)
         activities = np.array([activity.name.lower() for activity in Activity], dtype=object)
         span_piece, away_piece = (self._row[order] // REQUESTS_PER_CHUNK for order in (self.spans["order"], away[:, 0]))
         for piece in range(-(-len(self._row) // REQUESTS_PER_CHUNK)):
             rows, here = np.flatnonzero(span_piece == piece), away_piece == piece
             spans = {name: values[rows] for name, values in self.spans.items()}
-            who, left_ns, back_ns = away[here].T
+            who, left_ns, back_ns, missed = away[here].T
             last_step = spans["first_step"] + spans["steps"] - 1
             table = {
                 "request": self._row[np.concatenate([spans["order"], who])],
                 "activity": np.concatenate([activities[spans["activity"]], how[here]]),
                 "start_s": self._seconds(np.concatenate([self._start_ns(spans["first_step"]), left_ns])),
                 "end_s": self._seconds(np.concatenate([self.end_ns[last_step], back_ns])),
-                "first_step": np.concatenate([spans["first_step"], np.searchsorted(self.end_ns, left_ns, "right")]),
+                "first_step": np.concatenate([spans["first_step"], missed]),
                 **{name: np.concatenate([spans[name], np.zeros_like(who)]) for name in ("steps", "tokens", "emitted")},
             }
             order = np.lexsort((table["start_s"], table["request"]))
@@ -142,6 +144,19 @@ class Results:
         durations: NDArray[np.int64] = self.end_ns[self._first_step + self.plans["steps"] - 1] - self.plans["start_ns"]
         return durations
 
+    def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
+        return np.searchsorted(self.replica_ends, steps, "right")
+
+    def busy_ns(self) -> NDArray[Any]:
+        """Each replica's time in steps."""
+        return np.bincount(self.replica_of(self._first_step), self.plan_durations_ns(), len(self.replica_ends))
+
+    def _first_token_ns(self) -> NDArray[np.float64]:
+        spans, first_token = self.spans, np.full(len(self._row), np.nan)
+        emits = spans["emitted"] > 0
+        np.fmin.at(first_token, spans["order"][emits], self.end_ns[spans["first_step"][emits]] - float(self.origin_ns))
+        return first_token
+
     def _latency_parts(self, queue_ns: NDArray[Any], total_ns: NDArray[Any]) -> Table:
         spans, durations = self.spans, self.plan_durations_ns()
         first, last = spans["first_step"], spans["first_step"] + spans["steps"] - 1
@@ -156,10 +171,11 @@ class Results:
 
         busy = time_in_steps(np.ones(len(durations), bool))
         prefill, decode = per_request(busy, Activity.PREFILL), per_request(busy, Activity.DECODE)
-        preempted = per_request(busy, Activity.RECOMPUTE)
-        for order, _, start, end in self.record.absences:
-            preempted[order] += end - start
-        parts = queue_ns, prefill, decode, total_ns - queue_ns - prefill - decode - preempted, preempted
+        preempted, transfer = per_request(busy, Activity.RECOMPUTE), np.zeros(len(total_ns))
+        for order, how, start, end, _ in self.record.absences:
+            (transfer if how == "transfer" else preempted)[order] += end - start
+        stall = total_ns - queue_ns - prefill - decode - preempted - transfer
+        parts = queue_ns, prefill, decode, stall, preempted, transfer
         beside_prompts = per_request(time_in_steps(self.plans["prefill_tokens"] > 0), Activity.DECODE)
         named = dict(zip(LATENCY_PARTS, parts, strict=True)) | {"decode_beside_prefill_s": beside_prompts}
         return {name: nanoseconds / NS_PER_S for name, nanoseconds in named.items()}

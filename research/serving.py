@@ -1,11 +1,14 @@
-"""The settings that both backends share: the `kv.*`, `admission.*` and `speculation.*` keys."""
+"""The settings that both backends share: the `kv.*`, `admission.*`, `speculation.*` and `cluster.*` keys."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 from research.clock import to_ns
 from research.core.limits import Limits
 from research.model import ModelShape
-from research.settings import Count, Duration, Natural, NonNegative, Share
+from research.settings import Count, Duration, Natural, NonNegative, Positive, Share
+
+MAX_REPLICAS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,20 @@ class Speculation:
     draft_model: str | None = None  # the engine's; None is n-gram lookup
     acceptance_rate: Share = 0.7  # the simulator's: the chance that each draft is right
     draft_cost: NonNegative = 0.05  # the simulator's: the time to draft one token, in decode steps of the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    replicas: Annotated[int, f"a whole number from 1 to {MAX_REPLICAS:,}", lambda count: 1 <= count <= MAX_REPLICAS]
+    prefill_replicas: Annotated[int, f"a whole number from 0 to {MAX_REPLICAS:,}", lambda n: 0 <= n <= MAX_REPLICAS]
+    router: str | dict[str, Any]
+    prefill_policy: dict[str, Any]
+    link_gb_per_s: Positive | None  # the simulator's, for each GPU; None takes no time
+    link_latency_s: NonNegative
+
+    @property
+    def size(self) -> int:
+        return self.replicas + self.prefill_replicas
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,20 @@ _PLAIN = {
 }
 
 
+class Configurable:
+    """Its settings are its public class attributes, and its constructor's keywords change them."""
+
+    _section: str  # of the config, for messages
+    _not_settings: tuple[str, ...] = ()
+
+    def __init__(self, **settings: Any) -> None:
+        cls = type(self)
+        declared = {name for base in cls.__mro__ for name in (*vars(base), *vars(base).get("__annotations__", ()))}
+        known = [name for name in declared - set(self._not_settings) if not name.startswith("_")]
+        refuse_unknown(settings, [name for name in known if not callable(getattr(cls, name, None))], self._section)
+        vars(self).update(settings)
+
+
 def build(cls: type[T], values: Any, section: str) -> T:
     """Makes the dataclass `cls` from a config section, naming any key that is unknown, missing or wrong."""
     check(section, values, dict)
@@ -50,7 +64,8 @@ def refuse_unknown(values: Mapping[str, Any], known: Collection[str], section: s
     for key in values:
         if key not in known:
             close = difflib.get_close_matches(str(key), known, n=1)
-            hint = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {', '.join(sorted(known))}"
+            listed = ", ".join(sorted(known)) or "none"
+            hint = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {listed}"
             raise InputError(f"{prefix}{key} is not a setting; {hint}")
 
 

@@ -1,4 +1,4 @@
-"""The client and the replica as SimPy processes. The clock counts integer nanoseconds."""
+"""The client and the replicas as SimPy processes. The clock counts integer nanoseconds."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Generator
@@ -10,94 +10,100 @@ from simpy.events import EventPriority
 
 from research.client import Client, Workload
 from research.clock import NEVER, NS_PER_S, to_ns
+from research.cluster import Cluster, Fleet
+from research.core.handoff import Transfer
 from research.core.limits import Limits
-from research.core.scheduler import Scheduler
-from research.core.sequence import Sequence
 from research.core.step import Step
+from research.costs import Costs
 from research.errors import HeadwayError
-from research.job import Job
 from research.policy import Policy
 from research.record import Record
 from simulator.cost import Timing
+from simulator.link import Links
 from simulator.speculation import Acceptance
 
 Process = Generator[simpy.Event, Any, None]
 
-# At one instant, clients act before replicas: so a step sees every arrival at or before its start.
-CLIENT_TURN, REPLICA_TURN = EventPriority(1), EventPriority(2)
+# At one instant, messages come first, then each replica ends its step, and then each plans its next.
+# So a step sees everything that arrived at or before its start.
+MESSAGE_TURN = 1
 # Repeats are timed ahead and dropped when a message cuts the run short, so do not time too many.
 MAX_REPEATS = 64
+
+
+def alarm(env: simpy.Environment, time_ns: int, turn: int) -> simpy.Event:
+    """A `Timeout` with a turn: SimPy's own always has normal priority. Its value is the time."""
+    event = simpy.Event(env)
+    if time_ns != NEVER:
+        event._ok, event._value = True, time_ns
+        env.schedule(event, EventPriority(turn), time_ns - env.now)
+    return event
 
 
 class Actor:
     """A process that sleeps until an alarm, which a message can bring forward."""
 
-    def __init__(self, env: simpy.Environment, turn: EventPriority) -> None:
+    def __init__(self, env: simpy.Environment) -> None:
         self.env = env
-        self._turn = turn
-        self._alarm = simpy.Event(env)
-        self._alarm_ns = NEVER
+        self._alarm, self._alarm_ns, self._turn = simpy.Event(env), NEVER, MESSAGE_TURN
 
     @property
     def now(self) -> int:
         return self.env.now  # type: ignore[return-value]
 
-    def sleep_until(self, time_ns: int) -> simpy.Event:
-        """Yielding it gives the time of waking."""
-        self._alarm = alarm = simpy.Event(self.env)
-        self._alarm_ns = time_ns
-        if time_ns != NEVER:
-            # A `Timeout` with a turn: SimPy's own always has normal priority.
-            alarm._ok, alarm._value = True, time_ns
-            self.env.schedule(alarm, self._turn, time_ns - self.env.now)
-        return alarm
+    def sleep_until(self, time_ns: int, turn: int = MESSAGE_TURN) -> simpy.Event:
+        self._alarm, self._alarm_ns, self._turn = alarm(self.env, time_ns, turn), time_ns, turn
+        return self._alarm
 
     def wake_by(self, time_ns: int) -> None:
         if time_ns < self._alarm_ns and self._alarm.callbacks:
             sleepers, self._alarm.callbacks = self._alarm.callbacks, []
-            self.sleep_until(time_ns).callbacks = sleepers
+            self.sleep_until(time_ns, self._turn).callbacks = sleepers
 
 
 class ReplicaActor(Actor):
-    def __init__(self, env: simpy.Environment, scheduler: Scheduler, timing: Timing, acceptance: Acceptance) -> None:
-        super().__init__(env, REPLICA_TURN)
-        self.scheduler = scheduler
-        self.tell_ended: Callable[[list[Sequence]], None] = lambda ended: None
-        self._timing, self._acceptance = timing, acceptance
+    def __init__(self, simulation: "Simulation", index: int) -> None:
+        super().__init__(simulation.env)
+        self.simulation, self.index = simulation, index
+        self.scheduler = simulation.cluster.schedulers[index]
+        self.commit_turn = MESSAGE_TURN + 1 + index
+        self.plan_turn = self.commit_turn + len(simulation.cluster.schedulers)
+        self._timing = simulation.timing
         self._end_ns: list[int] = []  # of the step in flight and its repeats; empty while idle
 
-    def add(self, job: Job, now: int) -> None:
-        self.scheduler.add(job, now)
-        self._notice_message()
-
-    def abort(self, request_id: str, now: int) -> None:
-        if request_id in self.scheduler.roster.by_id:
-            self.scheduler.abort(request_id, now)
-            self._notice_message()
-
-    def expect_arrivals(self, expected: bool) -> None:
-        self.scheduler.expect_arrivals(expected)
-        self._report()  # rejections are answered at once
-
     def run(self) -> Process:
-        scheduler, roster = self.scheduler, self.scheduler.roster
-        now = yield self.sleep_until(self.now)
+        scheduler, roster, simulation, env = self.scheduler, self.scheduler.roster, self.simulation, self.env
+        acceptance = simulation.acceptance if roster.limits.draft_tokens else None
+        hands_over = simulation.cluster.disaggregated
+        now = yield self.sleep_until(self.now, self.plan_turn)
         while True:
             step = scheduler.schedule(now)
             if step is None:
-                wake_ns = scheduler.wake_ns(now)
-                now = yield self.sleep_until(now if self._report() else wake_ns)
+                wake_ns = now if roster.ended else scheduler.wake_ns(now)
+                simulation.report(self.index)
+                now = yield self.sleep_until(wake_ns, self.plan_turn)
                 continue
-            if roster.ended:
-                self._report()
+            if roster.ended or hands_over:
+                simulation.report(self.index)
             self._end_ns = end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
-            now = yield self.sleep_until(end_ns[-1])
-            self._end_ns = []
+            now = yield self.sleep_until(end_ns[-1], self.commit_turn)
             if now > end_ns[0]:
-                scheduler.repeat(step, end_ns[: bisect_left(end_ns, now)])
-            scheduler.commit(step, now, self._acceptance.draw(step) if roster.limits.draft_tokens else None)
-            if roster.ended and self._report() and self.env.peek() == now:
-                yield self.sleep_until(now)  # a closed-loop client is sending again this instant
+                self.catch_up()
+            self._end_ns = []
+            scheduler.commit(step, now, acceptance.draw(step) if acceptance else None)
+            if roster.ended or hands_over:
+                simulation.report(self.index)
+            if env.peek() == now:
+                yield self.sleep_until(now, self.plan_turn)
+
+    def wake(self) -> None:
+        """An idle replica starts now, and a busy one stops repeating when the current step ends."""
+        self.wake_by(self._end_ns[bisect_left(self._end_ns, self.now)] if self._end_ns else self.now)
+
+    def catch_up(self) -> None:
+        if done := bisect_left(self._end_ns, self.now):
+            self.scheduler.repeat(self._end_ns[:done])
+            del self._end_ns[:done]
 
     def _time(self, step: Step) -> int:
         timing, shape, limits, seconds = self._timing, step.shape, self.scheduler.roster.limits, 0.0
@@ -118,62 +124,74 @@ class ReplicaActor(Actor):
             del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
         return end_ns
 
-    def _notice_message(self) -> None:
-        """An idle replica starts now, and a busy one stops repeating when the current step ends."""
-        self.wake_by(self._end_ns[bisect_left(self._end_ns, self.now)] if self._end_ns else self.now)
 
-    def _report(self) -> bool:
-        if not self.scheduler.roster.ended:
-            return False
-        self.tell_ended(self.scheduler.take_ended())
-        return True
+class Simulation(Actor):
+    """The client's actor, which also carries the cluster's messages."""
 
+    def __init__(
+        self,
+        client: Client,
+        fleet: Fleet,
+        limits: Limits,
+        timing: Timing,
+        *,
+        costs: Costs | None = None,
+        acceptance: Acceptance | None = None,
+        links: Links | None = None,
+        progress: Callable[[int], None] = lambda ended: None,
+        shortcuts: bool = True,
+    ) -> None:
+        """Policies get estimates from `costs`, or else `timing`. Without `shortcuts` each step visits everyone."""
+        super().__init__(simpy.Environment())
+        self.timing, self.acceptance = timing, acceptance or Acceptance()
+        self._client, self._links, self._progress = client, links or Links(), progress
+        self.cluster = Cluster(fleet, limits, costs or timing, self, lockstep=shortcuts)
+        self.replicas = [ReplicaActor(self, index) for index in range(len(fleet.policies))]
 
-class ClientActor(Actor):
-    def __init__(self, replica: ReplicaActor, client: Client, progress: Callable[[int], None]) -> None:
-        super().__init__(replica.env, CLIENT_TURN)
-        self.client = client
-        self._replica, self._progress = replica, progress
-        replica.tell_ended = self._hear
+    def play(self) -> Record:
+        for replica in self.replicas:
+            self.env.process(replica.run())
+        self.env.process(self.run())
+        try:
+            self.env.run()
+        except Exception as error:
+            raise error.__cause__ or error  # noqa: B904 - SimPy raises a copy of a process's error, caused by the real one
+        if not self._client.done:
+            raise HeadwayError("the simulation ran out of events with requests left unanswered")
+        return self.cluster.record()
 
     def run(self) -> Process:
         while True:
-            now = yield self.sleep_until(self.client.next_ns)
-            self.client.send_due(self._replica, now)
+            now = yield self.sleep_until(self._client.next_ns)
+            self._client.send_due(self.cluster, now)
+            if self.cluster.ended:
+                self._hear()
 
-    def _hear(self, ended: list[Sequence]) -> None:
-        before = self.client.next_ns
-        self.client.hear(ended, self.now)
+    def report(self, replica: int) -> None:
+        self.cluster.collect(replica, self.now)
+        if self.cluster.ended:
+            self._hear()
+
+    def wake(self, replica: int) -> None:
+        self.replicas[replica].wake()
+
+    def catch_up(self, replica: int) -> None:
+        self.replicas[replica].catch_up()
+
+    def move(self, transfer: Transfer) -> None:
+        landing = alarm(self.env, self._links.book(transfer, self.now), MESSAGE_TURN)
+        landing.callbacks.append(lambda event: self.cluster.land(transfer, self.now))
+
+    def _hear(self) -> None:
+        ended, before = self.cluster.take_ended(), self._client.next_ns
+        self._client.hear(ended, self.now)
         self._progress(len(ended))
-        if self.client.next_ns < before:
-            self._replica.scheduler.expect_arrivals(True)
-            self.wake_by(self.client.next_ns)
+        if self._client.next_ns < before:
+            self.cluster.expect_arrivals(True)
+            self.wake_by(self._client.next_ns)
 
 
-def simulate(
-    workload: Workload,
-    policy: Policy,
-    limits: Limits,
-    timing: Timing,
-    *,
-    acceptance: Acceptance | None = None,
-    progress: Callable[[int], None] = lambda ended: None,
-    shortcuts: bool = True,
-) -> Record:
-    """Runs a workload to its end. Without `shortcuts` it visits every request in every step."""
-    scheduler = Scheduler(policy, limits, timing, lockstep=shortcuts)
-    replica = ReplicaActor(simpy.Environment(), scheduler, timing, acceptance or Acceptance())
+def simulate(workload: Workload, policy: Policy | Fleet, limits: Limits, timing: Timing, **options: Any) -> Record:
+    """Runs a workload to its end. The options are `Simulation`'s."""
     client = Client(workload, lambda job: to_ns(timing.frontend_s(job.prompt_tokens)))
-    return play(replica, client, progress)
-
-
-def play(replica: ReplicaActor, client: Client, progress: Callable[[int], None]) -> Record:
-    replica.env.process(replica.run())
-    replica.env.process(ClientActor(replica, client, progress).run())
-    try:
-        replica.env.run()
-    except Exception as error:
-        raise error.__cause__ or error  # noqa: B904 - SimPy raises a copy of a process's error, caused by the real one
-    if not client.done:
-        raise HeadwayError("the simulation ran out of events with requests left unanswered")
-    return replica.scheduler.record
+    return Simulation(client, Fleet.of(policy), limits, timing, **options).play()

@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import simpy
 
 from research.client import Client, Workload
 from research.clock import to_ns
+from research.cluster import Fleet
 from research.core.limits import Limits
-from research.core.scheduler import Scheduler
 from research.costs import Costs
 from research.job import Job
 from research.policy import Policy
 from research.record import Record
 from research.results import Table
-from simulator.actors import Process, ReplicaActor, play
+from simulator.actors import Process, ReplicaActor, Simulation
 from simulator.cost import ConstantCost
-from simulator.speculation import Acceptance
 
 
 @dataclass(frozen=True)
@@ -55,33 +53,34 @@ class Recording:
 class _Replayer(ReplicaActor):
     """Steps start and end when they did. Should the decisions differ, it carries on as an ordinary replica."""
 
-    def __init__(self, scheduler: Scheduler, recording: Recording) -> None:
-        super().__init__(simpy.Environment(), scheduler, ConstantCost(seconds=1.0), Acceptance())
+    def __init__(self, simulation: Simulation, recording: Recording) -> None:
+        super().__init__(simulation, 0)
         self._recording = recording
         self._replaying = True
 
     def run(self) -> Process:
         scheduler, recording = self.scheduler, self._recording
         for start_ns, end_ns in zip(recording.step_start_ns, recording.step_end_ns, strict=True):
-            yield self.sleep_until(start_ns)
+            yield self.sleep_until(start_ns, self.plan_turn)
             if recording.closed_loop:
-                scheduler.expect_arrivals(False)
+                self.simulation.cluster.expect_arrivals(False)
             if (step := scheduler.schedule(start_ns)) is None:
                 break
-            yield self.sleep_until(end_ns)
+            yield self.sleep_until(end_ns, self.commit_turn)
             scheduler.commit(step, end_ns)
-            self._report()
+            self.simulation.report(0)
         self._replaying = False
         yield from super().run()
 
-    def _notice_message(self) -> None:
+    def wake(self) -> None:
         if not self._replaying:
-            super()._notice_message()
+            super().wake()
 
 
 def replay(recording: Recording, policy: Policy, limits: Limits, costs: Costs) -> Record:
     """`costs` are the estimates that the recorded run's policy was given."""
     delay_ns = {job.id: at - job.arrival_ns for job, at in zip(recording.jobs, recording.received_ns, strict=True)}
-    workload = Workload(recording.jobs)
-    replica = _Replayer(Scheduler(policy, limits, costs, lockstep=True), recording)
-    return play(replica, Client(workload, lambda job: delay_ns[job.id]), lambda ended: None)
+    client = Client(Workload(recording.jobs), lambda job: delay_ns[job.id])
+    simulation = Simulation(client, Fleet([policy]), limits, ConstantCost(seconds=1.0), costs=costs)
+    simulation.replicas = [_Replayer(simulation, recording)]
+    return simulation.play()

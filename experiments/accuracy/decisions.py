@@ -12,10 +12,10 @@ from simulator.replay import Recording, replay
 
 
 def same_decisions(run: RunFolder) -> bool | None:
-    """None where it cannot be told: what a draft was, or how long a stopped output would have run, is not recorded."""
+    """None where it cannot be told: for a cluster, with drafts, or if a policy knew lengths that an EOS cut short."""
     setup, about = stored_setup(run), run.summary["run"]
     workload = setup.workload()
-    if about["simulated"] or setup.serving.speculation.draft_tokens:
+    if about["simulated"] or setup.serving.speculation.draft_tokens or setup.cluster.size > 1:
         return None
     if (run.summary["used_oracle"] or setup.policy().padded) and any(job.stop_at_eos for job in workload.jobs):
         return None

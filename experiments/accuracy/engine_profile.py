@@ -28,7 +28,7 @@ MIN_STEPS = 150
 
 def profile_engine(deployment: Deployment, model: str, seconds: float, advance: Callable[[int], None]) -> Profile:
     """`advance` is told of each second spent."""
-    network, peak, about = deployment.network, deployment.peak, deployment.describe()
+    network, peak, about = deployment.network, deployment.peak, deployment.about
     on_gpu, shape = network.kernels.device.type == "cuda", network.shape
     pool_bytes = deployment.limits.blocks * network.block_bytes
     device = Device(name=about["device"], model=model, model_weights=shape.weights, pool_bytes=pool_bytes, **vars(peak))

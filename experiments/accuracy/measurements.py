@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from experiments.backends import SimulatorBackend
-from experiments.config import Invocation, Setup, compose_setup
+from experiments.backends.simulator import SimulatorBackend
+from experiments.config import Invocation, Setup, compose_setup, trace_section
 from experiments.folder import RunFolder
 from research.client import Workload
 from research.clock import to_ns
@@ -93,12 +93,15 @@ def stored_setup(run: RunFolder) -> Setup:
 
 def from_run_folder(run: RunFolder, hardware: list[str]) -> Measurement:
     stored, about = stored_setup(run), run.summary["run"]
-    if not about["simulated"] and not hardware and not stored.config["hardware"].get("profile"):
+    if stored.on_engine and not hardware and not stored.config["hardware"].get("profile"):
         raise InputError(f"to predict {run.path}, give hardware.profile=FILE from `python -m experiments.calibrate`")
-    machine = compose_setup(hardware).config["hardware"] if hardware else stored.config["hardware"]
-    if not about["simulated"] and not any(text.startswith("hardware=") for text in hardware):
-        machine = {"name": "local", "profile": machine["profile"]}
-    pools = {"blocks": about["kv_blocks"], "swap_blocks": about["swap_blocks"]}
+    given = compose_setup(hardware)
+    machine = given.config["hardware"]
+    if not given.invocation.sets("hardware"):
+        kept = {"name": "local", "profile": stored.config["hardware"].get("profile")}
+        changes = {key: value for key, value in machine.items() if given.invocation.sets(f"hardware.{key}")}
+        machine = (kept if stored.on_engine else stored.config["hardware"]) | changes
+    pools = {"blocks": about["kv_blocks"], "swap_blocks": about["swap_blocks"]} if about["kv_blocks"] else {}
     config = stored.config | {"backend": {"name": "simulator"}, "hardware": machine, "kv": stored.config["kv"] | pools}
     workload, requests = stored.workload(), run.requests()
     if [job.id for job in workload.jobs] != requests["id"].tolist():
@@ -184,8 +187,7 @@ def _from_timings(path: Path, rows: list[dict[str, str]], setup: Setup | None) -
             times.append([float(row[name] or "nan") for name in ("ttft_s", "e2e_s")])
         except ValueError as error:
             raise InputError(f"{path}, line {line}, column ttft_s or e2e_s: {error}") from error
-    traffic = compose_setup(["workload=trace", "workload.path=x"]).config["workload"] | {"path": str(path)}
-    setup = Setup(setup.config | {"workload": traffic}, setup.invocation)
+    setup = Setup(setup.config | {"workload": trace_section(path)}, setup.invocation)
     workload = setup.workload()
     ttft, e2e = np.array(times)[[float(row["output_tokens"]) > 0 for row in rows]].T
     return Measurement(

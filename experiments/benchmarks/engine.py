@@ -18,13 +18,15 @@ from engines.deployment import Deployment
 from engines.play import play
 from engines.prompts import prompt_ids
 from engines.runner import step_rows
+from engines.work import works_of
 from experiments import terminal, wording
-from experiments.backends import engine_settings
+from experiments.backends.engine import engine_settings
 from experiments.benchmarks.peers import Generate, llama_server, transformers_batching, transformers_model
 from experiments.benchmarks.settings import BenchSettings, BenchWorkload
 from experiments.config import Setup
 from research.client import Workload
 from research.core.scheduler import Scheduler
+from research.core.sequence import Sequence
 from research.errors import HeadwayError, InputError
 from research.job import Job
 from research.metrics import Peak, useful_work
@@ -81,7 +83,7 @@ def bench_engine(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
 
     with closing(deploy()) as first:
         peak = first.peak
-        result: dict[str, Any] = first.describe() | {"model": setup.labels["model"]}
+        result: dict[str, Any] = first.about | {"model": setup.labels["model"]}
         model = first.call(transformers_model, setup.checkpoint, first.network.kernels)
         result |= {"peak": vars(peak), "logit_error": first.call(_logit_error, first, model)}
         result["host_us"] = {f"{running} running": first.call(_host_us, first, running) for running in (16, 256)}
@@ -189,14 +191,17 @@ def _host_us(deployment: Deployment, running: int, steps: int = 50) -> dict[str,
     """The median time that a decode step spends outside the model, at a context of 512."""
     limits = replace(deployment.limits, blocks=1 << 20, context_tokens=1 << 20, draft_tokens=0)
     scheduler = Scheduler(ChunkedPrefill(max_batch_size=running, token_budget=1 << 20), limits, deployment.roofline)
-    known = {scheduler.add(Job(str(index), 512, 2 * steps), 0): [0] * (512 + steps) for index in range(running)}
+    known = {Sequence(Job(str(n), 512, 2 * steps), n, 0, 512): [0] * (512 + steps) for n in range(running)}
+    for sequence in known:
+        scheduler.add(sequence, 0)
     spent = []
     for now in range(steps):
         began = time.perf_counter()
         step = scheduler.schedule(now)
         assert step
         planned = time.perf_counter()
-        deployment.network.kernels.load(Batch.pack(step_rows(step, known, {})[0], limits.block_size))
+        rows, _ = step_rows(works_of(step, known, drafting=False), [[]] * running)
+        deployment.network.kernels.load(Batch.pack(rows, limits.block_size))
         prepared = time.perf_counter()
         scheduler.commit(step, now + 1)
         spent.append((time.perf_counter() - prepared + planned - began, prepared - planned))

@@ -13,6 +13,7 @@ from research.errors import InputError
 from research.metrics import summarize_requests
 
 Row = dict[str, Any]
+DETAILS = ("config", "run", "unfinished", "tenants", "replicas", "format_version")  # of a summary, and not compared
 LOAD_KEYS = ("workload.rate", "workload.concurrency", "workload.speedup")
 
 
@@ -126,11 +127,7 @@ def _read(path: Path, sweep: Path, warmup_s: float) -> Point:
         content |= summarize_requests(
             {name: values[later] for name, values in requests.items()}, content["duration_s"] - warmup_s
         )
-    kept = {
-        key: value
-        for key, value in content.items()
-        if key not in ("config", "run", "unfinished", "tenants", "format_version")
-    }
+    kept = {key: value for key, value in content.items() if key not in DETAILS}
     return Point(settings, folder, {"simulated": content["run"]["simulated"]} | flatten(kept))
 
 

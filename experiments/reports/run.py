@@ -40,19 +40,17 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
             f"What each request was doing at each moment. {shown}",
             figure=figures.seat_chart(run, requests),
         ),
-        Section(
-            "Over time",
-            "Busy is time in steps. Useful is needed work over the device's peak.",
-            figure=figures.over_time(series),
-        ),
-        Section("Where latency and compute went", figure=figures.where_it_went(summary, requests)),
-        *(
-            Section(kind.title(), table=wording.group_table(summary, kind, most=100), labels=2)
-            for kind in ("tiers", "tenants")
-            if summary[kind]
-        ),
-        Section("Command", " ".join(["python -m experiments.run", *summary["run"]["overrides"]])),
     ]
+    if summary["steps"] is None:
+        about = "A client sees no steps, so in the seat chart a request waits until its first token."
+        sections.append(Section("Over time", about, figure=figures.in_flight(series)))
+    else:
+        about = "Busy is time in steps. Useful is needed work over the device's peak."
+        sections.append(Section("Over time", about, figure=figures.over_time(series)))
+        sections.append(Section("Where latency and compute went", figure=figures.where_it_went(summary, requests)))
+    for kind in (kind for kind in wording.GROUPS if summary[kind]):
+        sections.append(Section(kind.title(), table=wording.group_table(summary, kind, most=100), labels=2))
+    sections.append(Section("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
     write_page(
         run.path / "report.html",
         wording.title(summary),

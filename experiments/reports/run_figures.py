@@ -13,7 +13,7 @@ from research.results import LATENCY_PARTS, Table
 
 SEATS = 40
 COLOURS = {"waiting": PALE, "prefill": ORANGE, "decode": BLUE, "stalled": SKY, "padding": GREY}
-COLOURS |= {"preempted": RED, "swapped": PURPLE, "recompute": BLACK}
+COLOURS |= {"preempted": RED, "swapped": PURPLE, "recompute": BLACK, "transfer": GREEN}
 
 
 def seat_rows(requests: Table) -> Any:
@@ -49,7 +49,7 @@ def seat_chart(run: RunFolder, requests: Table) -> Figure:
     ticks = range(0, len(rows), max(1, len(rows) // 8))
     axis.set_yticks(ticks, [requests["id"][rows[tick]][:7] for tick in ticks])
     axis.set(xlabel="Time (s)", ylabel="Request", ylim=(len(rows) - 0.4, -0.6))
-    handles = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]
+    handles = [Patch(color=colour, label=name) for name, colour in COLOURS.items() if name != "transfer" or bars[name]]
     axis.legend(handles=handles, ncols=len(handles), loc="lower left", bbox_to_anchor=(0, 1), columnspacing=1.2)
     return figure
 
@@ -97,13 +97,24 @@ def over_time(series: Table) -> Figure:
     return figure
 
 
+def in_flight(series: Table) -> Figure:
+    figure, (axis,) = panels(1, top=0.15, height=2.4)
+    axis.plot(series["time_s"], series["in_flight"], color=BLUE)
+    axis.set(xlabel="Time (s)", ylabel="Requests in flight", ylim=(0, None))
+    return figure
+
+
 def where_it_went(summary: dict[str, Any], requests: Table) -> Figure:
     figure, (latency, compute) = panels(2, height=2.3, left=0.1, top=0.65)
     finished = np.flatnonzero(requests["status"] == "finished")
     by_latency = finished[np.argsort(requests["e2e_s"][finished])]
     groups = {"slowest 1%": by_latency[-max(1, len(finished) // 100) :], "all": finished}
     so_far = np.zeros(2)
-    for part, name in zip(LATENCY_PARTS, ("waiting", "prefill", "decode", "stalled", "preempted"), strict=True):
+    for part, name in zip(
+        LATENCY_PARTS, ("waiting", "prefill", "decode", "stalled", "preempted", "transfer"), strict=True
+    ):
+        if name == "transfer" and not summary["kv_transfers"]:
+            continue
         means = np.array([requests[part][rows].mean() if len(rows) else 0 for rows in groups.values()])
         latency.barh(list(groups), means, left=so_far, color=COLOURS[name], label=name)
         so_far += means

@@ -10,7 +10,7 @@ import numpy as np
 from experiments import terminal
 from experiments.config import Setup, WandbSettings
 from experiments.folder import RunFolder
-from experiments.reports.comparison import flatten
+from experiments.reports.comparison import DETAILS, flatten
 from research.results import Table
 
 TABLE_ROWS = 10_000  # where W&B cuts a table
@@ -29,9 +29,7 @@ def log_run(setup: Setup, run: RunFolder, requests: Table, series: Table) -> Non
             if len(values := requests[name][(requests["status"] == "finished") & ~np.isnan(requests[name])]):
                 media[f"histogram/{name}"] = wandb.Histogram(values)
         tracked.log(media | _page(wandb, run.path))
-        numbers = {
-            key: value for key, value in run.summary.items() if key not in ("config", "run", "unfinished", "tenants")
-        }
+        numbers = {key: value for key, value in run.summary.items() if key not in DETAILS}
         tracked.summary.update(flatten(numbers, "/"))
 
     invocation, labels = setup.invocation, setup.labels

@@ -59,6 +59,10 @@ class FakeModel:
             rows[sequence] = tokens
         return {seq: self._sample(seq, tokens) for seq, tokens in rows.items() if step.grants[seq].samples}
 
+    def send(self, blocks: list[int], other: "FakeModel", into: list[int]) -> None:
+        for ours, theirs in zip(blocks, into, strict=True):
+            other._device[theirs] = list(self._block(ours))
+
     def poison(self, blocks: list[int]) -> None:
         for block in blocks:
             self._device.pop(block, None)

@@ -1,7 +1,6 @@
 """The core's only way to a policy. It checks every answer, so a policy cannot corrupt the books."""
 
 import math
-import traceback
 from collections.abc import Collection, Hashable, Iterable
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -39,12 +38,7 @@ class Hooks:
         except InputError:
             raise
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = frames[1] if len(frames) > 1 else frames[0]
-            raise PolicyError(
-                f"policy {type(self.policy).__name__}: {hook}() raised {type(error).__name__}: {error}"
-                f" ({frame.filename}, line {frame.lineno})"
-            ) from error
+            raise PolicyError.raised(f"policy {type(self.policy).__name__}", hook, error) from error
 
     def notify(self, hook: str, sequence: Sequence, now: int) -> None:
         if hook in self.own:

@@ -9,52 +9,61 @@ from research.clock import NEVER
 from research.core.roster import Roster
 from research.core.sequence import Sequence
 from research.errors import InputError
-from research.job import Job
+
+CANCELLED = "the client cancelled it"
 
 
 class Intake:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.arriving: deque[Sequence] = deque()
+        self.arriving: deque[tuple[int, Sequence]] = deque()  # with the time of each one's message
         self._cancelled: list[Sequence] = []
         self._deadlines: deque[tuple[int, Sequence]] = deque()
 
-    def add(self, job: Job, now: int) -> Sequence:
-        roster = self._roster
+    def add(self, sequence: Sequence, now: int) -> None:
+        """A new request, or one that a prefill replica has handed off."""
+        roster, job = self._roster, sequence.job
         if job.prompt_tokens < 1 or job.output_tokens < 1:
             raise InputError(f"request {job.id!r} needs a prompt and an output of at least one token each")
-        if job.id in roster.by_id:
-            raise InputError(f"request id {job.id!r} is already in use")
-        sequence = roster.by_id[job.id] = Sequence(job, len(roster.record.sequences), now, job.prompt_tokens)
-        roster.record.sequences.append(sequence)
-        if reason := roster.limits.refusal(job, len(roster.queue.waiting) + len(self.arriving)):
-            roster.end(sequence, "rejected", now, reason)
-            return sequence
-        self.arriving.append(sequence)
-        if roster.limits.queue_timeout_ns is not None:
-            self._deadlines.append((now + roster.limits.queue_timeout_ns, sequence))
-        return sequence
+        roster.by_id[job.id] = sequence
+        if not sequence.transfer:
+            roster.record.sequences.append(sequence)
+            if reason := roster.limits.refusal(job, len(roster.queue.waiting) + len(self.arriving)):
+                roster.end(sequence, "rejected", now, reason)
+                return
+            if roster.limits.queue_timeout_ns is not None:
+                self._deadlines.append((now + roster.limits.queue_timeout_ns, sequence))
+        self.arriving.append((now, sequence))
+
+    def land(self, sequence: Sequence, now: int, failure: str = "") -> None:
+        """Its transfer is over, for better or worse."""
+        self._roster.record.returned(sequence, now)
+        sequence.reason = failure
+        self.arriving.append((now, sequence))
 
     def abort(self, request_id: str, now: int) -> None:
         if sequence := self._roster.by_id.pop(request_id, None):
             sequence.cancelled_ns = now
-            self._cancelled.append(sequence)
+            if sequence.status != "receiving":  # a transfer is writing its blocks, so that waits until it lands
+                self._cancelled.append(sequence)
 
     def settle(self, now: int, horizon: int) -> None:
         """Applies cancellations and timeouts, and queues what had arrived by `horizon`."""
         roster = self._roster
         if self._cancelled:
             for sequence in self._cancelled:
-                roster.end(sequence, "aborted", now, "the client cancelled it")
+                roster.end(sequence, "aborted", now, CANCELLED)
             self._cancelled.clear()
         while self._deadlines and self.next_timeout_ns() <= now:
             deadline, sequence = self._deadlines.popleft()
             roster.end(sequence, "timed_out", deadline, "it waited longer than admission.timeout_s")
-        while self.arriving and self.arriving[0].received_ns <= horizon:
-            sequence = self.arriving.popleft()
-            if sequence.ended_ns is None:
-                roster.hooks.notify("on_arrival", sequence, sequence.received_ns)
-                roster.enqueue(sequence, sequence.received_ns)
+        while self.arriving and self.arriving[0][0] <= horizon:
+            came_ns, sequence = self.arriving.popleft()
+            if sequence.status == "arriving":
+                roster.hooks.notify("on_arrival", sequence, came_ns)
+                roster.enqueue(sequence, came_ns)
+            elif sequence.status == "receiving":
+                self._settle_landing(sequence, now)
 
     def next_timeout_ns(self) -> int:
         while self._deadlines:
@@ -63,3 +72,16 @@ class Intake:
                 return deadline
             self._deadlines.popleft()
         return NEVER
+
+    def _settle_landing(self, sequence: Sequence, now: int) -> None:
+        roster = self._roster
+        if sequence.reason:
+            sequence.computed = 0  # its blocks hold nothing for the prefix cache
+            roster.end(sequence, "failed", now, sequence.reason)
+        elif sequence.cancelled_ns is not None:
+            roster.end(sequence, "aborted", now, CANCELLED)
+        else:
+            del roster.handoffs.receiving[sequence]
+            roster.paused[sequence] = None
+            roster.kv.publish(sequence)
+            roster.enqueue(sequence, now)

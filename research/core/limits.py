@@ -17,6 +17,7 @@ class Limits:
     max_queue: int | None = None
     queue_timeout_ns: int | None = None
     draft_tokens: int = 0
+    hands_off: bool = False  # it only prefills
 
     @property
     def kv_tokens(self) -> int:

@@ -106,8 +106,11 @@ class Planner:
         for victim, keep_kv in victims.items():
             roster.preempt(victim, step, keep_kv=keep_kv)
         self._left = left
-        roster.seat(sequence, slots, hits, step)
-        self._grant(sequence, tokens, step)
+        if sequence.transfer:
+            roster.handoffs.pull(sequence.transfer, slots, hits, step)
+        else:
+            roster.seat(sequence, slots, hits, step)
+            self._grant(sequence, tokens, step)
         return True
 
     def _victims(self, sequence: Sequence, slots: int, hits: list[int], step: Step) -> dict[Sequence, bool]:

@@ -7,6 +7,7 @@ the record in step with each other.
 from collections.abc import Collection
 
 from research.clock import NEVER
+from research.core.handoff import Handoffs
 from research.core.hooks import Hooks
 from research.core.kv import KVTables
 from research.core.limits import Limits
@@ -25,6 +26,7 @@ class Roster:
         self.kv = KVTables(limits)
         self.lockstep = Lockstep(self.kv, self.record)
         self.queue = Queue()
+        self.handoffs = Handoffs(self)
         # Dicts serve as sets that keep their order.
         self.running: dict[Sequence, None] = {}
         self.stepwise: dict[Sequence, None] = {}  # running, and not in lockstep
@@ -38,7 +40,7 @@ class Roster:
         cap = min(self.hooks.policy.max_batch_size, sequence.job.tier.max_batch_size or NEVER)
         if self._batch_caps:
             cap = min([cap, *(limit for other, limit in self._batch_caps.items() if other not in without)])
-        return len(self.running) - len(without) < cap
+        return len(self.running) + len(self.handoffs.receiving) - len(without) < cap
 
     def slots_to_admit(self, sequence: Sequence) -> int:
         """Room for all its known tokens, not just the first chunk: else it would only be preempted later."""
@@ -88,7 +90,7 @@ class Roster:
     def preempt(self, sequence: Sequence, step: Step, *, keep_kv: bool = False) -> None:
         """Sends a running sequence back to the queue with its output, or takes the KV of a paused one."""
         now, mode, was_running = step.start_ns, self.hooks.policy.preemption, sequence in self.running
-        self._unseat(sequence)
+        self.unseat(sequence)
         if keep_kv:
             self.paused[sequence] = None
         elif mode != "drop":
@@ -109,7 +111,7 @@ class Roster:
         if sequence.ended_ns is not None:
             return
         seen_by_policy = sequence.status != "arriving"
-        self._unseat(sequence)
+        self.unseat(sequence)
         self.queue.discard(sequence)
         self.kv.free(sequence)
         sequence.status, sequence.ended_ns, sequence.reason = status, now, reason
@@ -120,10 +122,10 @@ class Roster:
         if seen_by_policy:
             self.hooks.notify("on_end", sequence, now)
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def unseat(self, sequence: Sequence) -> None:
         if sequence.lockstep:
             self.lockstep.leave(sequence)
-        for group in (self.running, self.stepwise, self.paused, self._batch_caps):
+        for group in (self.running, self.stepwise, self.paused, self._batch_caps, self.handoffs.receiving):
             group.pop(sequence, None)
 
     def _swap_is_cheaper(self, sequence: Sequence) -> bool:

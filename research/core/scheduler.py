@@ -13,7 +13,6 @@ from research.core.roster import Roster
 from research.core.sequence import Sequence
 from research.core.step import Grant, Result, Step
 from research.costs import Costs
-from research.job import Job
 from research.policy import Policy
 from research.record import Activity
 from research.settings import check_attributes
@@ -43,21 +42,12 @@ class Scheduler:
         self.hooks.call("start")
         self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
 
-    def add(self, job: Job, now: int) -> Sequence:
+    def add(self, sequence: Sequence, now: int) -> None:
         self._fruitless_plans = 0
-        return self.intake.add(job, now)
+        self.intake.add(sequence, now)
 
     def abort(self, request_id: str, now: int) -> None:
-        """Does nothing if the request has ended. The id is free again at once."""
         self.intake.abort(request_id, now)
-
-    def expect_arrivals(self, expected: bool) -> None:
-        """False says that nothing more will arrive unless a request ends, so no policy should wait for company."""
-        self.roster.expects_arrivals = expected
-
-    def take_ended(self) -> list[Sequence]:
-        ended, self.roster.ended = self.roster.ended, []
-        return ended
 
     def schedule(self, now: int) -> Step | None:
         """The next step, or None if there is nothing to do before a message comes or `wake_ns`."""
@@ -96,15 +86,16 @@ class Scheduler:
             return NEVER
         self._count_fruitless_plan()
         wake = min(self.hooks.wake_ns(now), self.intake.next_timeout_ns())
-        if wake == NEVER and not roster.expects_arrivals and not roster.ended:
+        in_transfer = roster.handoffs.lent or roster.handoffs.receiving
+        if wake == NEVER and not (roster.expects_arrivals or roster.ended or in_transfer):
             self.hooks.fail(
                 f"it left {len(roster.queue.waiting) + len(roster.running)} requests stranded. With work present and "
                 "no more arrivals, a step must run something or wake_at() must give a time"
             )
         return wake
 
-    def repeat(self, step: Step, end_ns: list[int]) -> None:
-        """The step ran to each of these times, at most `step.max_repeats` of them, and is now running once more."""
+    def repeat(self, end_ns: list[int]) -> None:
+        """The step in flight ran to each of these times, `max_repeats` of them at most, and is running once more."""
         self.record.repeats(end_ns, self.roster.lockstep.grow_through(len(end_ns)))
         if self._horizon is not None:
             self._horizon = end_ns[-1]
@@ -119,17 +110,22 @@ class Scheduler:
             self._fruitless_plans = 0
 
         done = lockstep.pop_finished()
-        progress = []
+        progress, leaving = [], []
         for sequence, grant in step.grants.items():
             emitted = self._advance(sequence, grant, results.get(sequence, ONE_TOKEN) if results else ONE_TOKEN)
             if "on_step" in self.hooks.own:
                 progress.append(Progress(sequence.view, grant.tokens + grant.drafts, emitted))
             if emitted and sequence.complete:
                 done.append(sequence)
+            elif emitted and roster.limits.hands_off:
+                leaving.append(sequence)
             elif emitted and self._lockstep and lockstep.join(sequence):
                 del roster.stepwise[sequence]
         if progress:
             self.hooks.on_step(progress, step.start_ns, now)
+        for sequence in leaving:
+            if sequence.cancelled_ns is None:
+                roster.handoffs.send_off(sequence, now)
         if done:
             done.sort(key=lambda sequence: sequence.order)
             for sequence in self._planner.ready_to_end(done):
@@ -138,14 +134,16 @@ class Scheduler:
     def fail_all(self, reason: str, now: int) -> None:
         """For a backend that cannot go on. No step may be in flight."""
         self.hooks.own.clear()  # the policy may be what failed
-        for sequence in (*self.roster.running, *self.roster.queue.waiting, *self.intake.arriving):
-            self.roster.end(sequence, "failed", now, reason)
+        roster, arriving = self.roster, [sequence for _, sequence in self.intake.arriving]
+        self.intake.arriving.clear()
+        for sequence in (*roster.running, *roster.queue.waiting, *roster.handoffs.receiving, *arriving):
+            roster.end(sequence, "failed", now, reason)
 
     def _try_again(self, step: Step) -> None:
-        """Before idling: those who were to run may all have been preempted, or be too new for a plan made ahead."""
-        seen = 0
-        while not step.grants and (len(step.preempted) > seen or self.intake.arriving):
-            seen = len(step.preempted)
+        """Before idling: those who were to run may be preempted, in transfer, or too new for a plan made ahead."""
+        seen, pulls = 0, self.roster.handoffs.pulls
+        while not step.grants and (len(step.preempted) + len(pulls) > seen or self.intake.arriving):
+            seen = len(step.preempted) + len(pulls)
             self.intake.settle(step.start_ns, step.start_ns)
             self._planner.plan(step)
 

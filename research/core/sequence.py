@@ -10,10 +10,11 @@ from research.job import Job
 from research.views import Request
 
 if TYPE_CHECKING:
+    from research.core.handoff import Transfer
     from research.core.lockstep import Lockstep
 
 Ending = Literal["finished", "rejected", "timed_out", "aborted", "failed"]
-Status = Literal["arriving", "waiting", "running"] | Ending
+Status = Literal["arriving", "waiting", "running", "receiving"] | Ending
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +28,7 @@ class Sequence:
     order: int  # of arrival
     received_ns: int
     known: int  # the prompt and the output so far
-    computed: int = 0  # tokens whose KV exists, on the device or the host
+    computed: int = 0  # tokens whose KV exists: on the device, the host or another replica
     complete: bool = False  # it has all its output
     status: Status = "arriving"
     reason: str = ""
@@ -39,6 +40,10 @@ class Sequence:
     block_keys: list[Hashable] = field(default_factory=list)
     reserved: int = 0  # slots that it holds even while it does not need them
     published: int = 0  # leading blocks already offered to the prefix cache
+
+    replica: int = 0
+    prefill_replica: int | None = None  # where it was before a hand-off
+    transfer: Transfer | None = None  # while its KV is still there
 
     lockstep: Lockstep | None = None  # while set, `known` and `computed` lag behind
     view: Request = field(init=False)

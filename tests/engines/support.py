@@ -9,7 +9,7 @@ from engines.checkpoint import Checkpoint
 from engines.deployment import Deployment
 from engines.settings import EngineSettings
 from research.job import Job
-from research.serving import KV, Serving, Speculation
+from research.serving import KV, Admission, Serving, Speculation
 
 GPU = torch.cuda.is_available()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,9 +23,11 @@ def settings(kernels="auto", **more):
     )
 
 
-def deploy(path, kernels="auto", speculation=None, backend=None, **kv):
+def deploy(path, kernels="auto", speculation=None, backend=None, admission=None, **kv):
     serving = Serving(
-        KV(**{"block_size": 4, "blocks": 200, "swap_blocks": 64} | kv), speculation=Speculation(**speculation or {})
+        KV(**{"block_size": 4, "blocks": 200, "swap_blocks": 64} | kv),
+        Admission(**admission or {}),
+        Speculation(**speculation or {}),
     )
     return closing(Deployment(Checkpoint.open(path), settings(kernels, **backend or {}), serving, swaps=True))
 

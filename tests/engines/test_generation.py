@@ -128,7 +128,7 @@ def test_the_api_streams_stops_refuses_and_frees():
             with pytest.raises(HeadwayError, match=r"kv\.blocks is 32"):
                 await text_of(engine.generate("a", max_tokens=600))
 
-            roster = engine._running[1].scheduler.roster
+            roster = engine._running[0].service.cluster.schedulers[0].roster
             consumer = asyncio.create_task(text_of(engine.generate("Once", max_tokens=400, ignore_eos=True)))
             while not roster.running:
                 await asyncio.sleep(0.001)
@@ -144,7 +144,7 @@ def test_the_api_streams_stops_refuses_and_frees():
 def test_when_the_model_raises_everyone_gets_an_error_at_once(monkeypatch):
     async def main():
         async with Engine(policy=FCFS(max_batch_size=2), kv={"blocks": 32}) as engine:
-            monkeypatch.setattr(engine._running[0].network, "logits", lambda rows: 1 / 0)
+            monkeypatch.setattr(engine._running[0].service.devices.network, "logits", lambda rows: 1 / 0)
             answers = await asyncio.gather(*(text_of(engine.generate("a")) for _ in range(3)), return_exceptions=True)
             assert all("division by zero" in str(answer) and isinstance(answer, HeadwayError) for answer in answers)
             with pytest.raises(HeadwayError, match="has stopped"):

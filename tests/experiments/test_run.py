@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 import conf
-from experiments.backends import SimulatorBackend
+from experiments.backends.simulator import SimulatorBackend
 from experiments.config import compose_setup
 from experiments.folder import RunFolder
 from research import HeadwayError

@@ -1,13 +1,14 @@
 """Faults that other systems shipped, each kept as a case."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from research import InputError
 from research.checking.harness import STEP_NS
+from research.cluster import Cluster, Fleet
 from research.core.limits import Limits
-from research.core.scheduler import Scheduler
 from research.job import Job
 from research.policies import FCFS, MLFQ, SJF, SRPT, ChunkedPrefill, Priority, Sequential
 from simulator.cost import ConstantCost
@@ -70,18 +71,21 @@ def test_7_abort_at_every_moment(policy):
 
 
 def test_7_blocks_stay_held_while_a_step_may_write_them_and_19_an_aborted_id_is_free_at_once():
-    scheduler = Scheduler(FCFS(), Limits(blocks=4, block_size=4), ConstantCost(seconds=1))
-    first = scheduler.add(Job("x", 8, 5), 0)
+    backend = SimpleNamespace(wake=lambda replica: None, catch_up=lambda replica: None)
+    cluster = Cluster(Fleet([FCFS()]), Limits(blocks=4, block_size=4), ConstantCost(seconds=1), backend)
+    (scheduler,) = cluster.schedulers
+    first = cluster.add(Job("x", 8, 5), 0)
     with pytest.raises(InputError, match="already in use"):
-        scheduler.add(Job("x", 1, 1), 0)
+        cluster.add(Job("x", 1, 1), 0)
     step = scheduler.schedule(0)
-    scheduler.abort("x", 1)
-    scheduler.abort("x", 1)
-    second = scheduler.add(Job("x", 1, 1), 1)
+    cluster.abort("x", 1)
+    cluster.abort("x", 1)
+    second = cluster.add(Job("x", 1, 1), 1)
     assert scheduler.roster.kv.pool.free == 2
     scheduler.commit(step, 2)
     scheduler.commit(scheduler.schedule(2), 3)
-    assert scheduler.take_ended() == [first, second]
+    cluster.collect(0, 3)
+    assert cluster.take_ended() == [first, second]
     assert (first.status, second.status, scheduler.roster.kv.pool.free) == ("aborted", "finished", 4)
 
 

@@ -15,6 +15,7 @@ from research.checking.search import random_case
 from research.client import Workload
 from research.core.limits import Limits
 from research.core.scheduler import Scheduler
+from research.core.sequence import Sequence
 from research.job import Job, Tier
 from research.metrics import distribution, summarize
 from research.results import LATENCY_PARTS, Results
@@ -41,7 +42,7 @@ def test_invariants_hold_and_output_is_the_same_under_every_schedule(preset, pre
     @example(random_case(random.Random(71173066)))  # where mlfq's promotions could go round in circles
     def check(case):
         record = run_case(make(preset, case, preemption=preemption), case).record
-        seen.update(how for _, how, _, _ in record.absences)
+        seen.update(absence.how for absence in record.absences)
         seen.update(sequence.status for sequence in record.sequences)
         seen.update({"hits": sum(s.cached_tokens for s in record.sequences), case.limits.block_size: 1})
 
@@ -123,7 +124,7 @@ def test_the_cost_of_a_step_does_not_grow_with_the_queue(preset):
         )
         job = Job("", 6, 8, tier=Tier(ttft_s=1.0, tpot_s=1.0))
         for n in range(waiting):
-            scheduler.add(replace(job, id=str(n), priority=n % 3, tenant="xy"[n % 2]), 0)
+            scheduler.add(Sequence(replace(job, id=str(n), priority=n % 3, tenant="xy"[n % 2]), n, 0, 6), 0)
         scheduler.commit(scheduler.schedule(0), 10**7)
         count = 0
 

@@ -1,0 +1,45 @@
+"""What every real-time actor needs: a clock, a way to be woken, and room for its connections."""
+
+import asyncio
+import contextlib
+import time
+
+from research.clock import NEVER, NS_PER_S
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._origin_ns, self._last_ns = time.perf_counter_ns(), -1
+
+    def now(self) -> int:
+        """Never the same twice, so that recorded times alone say what came first."""
+        self._last_ns = max(time.perf_counter_ns() - self._origin_ns, self._last_ns + 1)
+        return self._last_ns
+
+
+class Mailbox:
+    """Lets an actor sleep until a message comes or a time is reached."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+
+    async def wait(self, until_ns: int, now: int) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if until_ns == NEVER else (until_ns - now) / NS_PER_S):
+                await self._rung.wait()
+        self._rung.clear()
+
+
+def allow_many_sockets() -> None:
+    """Each request in flight takes a file descriptor, and the usual limit of 1,024 would cap them."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,248 @@
+"""A real server on loopback, in front of a tiny model, under pressure."""
+
+import asyncio
+import gc
+import json
+import socket
+import tempfile
+import threading
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from engines import journal
+from engines.frontend import Frontend
+from engines.server.app import Endpoint
+from engines.service import Service
+from research.client import Workload
+from research.cluster import Fleet
+from research.core.sequence import Sequence
+from research.metrics import summarize
+from research.policies import FCFS
+from research.results import Results
+from tests.engines.support import deploy, generated_by_transformers, mixed_jobs
+
+
+class Rig:
+    """`gate` holds the model still, so that a test decides what happens between two steps."""
+
+    def __init__(self, deployment, policy, file):
+        self.service = Service(deployment, Fleet([policy]))
+        self.roster = self.service.cluster.schedulers[0].roster
+        self.journal = journal.Journal(self.service.cluster, file)
+        self.endpoint = Endpoint(Frontend(self.service, None, self.journal), ["tiny"], "", 10_000)
+        self.gate, self.fault, logits = threading.Event(), None, deployment.network.logits
+        self.gate.set()
+
+        def gated(rows):
+            self.gate.wait()
+            if self.fault:
+                raise self.fault
+            return logits(rows)
+
+        deployment.network.logits = gated
+
+    def post(self, **body):
+        return self.session.post("/v1/completions", json={"prompt": [1, 2, 3], "temperature": 0} | body)
+
+    async def ask(self, **body):
+        async with self.post(**body) as reply:
+            return reply, await reply.text()
+
+    async def until(self, condition):
+        async with asyncio.timeout(60):
+            while not condition():
+                await asyncio.sleep(0.002)
+
+    async def metrics(self):
+        async with self.session.get("/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text())
+        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+@asynccontextmanager
+async def serving(path, policy=None, **settings):
+    with (
+        deploy(path, **settings) as deployment,
+        socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
+        tempfile.TemporaryFile() as file,
+    ):
+        rig = Rig(deployment, policy or FCFS(), file)
+        server = uvicorn.Server(uvicorn.Config(rig.endpoint.app, log_level="warning", lifespan="off"))
+        tasks = asyncio.gather(rig.service.run(), server.serve([listener]))
+        rig.address = listener.getsockname()
+        try:
+            url, unlimited = "http://{}:{}".format(*rig.address), aiohttp.TCPConnector(limit=0)
+            async with aiohttp.ClientSession(url, connector=unlimited) as rig.session:
+                yield rig
+        finally:
+            rig.gate.set()
+            rig.service.close()
+            server.should_exit = True
+            await tasks
+
+
+@pytest.mark.parametrize("state", ["queued", "streaming", "unstreamed"])
+def test_22_a_client_that_leaves_is_aborted_and_freed(tiny, state):
+    async def main():
+        async with serving(tiny()[1], FCFS(max_batch_size=1)) as rig:
+            rig.gate.clear()
+            ahead = [asyncio.create_task(rig.ask(max_tokens=5))] if state == "queued" else []
+            await rig.until(lambda: len(rig.roster.running) == len(ahead))
+            leaver = asyncio.create_task(rig.ask(max_tokens=250, stream=state != "unstreamed"))
+            await rig.until(lambda: len(rig.roster.by_id) == len(ahead) + 1)
+            sequence = rig.roster.record.sequences[-1]
+            if state != "queued":
+                rig.gate.set()
+                await rig.until(lambda: sequence.generated >= 2)
+                rig.gate.clear()
+            leaver.cancel()
+            await rig.until(lambda: sequence.cancelled_ns)
+            rig.gate.set()
+            await rig.until(lambda: sequence.ended_ns)
+            assert sequence.status == "aborted"
+            assert sum(sequence.cancelled_ns < end < sequence.ended_ns for end in rig.roster.record.end_ns) <= 1
+            assert [reply.status for reply, _ in await asyncio.gather(*ahead)] == [200] * len(ahead)
+            assert rig.roster.kv.pool.free == 200
+
+    asyncio.run(main())
+
+
+BAD = [
+    ({"prompt": [-1]}, 400, "token id -1"),
+    ({"prompt": [101]}, 400, "token id 101"),
+    ({"prompt": []}, 400, "empty"),
+    ({"prompt": ""}, 400, "empty"),
+    ({"max_tokens": 0}, 400, "max_tokens"),
+    ({"max_tokens": "5"}, 400, "max_tokens"),
+    ({"max_tokens": 254}, 400, "exceed the model's context"),
+    ({"prompt": [[1], [2]]}, 400, "several prompts"),
+    ({"prompt": "text"}, 400, "no tokenizer"),
+    ({"temperature": float("nan")}, 400, "temperature"),
+    ({"user": "\ud800"}, 400, "JSON"),
+    ({"n": 2}, 400, "n is not supported"),
+    ({"logprobs": 0}, 400, "logprobs is not supported"),
+    ({"stream_options": {"typo": True}}, 400, "typo is not supported"),
+    ({"model": "another"}, 404, "only the model tiny"),
+    ({"prompt": [1] * 4000}, 413, "server.max_body_bytes"),
+]
+
+
+def test_23_bad_requests_are_refused_and_touch_nobody(tiny):
+    (job,) = mixed_jobs(1)
+
+    async def main():
+        async with serving(tiny()[1]) as rig:
+            finished = []
+            rig.service.tell_ended = lambda *ended, hear=rig.service.tell_ended: (
+                finished.append(ended[0]),
+                hear(*ended),
+            )
+            rig.gate.clear()
+            good = {"prompt": job.token_ids, "max_tokens": job.output_tokens, "n": 1, "echo": False, "stop": None}
+            bystander = asyncio.create_task(rig.ask(**good, temperature=1e-9, stream=True))
+            for body, status, message in BAD:
+                reply, text = await rig.ask(**body)
+                assert (reply.status, message in json.loads(text)["error"]["message"]) == (status, True), text
+            for route, data, status in [("/v1/completions", b"[" * 9000, 400), ("/v1/embeddings", b"{}", 404)]:
+                async with rig.session.post(route, data=data) as reply:
+                    assert reply.status == status and "message" in (await reply.json())["error"]
+            rig.gate.set()
+            assert (await bystander)[1].endswith("data: [DONE]\n\n")
+            return finished[-1].output_ids
+
+    assert [asyncio.run(main())] == generated_by_transformers(tiny()[0], [job])
+
+
+def test_24_when_the_model_raises_everyone_gets_an_error_and_health_says_503(tiny):
+    async def main():
+        async with serving(tiny()[1], FCFS(max_batch_size=2)) as rig:
+            asks = [asyncio.create_task(rig.ask(max_tokens=250, stream=True)) for _ in range(3)]
+            await rig.until(lambda: len(rig.roster.queue.waiting) == 1 and all(s.generated for s in rig.roster.running))
+            assert (await rig.session.get("/health")).status == 200
+            rig.fault = RuntimeError("out of memory")
+            answers = await asyncio.gather(*asks)
+            assert sorted(reply.status for reply, _ in answers) == [200, 200, 500]  # two streams had begun
+            assert all('"error"' in text and "out of memory" in text for _, text in answers)
+            assert (await rig.session.get("/health")).status == (await rig.ask())[0].status == 503
+
+    asyncio.run(main())
+
+
+def test_a_full_queue_and_a_timeout_give_503_with_retry_after(tiny):
+    async def main():
+        async with serving(tiny()[1], FCFS(max_batch_size=1), admission={"max_queue": 1, "timeout_s": 0.05}) as rig:
+            rig.gate.clear()
+            running = asyncio.create_task(rig.ask())
+            await rig.until(lambda: rig.roster.running)
+            queued = asyncio.create_task(rig.ask(stream=True))
+            await rig.until(lambda: len(rig.roster.by_id) == 2)
+            turned_away = await rig.ask(stream=True)
+            await asyncio.sleep(0.06)
+            rig.gate.set()
+            for (reply, text), code in zip([turned_away, await queued], ["rejected", "timed_out"], strict=True):
+                assert (reply.status, reply.headers["Retry-After"], json.loads(text)["error"]["code"]) == (
+                    503,
+                    "1",
+                    code,
+                )
+            assert (await running)[0].status == 200
+
+    asyncio.run(main())
+
+
+def test_a_reader_that_has_stopped_holds_up_nobody(tiny):
+    async def main():
+        async with serving(tiny()[1]) as rig:
+            stalled = asyncio.Event()
+
+            async def receive(messages=[{"type": "http.request", "body": b'{"prompt":[1],"stream":true}'}]):  # noqa: B006
+                return messages.pop() if messages else await asyncio.Future()
+
+            async def send(message):  # as a server's does when the socket's buffers are full
+                stalled.set()
+                await asyncio.Future()
+
+            scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
+            reader = asyncio.create_task(rig.endpoint.app(scope, receive, send))
+            await stalled.wait()
+            assert json.loads((await rig.ask(max_tokens=40))[1])["usage"]["completion_tokens"] == 40
+            assert rig.roster.kv.pool.free == 200 and not reader.done()
+
+    asyncio.run(main())
+
+
+def test_500_clients_a_fifth_of_them_leaving_each_end_once_in_bounded_memory(tiny, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_REQUESTS", 32)
+
+    async def client(rig, index):
+        leaves = index % 5 == 0
+        async with rig.post(prompt=[index % 101] * 9, max_tokens=240 if leaves else 6, stream=True) as reply:
+            await (reply.content.readline() if leaves else reply.read())
+
+    def sequences_alive():
+        gc.collect()
+        return sum(type(each) is Sequence for each in gc.get_objects())
+
+    async def main():
+        before = sequences_alive()
+        async with serving(tiny()[1], FCFS(max_batch_size=32), blocks=120) as rig:
+            await asyncio.gather(*(client(rig, index) for index in range(500)))
+            await rig.until(lambda: not rig.service.outputs)
+            assert rig.roster.kv.pool.free == 120
+            assert sequences_alive() - before < 100
+            metrics, record = await rig.metrics(), rig.journal.record()
+        assert [sequence.order for sequence in record.sequences] == list(range(500))
+        assert Counter(sequence.status for sequence in record.sequences) == {"finished": 400, "aborted": 100}
+        assert [metrics["headway_requests_total", status] for status in ("finished", "aborted")] == [400, 100]
+        assert metrics["headway_kv_usage_ratio", "0"] == 0
+        results = Results(record, Workload([sequence.job for sequence in record.sequences]))
+        timeline = next(results.timeline())
+        assert timeline["emitted"] @ timeline["steps"] == metrics["headway_tokens_total", "output"]
+        assert summarize(results)["e2e_s"]["mean"] == pytest.approx(metrics["headway_e2e_seconds_sum",] / 400)
+
+    asyncio.run(main())

@@ -1,0 +1,80 @@
+"""Replicas in worker processes, with KV that really moves between them."""
+
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from engines.checkpoint import Checkpoint
+from engines.play import play
+from engines.workers import Workers
+from research.client import Workload
+from research.cluster import Fleet
+from research.policies import ChunkedPrefill
+from research.routers import RoundRobin
+from research.serving import KV, Serving, Speculation
+from tests.engines.support import generated_by_transformers, mixed_jobs, outputs, settings
+
+JOBS = [replace(job, arrival_ns=0) for job in mixed_jobs()]
+
+
+def workers(path, count, kernels="auto", **speculation):
+    serving = Serving(KV(block_size=4, blocks=14, swap_blocks=64), speculation=Speculation(**speculation))
+    return closing(
+        Workers(Checkpoint.open(path), settings(kernels, device="cpu"), serving, swaps=True, prefill=1, count=count)
+    )
+
+
+def fleet(count, **policy):
+    return Fleet([ChunkedPrefill(token_budget=12, **policy) for _ in range(count)], 1, RoundRobin())
+
+
+def test_prefill_and_decode_workers_give_transformers_tokens_through_decode_side_preemption(tiny):
+    want = generated_by_transformers(tiny()[0], JOBS)
+    with workers(tiny()[1], 2, draft_tokens=2, draft_model=tiny()[1]) as pair:
+        for preemption, how in (("recompute", "evicted"), ("swap", "swapped")):
+            record, _ = play(pair, Workload(JOBS), fleet(2, preemption=preemption))
+            assert outputs(record) == want
+            on_decode = [absence.how for absence in record.absences if absence.step >= record.replica_steps[0]]
+            assert on_decode.count("transfer") == len(JOBS) and how in on_decode
+    assert not any(process.is_running() for process in pair.processes)
+
+
+def test_a_dead_workers_requests_fail_with_a_reason_and_the_others_go_on(tiny):
+    jobs = [replace(job, arrival_ns=0, output_tokens=20) for job in mixed_jobs(24)]
+    want = generated_by_transformers(tiny()[0], jobs)
+    with workers(tiny()[1], 3, "reference") as three:
+
+        def kill_after(count, victim):
+            endings = iter(range(1, 100))
+            return lambda ended: next(endings) == count and three.processes[victim].kill()
+
+        record, _ = play(three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=2))
+        failed = [sequence for sequence in record.sequences if sequence.status == "failed"]
+        assert 1 <= len(failed) <= 4 and all(each.replica == 2 and "worker" in each.reason for each in failed)
+        assert sum(ours == theirs for ours, theirs in zip(outputs(record), want, strict=True)) == 24 - len(failed)
+
+        record, _ = play(three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=0))
+        assert {sequence.status for sequence in record.sequences} == {"finished", "failed"}
+        assert record.sequences[-1].reason == "the worker of replica 0 died"
+    assert not any(process.is_running() for process in three.processes)
+
+
+@pytest.mark.timeout(120)
+def test_workers_do_not_outlive_a_killed_parent(tiny):
+    script = f"""
+import time
+from tests.engines.test_workers import workers
+with workers({tiny()[1]!r}, 2, "reference"):
+    print(flush=True)
+    time.sleep(100)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        parent.stdout.readline()
+        children = psutil.Process(parent.pid).children()
+        parent.kill()
+    _, alive = psutil.wait_procs(children, timeout=30)
+    assert len(children) >= 2 and [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,223 @@
+"""`serve` as a user starts it, with the official client; and `backend=remote`, against it and against odd servers."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import openai
+import pytest
+from aiohttp import web
+
+from experiments.backends.remote import RemoteBackend
+from experiments.config import compose_setup
+from research import InputError
+from tests.experiments.support import QUIET, command, read
+
+KEY = "sk-not-for-results"
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@contextmanager
+def served(folder, *overrides):
+    arguments = [sys.executable, "-m", "experiments.serve", "server.port=0", "hydra.run.dir=served", *overrides]
+    env = os.environ | {"HEADWAY_API_KEY": KEY}
+    with subprocess.Popen([*arguments, *QUIET], cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+@pytest.mark.downloads
+def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
+    with served(tmp_path, "kv.blocks=64", "backend.dtype=float32") as (process, url):
+        client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
+        (model,) = [each.id for each in client.models.list()]
+        answer = client.chat.completions.create(model=model, messages=CHAT, temperature=0)
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (
+            "The capital of France is Paris.",
+            "stop",
+        )
+
+        sampled = {
+            "model": model,
+            "prompt": "\u65e5\u672c\u8a9e\u306e",
+            "seed": 7,
+            "max_tokens": 24,
+            "extra_body": {"ignore_eos": True},
+        }
+        whole = client.completions.create(**sampled)
+        *chunks, last = client.completions.create(**sampled, stream=True, stream_options={"include_usage": True})
+        assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
+        assert last.usage.completion_tokens == whole.usage.completion_tokens == 24
+        assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+
+        async def stream():
+            async with openai.AsyncOpenAI(base_url=url, api_key=KEY) as other:
+                parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
+                chunks = await other.chat.completions.create(
+                    model=model, messages=parts, temperature=0, stop="nce is", stream=True
+                )
+                return "".join([chunk.choices[0].delta.content async for chunk in chunks])
+
+        assert asyncio.run(stream()) == "The capital of Fra"
+        with pytest.raises(openai.BadRequestError, match="presence_penalty is not supported"):
+            client.chat.completions.create(model=model, messages=CHAT, presence_penalty=1)
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+
+        in_flight = client.completions.create(**sampled | {"max_tokens": 60}, stream=True)
+        process.send_signal(signal.SIGINT)
+        assert len(list(in_flight)) == 60
+        assert process.wait(60) == 0
+
+    summary, traffic = read(tmp_path / "served/summary.json"), (tmp_path / "served/traffic.jsonl").read_text()
+    assert summary["requests"]["finished"] == summary["requests"]["submitted"] == 5
+    assert "prompt_token_ids" not in traffic
+    command("run", tmp_path, "workload=trace", "workload.path=served/traffic.jsonl", *QUIET)
+    assert [read(tmp_path / "out/summary.json")["tokens"][kind] for kind in ("prompt", "output")] == [
+        summary["tokens"][kind] for kind in ("prompt", "output")
+    ]
+
+
+def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
+    model = f"model.path={tiny()[1]}"
+    with served(tmp_path, model, "kv.blocks=400") as (process, url):
+        (tmp_path / "work.csv").write_text("prompt_tokens,output_tokens\n" + "20,12\n" * 30 + "250,50\n")
+        remote = (
+            "backend=remote",
+            f"backend.url={url}",
+            model,
+            "workload=trace",
+            "workload.path=work.csv",
+            "workload.rate=30",
+        )
+        assert (
+            "put its key in $OPENAI_API_KEY"
+            in command("run", tmp_path, *remote, ok=False, env={"OPENAI_API_KEY": ""}).stderr
+        )
+        command("run", tmp_path, *remote, env={"OPENAI_API_KEY": KEY})
+        process.terminate()
+        assert process.wait(60) == 0
+    (tmp_path / "out").rename(tmp_path / "remote")
+    ours, theirs = (read(tmp_path / name / "summary.json") for name in ("remote", "served"))
+    assert ours["requests"] == theirs["requests"] and (ours["requests"]["finished"], ours["requests"]["rejected"]) == (
+        30,
+        1,
+    )
+    assert ours["tokens"]["output"] == theirs["tokens"]["output"] == 360
+    assert ours["ttft_s"]["mean"] > theirs["ttft_s"]["mean"] and ours["steps"] is None
+    assert "exceed the model's context" in read(tmp_path / "remote/requests.csv")[-1]["reason"]
+    assert (tmp_path / "remote/report.html").exists()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+    command("calibrate", tmp_path, "calibrate.runs=remote")
+    (tmp_path / "out/profile.json").rename(tmp_path / "profile.json")
+    command("validate", tmp_path, "validate.runs=remote", "hardware.profile=profile.json", *QUIET)
+    (entry,) = read(tmp_path / "out/validation.json")["runs"]
+    assert entry["used_in_fit"] and abs(entry["tpot_s"]["mean"]["error"]) < 0.5
+
+
+@contextmanager
+def other_server(handler):
+    """Yields a function that plays a workload against a server with this handler."""
+    loop, app = asyncio.new_event_loop(), web.Application()
+    app.router.add_post("/v1/completions", handler)
+    runner = web.AppRunner(app, handler_cancellation=True)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+
+    def play(*overrides):
+        url = "backend.url=http://{}:{}".format(*runner.addresses[0])
+        setup = compose_setup(
+            ["backend=remote", url, "backend.model=m", "workload=fixed", "workload.arrivals=all_at_once", *overrides]
+        )
+        return RemoteBackend(setup).run(setup.workload())
+
+    try:
+        yield play
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+
+
+def events(*contents):
+    return web.Response(text="".join(f"data: {json.dumps(content)}\r\n\r\n" for content in contents))
+
+
+TEXT, END = {"choices": [{"text": "ab"}]}, {"choices": [{"text": "", "finish_reason": "length"}]}
+
+
+def test_25_there_is_no_hidden_connection_limit_and_tokens_are_counted_from_usage():
+    everyone = asyncio.Barrier(150)
+
+    async def handler(request):
+        await everyone.wait()
+        return events(TEXT, TEXT, END, {"choices": [], "usage": {"completion_tokens": 128}})
+
+    with other_server(handler) as play:
+        summary = play("workload.requests=150", "backend.timeout_s=30").summary
+    assert (summary["requests"]["finished"], summary["tokens"]["output"], summary["itl_s"]["p90"]) == (
+        150,
+        150 * 128,
+        0,
+    )
+
+
+def test_each_failure_is_recorded_with_its_request_and_without_the_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    answers = [
+        lambda request: web.Response(status=500, text=f"bad {request.headers['Authorization']}"),
+        lambda request: web.Response(status=503),
+        lambda request: events(TEXT),
+        lambda request: events(TEXT, {"error": {"message": "lost"}}),
+        lambda request: web.Response(text="data: {not json\n\n"),
+        lambda request: events(TEXT, END),
+    ]
+
+    async def handler(request):
+        return answers.pop(0)(request) if answers else await asyncio.Future()
+
+    with other_server(handler) as play:
+        run = play("workload.requests=7", "workload.concurrency=1", "backend.timeout_s=1")
+        left = play("workload.requests=1", "workload.cancel_after_s=0.05")
+    table = run.results.requests
+    assert table["status"].tolist() == ["failed", "rejected", "failed", "failed", "failed", "finished", "failed"]
+    for reason, part in zip(
+        table["reason"], ["bad Bearer [key]", "503", "finish_reason", "lost", "JSON", "", "Timeout"], strict=True
+    ):
+        assert part in reason
+    assert all(any(part in notice for notice in run.summary["run"]["notices"]) for part in ("no usage", "ignore_eos"))
+    assert left.summary["requests"]["aborted"] == 1
+
+
+def test_a_client_that_falls_behind_says_so_and_times_from_the_plan():
+    async def handler(request):
+        return events(TEXT, END)
+
+    with other_server(handler) as play:
+        summary = play("workload.requests=100", "workload.prompt_tokens=100000").summary
+    assert any("fell behind" in notice for notice in summary["run"]["notices"])
+    assert summary["ttft_s"]["max"] >= summary["run"]["remote"]["lag_p99_s"]
+
+
+@pytest.mark.parametrize(
+    "overrides, message",
+    [
+        ([], "backend.url must be set"),
+        (["backend.url=localhost"], "http://"),
+        (["backend.url='http://a:b@127.0.0.1'"], "password"),
+    ],
+)
+def test_there_is_no_default_url_and_a_bad_one_is_refused(overrides, message):
+    with pytest.raises(InputError, match=message):
+        setup = compose_setup(["backend=remote", "workload.requests=1", *overrides])
+        RemoteBackend(setup).run(setup.workload())

@@ -1,0 +1,190 @@
+"""Routers and hand-offs, on the fake model with real paging and in the simulator."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from research import InputError, PolicyError, Router
+from research.checking.harness import STEP_NS, run_case
+from research.client import Workload
+from research.cluster import Fleet
+from research.core.limits import Limits
+from research.job import BlockHashes, Job
+from research.metrics import summarize
+from research.policies import FCFS, ChunkedPrefill, Static
+from research.results import LATENCY_PARTS, Results
+from research.routers import PRESETS as ROUTERS
+from research.routers import LeastLoaded, PowerOfTwo, Prefix, RoundRobin
+from simulator.actors import simulate
+from simulator.cost import ConstantCost
+from simulator.link import Links
+from tests.research.test_properties import cases, make, tables
+from tests.simulator.support import h100
+from tests.support import PRESETS, by_id, jobs, run
+
+CONTINUOUS = [name for name, preset in PRESETS.items() if not preset.padded]
+TEN_MS = ConstantCost(seconds=0.01)
+
+
+def fleet(policy, replicas=1, prefill=0, router=RoundRobin):
+    return Fleet([policy() for _ in range(replicas + prefill)], prefill, router())
+
+
+def simulated(work, who, timing=TEN_MS, blocks=100_000, **options):
+    workload = work if isinstance(work, Workload) else Workload(work)
+    return Results(simulate(workload, who, Limits(blocks=blocks), timing, **options), workload)
+
+
+def chat(count, gap_s, seed=0):
+    rng = random.Random(seed)
+    arrivals = np.cumsum([round(rng.expovariate(1 / gap_s) * 1e9) for _ in range(count)]).tolist()
+    return [Job(str(n), rng.randint(1, 1500), rng.randint(1, 300), at) for n, at in enumerate(arrivals)]
+
+
+@pytest.mark.parametrize("preset", CONTINUOUS)
+def test_invariants_hold_and_output_is_the_same_through_hand_offs(preset):
+    seen = Counter()
+
+    @settings(max_examples=150)
+    @given(cases, st.integers(1, 2), st.integers(1, 2), st.sampled_from(list(ROUTERS.values())))
+    def check(case, replicas, prefill, router):
+        record = run_case(fleet(lambda: make(preset, case), replicas, prefill, router), case).record
+        handed = {sequence.order: sequence for sequence in record.sequences if sequence.prefill_replica is not None}
+        seen.update(sequence.status for sequence in handed.values())
+        seen.update(absence.how for absence in record.absences if absence.order in handed)
+        assert all(each.prefill_replica < prefill <= each.replica for each in handed.values())
+
+    check()
+    expected = ["finished", "aborted", "transfer"] + ["evicted"] * (preset not in ("sequential", "orca"))
+    assert [event for event in expected if not seen[event]] == []
+
+
+class Roomiest(Router):
+    def route(self, request, replicas, now):
+        return max(replicas, key=lambda replica: (replica.free_kv_tokens, -replica.waiting))
+
+
+@pytest.mark.parametrize("preset", ["chunked_prefill", "vllm", "priority", "srpt"])
+@settings(max_examples=120)
+@given(
+    case=cases,
+    prefill=st.integers(0, 2),
+    router=st.sampled_from([*ROUTERS.values(), Roomiest]),
+    timing=st.sampled_from([TEN_MS, h100()]),
+    concurrency=st.sampled_from([None, 3]),
+)
+def test_the_shortcuts_change_nothing_in_a_cluster(preset, case, prefill, router, timing, concurrency):
+    workload = Workload(case.jobs, concurrency)
+
+    def results(shortcuts):
+        who, links = fleet(lambda: make(preset, case), 2, prefill, router), Links(0.0013, 0.0001)
+        return Results(simulate(workload, who, case.limits, timing, links=links, shortcuts=shortcuts), workload)
+
+    fast, naive = results(True), results(False)
+    assert tables(fast) == tables(naive)
+    table = fast.requests
+    assert sum(table[part] for part in LATENCY_PARTS) == pytest.approx(table["ended_s"] - table["arrival_s"])
+    assert min(table[part].min() for part in LATENCY_PARTS) >= 0
+
+
+def test_5_a_transfer_starts_only_with_all_its_blocks():
+    """A and B each need 3 of the decode replica's 4 blocks. Two apiece would leave both waiting for ever."""
+    record = run(fleet(FCFS, prefill=2), "A(8,3) B(8,3)", N=4).record
+    first, second = record.absences
+    a, b = by_id(record).values()
+    assert (first.from_ns, first.to_ns, a.ended_ns) == (10_000_000, 25_000_000, 45_000_000)
+    assert (second.from_ns, b.status) == (a.ended_ns, "finished")
+
+
+def test_7_an_abort_at_any_moment_of_a_hand_off_ends_once_and_after_the_transfer():
+    ends = set()
+    for quarter_steps in range(48):
+        workload = jobs("A(8,3) B(8,3) C(1,2)@9", B={"cancel_after_ns": quarter_steps * STEP_NS // 4})
+        record = run(fleet(FCFS, prefill=2), workload, N=4, cache=True).record
+        b, c = by_id(record)["B"], by_id(record)["C"]
+        assert c.status == "finished"
+        for transfer in (absence for absence in record.absences if absence.order == b.order):
+            assert transfer.to_ns - transfer.from_ns == 15_000_000 and b.ended_ns >= transfer.to_ns
+            ends.add("in transfer" if transfer.from_ns < (b.cancelled_ns or 0) < transfer.to_ns else b.status)
+    assert ends == {"in transfer", "aborted", "finished"}
+
+
+def test_a_full_decode_pool_pushes_back_on_prefill():
+    work = [Job(str(n), 32, 20) for n in range(4)]
+    table = simulated(work, fleet(FCFS, prefill=1), blocks=4).requests  # the prefill replica can hold two prompts
+    assert table["first_token_s"] == pytest.approx([0.01, 0.01, 0.02, 0.21])
+    assert table["finished_s"] == pytest.approx([0.2, 0.39, 0.58, 0.77])
+    assert table["stall_s"] == pytest.approx([0, 0.19, 0.37, 0.37])
+
+
+def test_transfers_share_a_link_and_skip_cached_blocks():
+    same = BlockHashes((1, 2), 80, 160)
+    work = [Job("a", 160, 2, hashes=same), Job("b", 160, 2), Job("c", 165, 2, 10**9, hashes=same), Job("d", 9, 1)]
+    results = simulated(work, fleet(FCFS, prefill=1), links=Links(block_s=0.003, latency_s=0.001))
+    assert results.requests["transfer_s"] == pytest.approx([0.031, 0.061, 0.004, 0])
+    summary = summarize(results)
+    assert summary["kv_transfers"] == 3  # one token needs no decode replica
+    assert summary["itl_s"]["max"] == pytest.approx(0.071)
+    assert [each["requests"]["finished"] for each in summary["replicas"].values()] == [4, 3]
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "static"])  # it waits for the whole run's end
+def test_round_robin_replicas_equal_separate_runs_over_the_split_trace(preset):
+    work = chat(90, 0.03)
+    together = simulated(work, fleet(PRESETS[preset], 3), h100(), blocks=400).requests
+    frontend_ns = [job.arrival_ns + round(h100().frontend_s(job.prompt_tokens) * 1e9) for job in work]
+    for replica in range(3):
+        rows = np.sort(np.argsort(frontend_ns, kind="stable")[replica::3])
+        alone = simulated([work[row] for row in rows], PRESETS[preset](), h100(), blocks=400).requests
+        assert set(together["replica"][rows]) == {replica}
+        for name in ("ttft_s", "e2e_s", "preemptions", *LATENCY_PARTS):
+            assert together[name][rows].tolist() == alone[name].tolist()
+
+
+def test_a_static_batch_on_a_replica_leaves_when_the_workload_ends():
+    table = simulated([Job(str(n), 1, 1, n * 10**9) for n in range(3)], fleet(Static, 2)).requests
+    assert table["scheduled_s"].tolist() == [2, 2, 2]
+
+
+def test_routers_that_look_at_load_queue_less():
+    """One seat each, exponential service at 90% load. The shortest queue beats two choices, and both beat turns."""
+    rng = np.random.default_rng(0)
+    arrivals = np.cumsum(rng.exponential(0.2 / 16 / 0.9, 4000) * 1e9).astype(int).tolist()
+    work = [Job(str(n), 1, int(rng.geometric(1 / 20)), at) for n, at in enumerate(arrivals)]
+    waits = [
+        simulated(work, fleet(lambda: FCFS(max_batch_size=1), 16, router=router)).requests["queue_s"].mean()
+        for router in (LeastLoaded, PowerOfTwo, RoundRobin)
+    ]
+    assert 1.5 * waits[0] < waits[1] < waits[2] / 1.5
+
+
+def test_the_prefix_router_follows_the_cache_until_that_replica_is_too_busy():
+    work = [Job(str(n), 65, 500, n * 10**8, hashes=BlockHashes((7,), 64, 64)) for n in range(5)]
+    table = simulated(work, fleet(ChunkedPrefill, 2, router=lambda: Prefix(slack_requests=2))).requests
+    assert table["replica"].tolist() == [0, 0, 0, 1, 1]
+    assert table["cached_tokens"].tolist() == [0, 64, 64, 0, 64]
+
+
+def test_simulation_work_does_not_grow_with_idle_replicas():
+    work = [replace(job, arrival_ns=n * 10**10) for n, job in enumerate(chat(40, 1))]
+    few, many = (simulated(work, fleet(ChunkedPrefill, count), h100()) for count in (2, 256))
+    assert len(many.record.plans) == len(few.record.plans)
+
+
+@pytest.mark.parametrize(
+    "route, message",
+    [(lambda *_: 0, "must return one of the replicas, not 0"), (lambda *_: 1 / 0, "ZeroDivisionError")],
+)
+def test_a_broken_router_is_named(route, message):
+    with pytest.raises(PolicyError, match=f"router Mine: .*{message}"):
+        simulated(chat(2, 1), fleet(FCFS, 2, router=type("Mine", (Router,), {"route": route})))
+
+
+def test_padded_batches_cannot_be_disaggregated():
+    with pytest.raises(InputError, match="padded"):
+        simulated(chat(2, 1), fleet(Static, prefill=1))
