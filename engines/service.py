@@ -70,7 +70,10 @@ class Service:
             self.failure = self.failure or error
             self.close(f"the engine failed: {error}")
 
-    def wake(self, replica: int) -> None:
+    def frontend_ns(self, job: Job) -> int:
+        return 0  # whatever it took has passed
+
+    def wake(self, replica: int, at_ns: int = 0) -> None:
         self._replicas[replica].mailbox.ring()
 
     def catch_up(self, replica: int) -> None:

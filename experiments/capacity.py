@@ -1,22 +1,24 @@
 """`python -m experiments.capacity`: the highest request rate that meets the SLOs with a stable queue."""
 
 from collections.abc import Callable
-from typing import Any
 
 from experiments import cli, folder, terminal, wording
 from experiments.backends import open_backend
 from experiments.backends.run import Run
 from experiments.config import SLO, Setup
 from experiments.reports.run import publish
+from research.client import Workload
 from research.errors import InputError
 
 PRECISION = 0.02
 MAX_DOUBLINGS = 12  # from the starting rate, either way
 
 
-def broken_limits(summary: dict[str, Any], slo: SLO, ttft_misses: int = 0) -> list[str]:
-    broken = []
+def broken_limits(run: Run, workload: Workload, slo: SLO) -> list[str]:
+    summary, table, broken = run.summary, run.results.requests, []
     if summary["slo_attainment"] < slo.attainment:
+        limits = [job.tier.ttft_s or float("inf") for job in workload.jobs]
+        ttft_misses = int(((table["ttft_s"] > limits) & (table["status"] == "finished")).sum())
         submitted = summary["requests"]["submitted"]
         unfinished = submitted - summary["requests"]["finished"]
         others = round(submitted * (1 - summary["slo_attainment"])) - unfinished - ttft_misses
@@ -54,10 +56,7 @@ def capacity(setup: Setup) -> float:
         def passes(rate: float) -> bool:
             workload = setup.workload(rate=rate)
             run = backend.run(workload)
-            table = run.results.requests
-            limits = [job.tier.ttft_s or float("inf") for job in workload.jobs]
-            late = int(((table["ttft_s"] > limits) & (table["status"] == "finished")).sum())
-            probes[rate] = broken_limits(run.summary, setup.slo, late)
+            probes[rate] = broken_limits(run, workload, setup.slo)
             if not probes[rate]:
                 run.summary["config"] = setup.config | {"workload": setup.config["workload"] | {"rate": rate}}
                 best[:] = [run]

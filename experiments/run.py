@@ -4,11 +4,16 @@ from typing import Any
 
 from experiments import cli, folder, terminal, wording
 from experiments.backends import open_backend
+from experiments.claims import Claim
 from experiments.config import Setup
 
 
 def run(setup: Setup) -> float:
     """Returns the goodput, for sweepers that optimise."""
+    if (claim := Claim.of(setup.config)) and claim.command == "capacity":
+        from experiments.capacity import capacity
+
+        return capacity(setup)
     path, alone = setup.invocation.folder, setup.invocation.sweep is None
     workload = setup.workload()
     if alone:

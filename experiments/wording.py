@@ -1,5 +1,6 @@
 """A summary in words and small tables, the same for the terminal and the report."""
 
+from collections.abc import Callable
 from typing import Any
 
 from research.metrics import STATISTICS
@@ -29,6 +30,17 @@ def percent(value: float | None) -> str:
 
 def amount(value: float | None) -> str:
     return "-" if value is None or value != value else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def times(value: float | None) -> str:
+    return "-" if value is None or value != value else f"{value:.2f}x"
+
+
+def format_of(metric: str) -> Callable[[float | None], str]:
+    """By the unit in its name."""
+    if any(part.endswith("_s") and not part.endswith("_per_s") for part in metric.split(".")):
+        return seconds
+    return percent if any(word in metric for word in ("share", "attainment", "utilization", "hit_rate")) else amount
 
 
 def title(summary: Summary) -> str:
@@ -68,18 +80,19 @@ def outcomes(requests: dict[str, int]) -> str:
     return f"{requests['finished']:,} of {requests['submitted']:,} finished{''.join(others)}"
 
 
+def limits(config: dict[str, Any]) -> str:
+    slo = config["slo"]
+    return "each tier's limits" if config["tiers"] else f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
+
+
 def headlines(summary: Summary) -> list[tuple[str, str]]:
-    tokens, use, slo = summary["tokens"], summary["utilization"], summary["config"]["slo"]
-    limits = (
-        "each tier's limits"
-        if summary["config"]["tiers"]
-        else f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
-    )
+    tokens, use = summary["tokens"], summary["utilization"]
     useful = (
         ""
         if use["compute"] is None
         else f", using {percent(use['compute'])} of FLOP/s, {percent(use['bandwidth'])} of bandwidth"
     )
+    within = f"{percent(summary['slo_attainment'])} within {limits(summary['config'])}"
     lines = [
         ("Requests", f"{outcomes(summary['requests'])}, in {seconds(summary['duration_s'])}"),
         (
@@ -88,7 +101,7 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
         ),
         (
             "SLO",
-            f"{percent(summary['slo_attainment'])} within {limits}; goodput {amount(summary['goodput_per_s'])}/s",
+            f"{within}; goodput {amount(summary['goodput_per_s'])}/s",
         ),
         ("Tokens", ", ".join(f"{count:,} {name}" for name, count in tokens.items() if count is not None)),
     ]

@@ -28,7 +28,7 @@ class Server(Protocol):
 
 class Client:
     def __init__(self, workload: Workload, delay_ns: Callable[[Job], int] = lambda job: 0) -> None:
-        """`delay_ns` is the time from a request's arrival until the scheduler has it."""
+        """`delay_ns` is how late it sends each request, for a replay."""
         self._delay_ns = delay_ns
         self._unanswered = len(workload.jobs)
         self._next_turn = {job.follows: job for job in workload.jobs if job.follows is not None}

@@ -39,8 +39,11 @@ class Fleet:
 
 
 class Backend(Protocol):
-    def wake(self, replica: int) -> None:
-        """It has a message, so it must schedule as soon as it can."""
+    def frontend_ns(self, job: Job) -> int:
+        """From when a request is routed until its replica's scheduler has it."""
+
+    def wake(self, replica: int, at_ns: int = 0) -> None:
+        """It has a message, so it must schedule as soon as it can from that time on."""
 
     def move(self, transfer: Transfer) -> None:
         """Starts to copy the KV. Call `Cluster.land` when that is over."""
@@ -145,12 +148,13 @@ class Cluster:
         sequence.replica = index = pool.route(sequence, now)
         scheduler = self.schedulers[index]
         scheduler.roster.expects_arrivals, self._occupied[index] = self._expects_arrivals, None
-        scheduler.add(sequence, now)
+        scheduler.add(sequence, now, self._backend.frontend_ns(sequence.job))
         if index in self._dead:
             self.fail(index, "", now)
         elif sequence.ended_ns is not None:  # a rejection is answered at once
             self.collect(index, now)
-        self._backend.wake(index)
+        else:
+            self._backend.wake(index, min(sequence.received_ns, scheduler.intake.next_timeout_ns()))
 
     def _release(self, transfer: Transfer) -> None:
         transfer.sequence.transfer = None

@@ -133,7 +133,7 @@ class Replica:
     @property
     def expects_arrivals(self) -> bool:
         """False once nothing more will arrive unless a request ends."""
-        return self._roster.expects_arrivals
+        return self._roster.expects_arrivals or bool(self._roster.arriving)
 
     @property
     def costs(self) -> Costs:

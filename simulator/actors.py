@@ -16,6 +16,7 @@ from research.core.limits import Limits
 from research.core.step import Step
 from research.costs import Costs
 from research.errors import HeadwayError
+from research.job import Job
 from research.policy import Policy
 from research.record import Record
 from simulator.cost import Timing
@@ -96,9 +97,13 @@ class ReplicaActor(Actor):
             if env.peek() == now:
                 yield self.sleep_until(now, self.plan_turn)
 
-    def wake(self) -> None:
-        """An idle replica starts now, and a busy one stops repeating when the current step ends."""
-        self.wake_by(self._end_ns[bisect_left(self._end_ns, self.now)] if self._end_ns else self.now)
+    def wake(self, at_ns: int) -> None:
+        """An idle replica starts then, and a busy one stops repeating when the step that it is then in ends."""
+        at_ns, end_ns = max(at_ns, self.now), self._end_ns
+        if not end_ns:
+            self.wake_by(at_ns)
+        elif at_ns < end_ns[-1]:
+            self.wake_by(end_ns[bisect_left(end_ns, at_ns)])
 
     def catch_up(self) -> None:
         if done := bisect_left(self._end_ns, self.now):
@@ -172,8 +177,11 @@ class Simulation(Actor):
         if self.cluster.ended:
             self._hear()
 
-    def wake(self, replica: int) -> None:
-        self.replicas[replica].wake()
+    def frontend_ns(self, job: Job) -> int:
+        return to_ns(self.timing.frontend_s(job.prompt_tokens))
+
+    def wake(self, replica: int, at_ns: int = 0) -> None:
+        self.replicas[replica].wake(at_ns)
 
     def catch_up(self, replica: int) -> None:
         self.replicas[replica].catch_up()
@@ -193,5 +201,4 @@ class Simulation(Actor):
 
 def simulate(workload: Workload, policy: Policy | Fleet, limits: Limits, timing: Timing, **options: Any) -> Record:
     """Runs a workload to its end. The options are `Simulation`'s."""
-    client = Client(workload, lambda job: to_ns(timing.frontend_s(job.prompt_tokens)))
-    return Simulation(client, Fleet.of(policy), limits, timing, **options).play()
+    return Simulation(Client(workload), Fleet.of(policy), limits, timing, **options).play()

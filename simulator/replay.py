@@ -72,9 +72,9 @@ class _Replayer(ReplicaActor):
         self._replaying = False
         yield from super().run()
 
-    def wake(self) -> None:
+    def wake(self, at_ns: int) -> None:
         if not self._replaying:
-            super().wake()
+            super().wake(at_ns)
 
 
 def replay(recording: Recording, policy: Policy, limits: Limits, costs: Costs) -> Record:

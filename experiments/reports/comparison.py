@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from experiments.claims import Claim
 from experiments.config import SweepSettings
 from experiments.folder import RunFolder, read_json
 from research.errors import InputError
@@ -64,7 +65,11 @@ class Comparison:
         self.varied = [key for key in keys if len({point.settings.get(key) for point in self.points}) > 1]
         self.keys = [key for key in self.varied if key != "seed"]
         numeric = [key for key in self.keys if all(_is_number(point.settings.get(key)) for point in self.finished)]
-        self.axis = next((key for key in (*LOAD_KEYS, *numeric) if key in numeric), None)
+        self.claim = (
+            Claim.of(read_json(sweep / self.finished[0].folder / "summary.json")["config"]) if self.finished else None
+        )
+        preferred = (*(self.claim.axis if self.claim else ()), *LOAD_KEYS, *numeric)
+        self.axis = next((key for key in preferred if key in numeric), None)
 
         self.cells: dict[tuple[str, ...], list[Point]] = {}  # runs that differ only in their seeds
         for point in self.finished:
@@ -75,19 +80,28 @@ class Comparison:
             raise InputError(f"sweep.baseline is {options.baseline}, which is not among the sweep's finished policies")
         self.baseline = (options.baseline or rivals[0]) if self.rival_key and rivals else None
 
+    def in_order(self) -> list[tuple[str, ...]]:
+        """Rivals at the same load stand together."""
+        return sorted(self.cells, key=lambda cell: float(cell[self.keys.index(self.axis)]) if self.axis else 0)
+
     def estimate(self, cell: tuple[str, ...], metric: str) -> Estimate | None:
-        return Estimate.of([point.results[metric] for point in self.cells[cell]])
+        return Estimate.of([point.results.get(metric) for point in self.cells[cell]])
+
+    def ratio(
+        self, cell: tuple[str, ...], metric: str, over: Mapping[str, Any], per: str | None = None
+    ) -> Estimate | None:
+        """To the cell with the values in `over`, paired by seed: both saw the same arrivals, so their luck cancels."""
+        other = tuple(str(over.get(key, value)) for key, value in zip(self.keys, cell, strict=True))
+        if (other == cell and not per) or other not in self.cells:
+            return None
+        base = {point.settings.get("seed"): point.results.get(per or metric) for point in self.cells[other]}
+        pairs = [(point.results.get(metric), base.get(point.settings.get("seed"))) for point in self.cells[cell]]
+        return Estimate.of([ours / theirs for ours, theirs in pairs if ours is not None and theirs])
 
     def against_baseline(self, cell: tuple[str, ...], metric: str) -> Estimate | None:
-        """The relative difference, paired by seed: both policies saw the same arrivals, so their luck cancels."""
-        other = tuple(
-            self.baseline if key == self.rival_key else value for key, value in zip(self.keys, cell, strict=True)
-        )
-        if other == cell or other not in self.cells:
-            return None
-        base = {point.settings.get("seed"): point.results[metric] for point in self.cells[other]}  # type: ignore[index]
-        pairs = [(point.results[metric], base.get(point.settings.get("seed"))) for point in self.cells[cell]]
-        return Estimate.of([ours / theirs - 1 for ours, theirs in pairs if ours is not None and theirs])
+        """The relative difference."""
+        ratio = self.ratio(cell, metric, {self.rival_key or "": self.baseline})
+        return ratio and Estimate(ratio.mean - 1, ratio.half_width)
 
     def overloaded(self, cell: tuple[str, ...]) -> bool:
         return any(point.results["overloaded"] for point in self.cells[cell])

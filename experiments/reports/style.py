@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from experiments.folder import write_text
 from experiments.wording import Grid
@@ -46,6 +47,15 @@ def panels(
     for axis in axes:
         axis.locator_params(nbins=5)
     return figure, axes
+
+
+def logarithmic(axis: Any, side: str) -> None:
+    axis.set(**{f"{side}scale": "log"})
+    scale = getattr(axis, f"{side}axis")
+    low, high = scale.get_data_interval()
+    scale.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=12))
+    scale.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    scale.set_minor_formatter(NullFormatter())
 
 
 @dataclass

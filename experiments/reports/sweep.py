@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import terminal, wording
+from experiments.claims import Claim
 from experiments.config import SweepSettings, WandbSettings
 from experiments.folder import as_text, write_text
 from experiments.reports.comparison import Comparison, Estimate
@@ -38,6 +39,9 @@ def report_sweep(
         write_text(path / "results.csv", text.getvalue())
     if comparison.finished:
         terminal.table(*_table(comparison, intervals=False), labels=len(comparison.keys))
+        if comparison.claim:
+            terminal.say(comparison.claim.title)
+            terminal.table(*_findings(comparison, comparison.claim), labels=3)
         for warning in _warnings(comparison, options):
             terminal.notice(warning)
         if html:
@@ -58,17 +62,36 @@ def _shown(estimate: Estimate | None, show: Callable[[float | None], str], inter
     return show(estimate.mean) + (f" ± {show(estimate.half_width)}" if interval and estimate.half_width else "")
 
 
-def _in_order(comparison: Comparison) -> list[tuple[str, ...]]:
-    """Rivals at the same load stand together."""
-    axis = comparison.axis
-    return sorted(comparison.cells, key=lambda cell: float(cell[comparison.keys.index(axis)]) if axis else 0)
+def _findings(comparison: Comparison, claim: Claim) -> wording.Grid:
+    rows = []
+    for finding in claim.findings:
+        lead = [finding.what, finding.published]
+        for cell in comparison.in_order():
+            settings = dict(zip(comparison.keys, cell, strict=True))
+            if any(settings.pop(key, str(value)) != str(value) for key, value in finding.of.items()):
+                continue
+            if finding.over or finding.per:
+                ours = _shown(comparison.ratio(cell, finding.metric, finding.over, finding.per), wording.times, True)
+            else:
+                ours = _shown(comparison.estimate(cell, finding.metric), wording.format_of(finding.metric), True)
+            rows.append(
+                [*lead, ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()), ours]
+            )
+            lead = ["", ""]
+    return ["", "Published", "At", f"Ours ({_kinds(comparison)})"], rows
+
+
+def _kinds(comparison: Comparison) -> str:
+    return " and ".join(
+        sorted({"simulated" if point.results["simulated"] else "measured" for point in comparison.finished})
+    )
 
 
 def _table(comparison: Comparison, intervals: bool) -> wording.Grid:
     rows, metrics = [], METRICS
     if all("capacity.rate_per_s" in point.results for point in comparison.finished):
         metrics = {"capacity.rate_per_s": ("Capacity (requests/s)", wording.amount), **METRICS}
-    for cell in _in_order(comparison):
+    for cell in comparison.in_order():
         finished, submitted = (
             sum(p.results[f"requests.{key}"] for p in comparison.cells[cell]) for key in ("finished", "submitted")
         )
@@ -103,7 +126,8 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
     (path / "figures").mkdir(exist_ok=True)
     for name, (title, figure) in draw(comparison).items():
         figure.savefig(path / "figures" / f"{name}.pdf")
-        sections.append(Section(title, figure=figure))
+        findings = _findings(comparison, comparison.claim) if name == "claim" and comparison.claim else None
+        sections.append(Section(title, table=findings, figure=figure, labels=3))
     seeds = "Means over seeds, with 95% intervals. " * ("seed" in comparison.varied)
     sections.append(
         Section(
@@ -115,7 +139,7 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
     )
     if comparison.baseline:
         differences = {
-            cell: [comparison.against_baseline(cell, metric) for metric in PAIRED] for cell in _in_order(comparison)
+            cell: [comparison.against_baseline(cell, metric) for metric in PAIRED] for cell in comparison.in_order()
         }
         rows = [
             [*cell, *(_shown(value, wording.percent, True) for value in values)]
@@ -132,8 +156,7 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
             )
         )
     failures = [f"job {point.folder} failed: {point.error}" for point in comparison.points if point.error]
-    kinds = {"simulated" if point.results["simulated"] else "measured" for point in comparison.finished}
-    lead = f"{len(comparison.points)} runs, {' and '.join(sorted(kinds))}. results.csv has every number."
+    lead = f"{len(comparison.points)} runs, {_kinds(comparison)}. results.csv has every number."
     write_page(
         path / "report.html",
         f"Sweep over {', '.join(comparison.varied) or 'one setting'}",

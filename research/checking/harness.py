@@ -84,7 +84,10 @@ class _Rig:
         self.in_flight: dict[int, tuple[Step, dict[Sequence, Result]]] = {}
         self.transfers: deque[tuple[int, Transfer]] = deque()
 
-    def wake(self, replica: int) -> None:
+    def frontend_ns(self, job: Job) -> int:
+        return 0
+
+    def wake(self, replica: int, at_ns: int = 0) -> None:
         if replica not in self.in_flight:
             self.due_ns[replica] = self.now
 

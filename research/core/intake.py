@@ -16,12 +16,12 @@ CANCELLED = "the client cancelled it"
 class Intake:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.arriving: deque[tuple[int, Sequence]] = deque()  # with the time of each one's message
+        self.arriving = roster.arriving
         self._cancelled: list[Sequence] = []
         self._deadlines: deque[tuple[int, Sequence]] = deque()
 
-    def add(self, sequence: Sequence, now: int) -> None:
-        """A new request, or one that a prefill replica has handed off."""
+    def add(self, sequence: Sequence, now: int, frontend_ns: int) -> None:
+        """A new request, or one that a prefill replica has handed off. Nobody overtakes in the front end."""
         roster, job = self._roster, sequence.job
         if job.prompt_tokens < 1 or job.output_tokens < 1:
             raise InputError(f"request {job.id!r} needs a prompt and an output of at least one token each")
@@ -33,6 +33,7 @@ class Intake:
                 return
             if roster.limits.queue_timeout_ns is not None:
                 self._deadlines.append((now + roster.limits.queue_timeout_ns, sequence))
+            now = sequence.received_ns = max(now + frontend_ns, self.arriving[-1][0] if self.arriving else now)
         self.arriving.append((now, sequence))
 
     def land(self, sequence: Sequence, now: int, failure: str = "") -> None:
@@ -64,6 +65,9 @@ class Intake:
                 roster.enqueue(sequence, came_ns)
             elif sequence.status == "receiving":
                 self._settle_landing(sequence, now)
+
+    def next_arrival_ns(self) -> int:
+        return self.arriving[0][0] if self.arriving else NEVER
 
     def next_timeout_ns(self) -> int:
         while self._deadlines:

@@ -4,6 +4,7 @@ The scheduler decides which moves to make. Making them here keeps seats, blocks,
 the record in step with each other.
 """
 
+from collections import deque
 from collections.abc import Collection
 
 from research.clock import NEVER
@@ -27,6 +28,7 @@ class Roster:
         self.lockstep = Lockstep(self.kv, self.record)
         self.queue = Queue()
         self.handoffs = Handoffs(self)
+        self.arriving: deque[tuple[int, Sequence]] = deque()  # in order, with when each is through the front end
         # Dicts serve as sets that keep their order.
         self.running: dict[Sequence, None] = {}
         self.stepwise: dict[Sequence, None] = {}  # running, and not in lockstep

@@ -42,9 +42,9 @@ class Scheduler:
         self.hooks.call("start")
         self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
 
-    def add(self, sequence: Sequence, now: int) -> None:
+    def add(self, sequence: Sequence, now: int, frontend_ns: int = 0) -> None:
         self._fruitless_plans = 0
-        self.intake.add(sequence, now)
+        self.intake.add(sequence, now, frontend_ns)
 
     def abort(self, request_id: str, now: int) -> None:
         self.intake.abort(request_id, now)
@@ -67,9 +67,7 @@ class Scheduler:
         step.measure(len(lockstep.members), *lockstep.contexts())
         if step.preempted:
             self._count_fruitless_plan()
-        elif not (
-            step.grants or step.copies or self.intake.arriving or self.hooks.has_a_say(len(self.roster.queue.waiting))
-        ):
+        elif not (step.grants or step.copies or self.hooks.has_a_say(len(self.roster.queue.waiting))):
             step.max_repeats = lockstep.max_repeats()
         if self.hooks.policy.plan_ahead:
             self._horizon = now
@@ -77,15 +75,15 @@ class Scheduler:
 
     def next_timer_ns(self) -> int:
         """A step must not repeat past this time."""
-        return min(self._rerank_ns, self.intake.next_timeout_ns())
+        return min(self._rerank_ns, self.intake.next_timeout_ns(), self.intake.next_arrival_ns())
 
     def wake_ns(self, now: int) -> int:
         """After `schedule` gave None: when to call it again, if no message comes first."""
-        roster = self.roster
+        roster, wake = self.roster, min(self.intake.next_timeout_ns(), self.intake.next_arrival_ns())
         if not (roster.queue.waiting or roster.running):
-            return NEVER
+            return wake
         self._count_fruitless_plan()
-        wake = min(self.hooks.wake_ns(now), self.intake.next_timeout_ns())
+        wake = min(wake, self.hooks.wake_ns(now))
         in_transfer = roster.handoffs.lent or roster.handoffs.receiving
         if wake == NEVER and not (roster.expects_arrivals or roster.ended or in_transfer):
             self.hooks.fail(
@@ -141,10 +139,10 @@ class Scheduler:
 
     def _try_again(self, step: Step) -> None:
         """Before idling: those who were to run may be preempted, in transfer, or too new for a plan made ahead."""
-        seen, pulls = 0, self.roster.handoffs.pulls
-        while not step.grants and (len(step.preempted) + len(pulls) > seen or self.intake.arriving):
+        seen, pulls, now = 0, self.roster.handoffs.pulls, step.start_ns
+        while not step.grants and (len(step.preempted) + len(pulls) > seen or self.intake.next_arrival_ns() <= now):
             seen = len(step.preempted) + len(pulls)
-            self.intake.settle(step.start_ns, step.start_ns)
+            self.intake.settle(now, now)
             self._planner.plan(step)
 
     def _advance(self, sequence: Sequence, grant: Grant, result: Result) -> int:

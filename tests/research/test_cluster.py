@@ -137,13 +137,19 @@ def test_transfers_share_a_link_and_skip_cached_blocks():
 def test_round_robin_replicas_equal_separate_runs_over_the_split_trace(preset):
     work = chat(90, 0.03)
     together = simulated(work, fleet(PRESETS[preset], 3), h100(), blocks=400).requests
-    frontend_ns = [job.arrival_ns + round(h100().frontend_s(job.prompt_tokens) * 1e9) for job in work]
     for replica in range(3):
-        rows = np.sort(np.argsort(frontend_ns, kind="stable")[replica::3])
+        rows = np.arange(replica, 90, 3)
         alone = simulated([work[row] for row in rows], PRESETS[preset](), h100(), blocks=400).requests
         assert set(together["replica"][rows]) == {replica}
         for name in ("ttft_s", "e2e_s", "preemptions", *LATENCY_PARTS):
             assert together[name][rows].tolist() == alone[name].tolist()
+
+
+def test_the_front_end_keeps_requests_in_order_whatever_their_lengths():
+    work = [Job(str(n), prompt, 1) for n, prompt in enumerate([4000, 50, 1000, 200])]
+    table = simulated(work, Static(max_batch_size=2), h100()).requests
+    assert table["scheduled_s"][0] == table["scheduled_s"][1] == pytest.approx(h100().frontend_s(4000))
+    assert table["scheduled_s"][2] == table["scheduled_s"][3] > table["scheduled_s"][0]
 
 
 def test_a_static_batch_on_a_replica_leaves_when_the_workload_ends():

@@ -71,7 +71,7 @@ def test_7_abort_at_every_moment(policy):
 
 
 def test_7_blocks_stay_held_while_a_step_may_write_them_and_19_an_aborted_id_is_free_at_once():
-    backend = SimpleNamespace(wake=lambda replica: None, catch_up=lambda replica: None)
+    backend = SimpleNamespace(wake=lambda *_: None, catch_up=lambda *_: None, frontend_ns=lambda job: 0)
     cluster = Cluster(Fleet([FCFS()]), Limits(blocks=4, block_size=4), ConstantCost(seconds=1), backend)
     (scheduler,) = cluster.schedulers
     first = cluster.add(Job("x", 8, 5), 0)

@@ -1,0 +1,4 @@
+# @package _global_
+# Every experiment is a sweep, with or without -m. experiments/claims.py describes the `experiment` keys.
+hydra:
+  mode: MULTIRUN

@@ -1,0 +1,30 @@
+# @package _global_
+# Prompts alone. At sigma 0 they are uniform on 100 to 4,000, and otherwise lognormal around 512.
+defaults:
+  - _sweep
+  - override /policy: static
+  - override /workload: fixed
+
+hydra:
+  sweeper:
+    params:
+      workload.prompt_sigma: 0,0.5,1
+      policy.max_batch_size: 4,8,16,32,64
+
+workload:
+  requests: 3200
+  arrivals: all_at_once
+  prompt_tokens: ${pick:${workload.prompt_sigma},{0:2050},512}
+  length_spread: ${pick:${workload.prompt_sigma},{0:0.9512},0.0}
+  output_tokens: 1
+
+experiment:
+  title: The padding waste of static batches
+  axis: {policy.max_batch_size: Batch size}
+  panels: {padding_share: Share of slots padded, requests_per_s: Requests/s}
+  findings:
+    - what: 32 lengths uniform on 100 to 4,000
+      published: about 47%
+      metric: padding_share
+      of: {workload.prompt_sigma: 0, policy.max_batch_size: 32}
+    - {what: Skewed lengths, published: 57 to 90%, metric: padding_share, of: {workload.prompt_sigma: 1}}

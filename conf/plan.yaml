@@ -1,0 +1,19 @@
+defaults:
+  - config
+  - _self_
+  - override policy: vllm
+
+plan:
+  prices:                 # of one GPU for an hour, in any currency; those that have one are the candidates
+    h100: null
+    h200: null
+    a100: null
+    rtx4090: null
+    rtx_pro_6000: null
+  tensor_parallel: [1, 2, 4, 8]
+  token_budgets: [512, 2048, 8192]
+  max_batch_sizes: [64, 256]
+  disaggregated: true     # also try separate prefill and decode pools
+  max_gpus: 128
+  sample_requests: 1500   # candidates are screened on about this many
+  window_s: 60.0          # of the busiest window
