@@ -28,7 +28,8 @@ lint: .venv/.dev
 # Checks the GPU path, then benchmarks it. It needs no download.
 gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
-	$(BIN)/python -m pytest tests/engines -m "not downloads" -k "not older_cpus"
+	$(BIN)/python -m pytest tests/engines/test_kernels.py tests/engines/test_models.py tests/engines/test_serving.py \
+		tests/engines/test_generation.py -m "not downloads" -k "not older_cpus"
 	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random $(ARGS)
 
 # Rebuilds the shipped profiles from the public measurements: see docs/accuracy.md.

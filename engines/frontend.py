@@ -76,5 +76,5 @@ class Frontend:
 
     def _hear(self, sequence: Sequence, output: Output) -> None:
         self._open.pop(sequence).tokens.put_nowait(None)
-        self._journal.note(sequence)
+        self._journal.tidy()
         self.tell_ended(sequence)

@@ -2,14 +2,13 @@
 
 import pickle
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO
 
 from research.cluster import Cluster
-from research.core.sequence import Sequence
 from research.job import GREEDY
 from research.record import Record
 
-MAX_REQUESTS, MAX_STEPS = 256, 16_384  # held between flushes
+MAX_REQUESTS, MAX_STEPS = 256, 16_384  # that a replica's record holds between flushes
 
 
 class Journal:
@@ -17,14 +16,10 @@ class Journal:
         """Without a file, the record is thrown away. Outputs are never kept."""
         self._cluster, self._file, self._keep_prompts = cluster, file, keep_prompts
         self._records = [scheduler.record for scheduler in cluster.schedulers]
-        self._ended: list[Sequence] = []
         self._flushes = 0
 
-    def note(self, sequence: Sequence) -> None:
-        """It has ended."""
-        job = replace(sequence.job, token_ids=sequence.job.token_ids if self._keep_prompts else None, sampling=GREEDY)
-        self._ended.append(replace(sequence, job=job, output_ids=[], place=(0, 0)))
-        if len(self._ended) >= MAX_REQUESTS or len(self._records[sequence.replica].end_ns) >= MAX_STEPS:
+    def tidy(self) -> None:
+        if any(len(record.jobs) >= MAX_REQUESTS or len(record.end_ns) >= MAX_STEPS for record in self._records):
             self._flush()
 
     def record(self) -> Record:
@@ -39,8 +34,13 @@ class Journal:
         return self._cluster.record()
 
     def _flush(self) -> None:
-        logs: list[dict[str, Any]] = [record.take_logs() | {"sequences": []} for record in self._records]
-        logs[0]["sequences"], self._ended = self._ended, []
+        logs = [record.take_logs() for record in self._records]
         if self._file:
+            for log in logs:
+                del log["sequences"]
+                log["jobs"] = [
+                    replace(job, token_ids=job.token_ids if self._keep_prompts else None, sampling=GREEDY)
+                    for job in log["jobs"]
+                ]
             pickle.dump(logs, self._file)
             self._flushes += 1

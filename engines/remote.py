@@ -14,10 +14,11 @@ from engines.actors import Clock, Mailbox, allow_many_sockets
 from engines.prompts import Prompts
 from engines.settings import RemoteSettings
 from research.client import Client, Workload
-from research.core.sequence import Ending, Sequence
+from research.core.sequence import Sequence
 from research.errors import HeadwayError, InputError
 from research.job import Job
 from research.observed import Observation
+from research.record import Ending
 
 REFUSALS = (400, 413, 422, 429, 503)  # the statuses that turn a request away; any other is a failure
 

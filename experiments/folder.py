@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from experiments.config import Invocation
 
 FORMAT_VERSION = 1
+ROWS_PER_PIECE = 1 << 16
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier")
 RUN_FILES = ("summary.json", "requests.csv", "steps.parquet", "timeline.parquet", "outputs.jsonl", "trace.json")
 COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", "traffic.jsonl")
@@ -95,8 +96,10 @@ def write_run(folder: Path, run: "Run") -> None:
     for name in TEXT_COLUMNS:
         if changed := {cell: as_text(cell) for cell in set(requests[name]) if _FORMULA.match(cell)}:
             requests[name] = np.array([changed.get(cell, cell) for cell in requests[name]], dtype=object)
-    with atomic(folder / "requests.csv") as path:
-        csv.write_csv(arrow(requests), path, csv.WriteOptions(quoting_header="none"))
+    with atomic(folder / "requests.csv") as path, path.open("wb") as file:
+        for at in range(0, len(requests["id"]), ROWS_PER_PIECE):
+            piece = arrow({name: values[at : at + ROWS_PER_PIECE] for name, values in requests.items()})
+            csv.write_csv(piece, file, csv.WriteOptions(include_header=not at, quoting_header="none"))
     for name, pieces in (("steps", run.results.steps()), ("timeline", run.results.timeline())):
         tables = map(arrow, pieces)
         first = next(tables)

@@ -21,9 +21,9 @@ from experiments.backends.engine import EngineBackend
 from experiments.config import Setup, trace_section
 from experiments.run import conclude
 from research.client import Workload
-from research.clock import NS_PER_S
-from research.core.sequence import Sequence
 from research.errors import InputError
+from research.job import Job
+from research.results import Table
 from research.settings import Count, Duration, build
 
 if TYPE_CHECKING:
@@ -67,12 +67,11 @@ def serve(setup: Setup) -> None:
         gc.set_threshold(10_000, 10, 10)
         asyncio.run(_listen(frontend, setup, settings, listener))
         record = journal.record()
-    if record.sequences:
-        _write_traffic(path / "traffic.jsonl", record.sequences)
+    if jobs := sorted(record.jobs, key=lambda job: job.arrival_ns):
         setup.config["workload"] = trace_section(path / "traffic.jsonl")  # so that `validate` replays what was served
-        jobs = [sequence.job for sequence in record.sequences]
         run = backend.summarize(record, Workload(jobs, description=f"{len(jobs):,} requests over HTTP"))
         run.summary["run"]["labels"]["workload"] = "traffic.jsonl"
+        _write_traffic(path / "traffic.jsonl", jobs, run.results.requests)
         folder.write_run(path, run)
         conclude(setup, run.summary)
     else:
@@ -121,21 +120,20 @@ async def _listen(frontend: "Frontend", setup: Setup, settings: ServerSettings, 
     await serving
 
 
-def _write_traffic(path: Path, sequences: list[Sequence]) -> None:
+def _write_traffic(path: Path, jobs: list[Job], requests: Table) -> None:
     """A native workload file. A request that did not finish keeps the length that it asked for."""
-    origin_ns = min(sequence.job.arrival_ns for sequence in sequences)
     with folder.atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for sequence in sequences:
-            job, left_ns = sequence.job, sequence.cancelled_ns if sequence.status == "aborted" else None
+        for index, job in enumerate(jobs):
+            status, arrival_s = requests["status"][index], float(requests["arrival_s"][index])
             row = {
                 "format_version": folder.FORMAT_VERSION,
                 "id": job.id,
-                "arrival_s": (job.arrival_ns - origin_ns) / NS_PER_S,
+                "arrival_s": arrival_s,
                 "prompt_tokens": job.prompt_tokens,
-                "output_tokens": sequence.generated if sequence.status == "finished" else job.output_tokens,
+                "output_tokens": int(requests["output_tokens"][index]) if status == "finished" else job.output_tokens,
                 "priority": job.priority,
                 "tenant": job.tenant,
-                "cancel_after_s": left_ns and (left_ns - job.arrival_ns) / NS_PER_S,
+                "cancel_after_s": float(requests["cancelled_s"][index]) - arrival_s if status == "aborted" else None,
             }
             file.write(json.dumps(row | ({"prompt_token_ids": job.token_ids} if job.token_ids else {})) + "\n")
 

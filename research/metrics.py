@@ -2,14 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
-from research.core.sequence import Ending
 from research.model import ModelShape
+from research.record import ENDINGS
 from research.results import LATENCY_PARTS, Results, Table
 
 STATISTICS = ("mean", "p50", "p90", "p99", "max")
@@ -29,6 +29,7 @@ class Peak:
 def summarize(
     results: Results, model: ModelShape | None = None, peak: Peak | None = None, *, open_loop: bool = False
 ) -> dict[str, Any]:
+    itl_s = weighted_distribution(*results.token_gaps())  # first, while little else takes memory
     requests, plans = results.requests, results.plans
     finished = requests["status"] == "finished"
     duration_s = float(np.nanmax(requests["finished_s" if finished.any() else "ended_s"]))
@@ -47,7 +48,7 @@ def summarize(
         "padding": total("padding_tokens"),
     }
     return overall | {
-        "itl_s": weighted_distribution(*results.token_gaps()),
+        "itl_s": itl_s,
         "duration_s": duration_s,
         "steps": results.record.steps,
         "preemptions": int(requests["preemptions"].sum()),
@@ -73,7 +74,7 @@ def summarize_requests(requests: Table, duration_s: float) -> dict[str, Any]:
     finished = status == "finished"
     output, met = int(requests["output_tokens"][finished].sum()), int(requests["met_slo"].sum())
     return {
-        "requests": {"submitted": len(status)} | {end: int((status == end).sum()) for end in get_args(Ending)},
+        "requests": {"submitted": len(status)} | {end: int((status == end).sum()) for end in ENDINGS},
         "tokens": {"prompt": int(requests["prompt_tokens"][finished].sum()), "output": output},
         **{name: distribution(requests[name][finished]) for name in ("ttft_s", "tpot_s", "e2e_s", "queue_s")},
         "output_tokens_per_s": _ratio(output, duration_s),

@@ -25,8 +25,10 @@ class ObservedResults(Results):
     """There are no steps, and the time to the first token cannot be split into its parts."""
 
     def __init__(self, seen: list[Observation], workload: Workload) -> None:
-        self._seen, record = seen, Record()
-        record.sequences = [each.sequence for each in seen]
+        record, by_id = Record(), {each.sequence.job.id: each for each in seen}
+        self._seen = [by_id[job.id] for job in workload.jobs]
+        for each in seen:
+            record.ended(each.sequence, 0)
         record.absences = [  # the timeline's rows that are not made of steps
             Absence(each.sequence.order, "decode", each.chunk_ns[0], each.chunk_ns[-1], 0)
             for each in seen

@@ -9,13 +9,18 @@ import struct
 from array import array
 from enum import IntEnum
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 if TYPE_CHECKING:
     from research.core.sequence import Sequence
     from research.core.step import Step
+    from research.job import Job
+
+
+Ending = Literal["finished", "rejected", "timed_out", "aborted", "failed"]
+ENDINGS = get_args(Ending)
 
 
 class Activity(IntEnum):
@@ -33,7 +38,23 @@ class Absence(NamedTuple):
     step: int  # the first that it missed
 
 
-LOGS = ("sequences", "end_ns", "kv_blocks", "plans", "spans", "absences")
+LOGS = ("sequences", "jobs", "reasons", "requests", "end_ns", "kv_blocks", "plans", "spans", "absences")
+
+# A request that has ended. What does not apply is -1.
+REQUEST_COLUMNS = (
+    "order",
+    "status",
+    "generated",
+    "cached_tokens",
+    "reused_tokens",
+    "preemptions",
+    "replica",
+    "prefill_replica",
+    "received_ns",
+    "scheduled_ns",
+    "cancelled_ns",
+    "ended_ns",
+)
 
 # Consecutive steps in which one request did the same. `tokens` and `emitted` are per step.
 SPAN_COLUMNS = ("order", "activity", "first_step", "steps", "tokens", "emitted")
@@ -57,12 +78,17 @@ PLAN_COLUMNS = (
     "swapped_in_blocks",
 )
 
+_request_fields = attrgetter(*REQUEST_COLUMNS[2:])
 _pack_plan = struct.Struct(f"{len(PLAN_COLUMNS)}q").pack  # several times faster than extending the array
 
 
 class Record:
     def __init__(self) -> None:
-        self.sequences: list[Sequence] = []  # that arrived here
+        self.sequences: list[Sequence] = []  # that arrived here, for those who want more than `requests`
+        self.keeps_sequences = True
+        self.requests = array("q")
+        self.jobs: list[Job] = []  # one for each row of `requests`
+        self.reasons: list[str] = []
         self.used_oracle = False
         self.steps = 0
         self.end_ns = array("q")  # of each step
@@ -153,6 +179,13 @@ class Record:
             how, since, step = self._absent.pop(sequence.order)
             self.absences.append(Absence(sequence.order, how, since, max(now, since), step))
 
+    def handed_off(self, sequence: Sequence) -> None:
+        self._last_span.pop(sequence.order, None)
+
     def ended(self, sequence: Sequence, now: int) -> None:
         self.returned(sequence, now)
         self._last_span.pop(sequence.order, None)
+        self.jobs.append(sequence.job)
+        self.reasons.append(sequence.reason)
+        row = sequence.order, ENDINGS.index(sequence.status), *_request_fields(sequence)
+        self.requests.fromlist([-1 if value is None else value for value in row])

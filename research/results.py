@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from research.client import Workload
 from research.clock import NS_PER_S
-from research.record import PLAN_COLUMNS, SPAN_COLUMNS, Activity, Record
+from research.record import ENDINGS, PLAN_COLUMNS, REQUEST_COLUMNS, SPAN_COLUMNS, Activity, Record
 
 Table = dict[str, NDArray[Any]]
 
@@ -24,48 +24,51 @@ class Results:
         self.plans = _columns(record.plans, PLAN_COLUMNS)
         self.spans = _columns(record.spans, SPAN_COLUMNS)
         self.end_ns = np.frombuffer(record.end_ns, np.int64)
-        self.origin_ns = min(sequence.job.arrival_ns for sequence in record.sequences)
+        self.origin_ns = min(job.arrival_ns for job in record.jobs)
         self._first_step = np.cumsum(self.plans["steps"]) - self.plans["steps"]  # of each plan
         self.replica_ends = np.cumsum(record.replica_steps or [record.steps])  # where each replica's steps end
+        self._ended = _columns(record.requests, REQUEST_COLUMNS)
         position = {job.id: index for index, job in enumerate(workload.jobs)}
-        self._row = np.array([position[sequence.job.id] for sequence in record.sequences])  # by order of arrival
+        rows = np.array([position[job.id] for job in record.jobs])
+        self._input_order = np.argsort(rows)  # of the record's requests
+        self._row = rows[np.argsort(self._ended["order"])]  # by order of arrival
 
     @cached_property
     def requests(self) -> Table:
         """One row per request, in input order. A time that does not apply is NaN."""
-        sequences = self.record.sequences
-        jobs = [sequence.job for sequence in sequences]
+        picks = self._input_order
+        jobs = [self.record.jobs[pick] for pick in picks.tolist()]
 
-        def times(values: list[int | None]) -> NDArray[np.float64]:
-            return np.asarray(np.array(values, dtype=float) - self.origin_ns)  # None becomes NaN
+        def column(name: str) -> NDArray[Any]:
+            return self._ended[name][picks]
 
-        def text(values: list[str]) -> NDArray[np.object_]:
+        def optional(name: str, origin: int = self.origin_ns) -> NDArray[np.float64]:
+            return np.where(column(name) < 0, np.nan, column(name) - origin)
+
+        def text(values: Any) -> NDArray[np.object_]:
             return np.array(values, dtype=object)
 
-        arrival = times([job.arrival_ns for job in jobs])
-        scheduled = times([sequence.scheduled_ns for sequence in sequences])
-        ended = times([sequence.ended_ns for sequence in sequences])
-        status = text([sequence.status for sequence in sequences])
-        finished = np.where(status == "finished", ended, np.nan)
-        output = np.array([sequence.generated for sequence in sequences])
-        first_token = self._first_token_ns()
+        arrival = np.array([job.arrival_ns - self.origin_ns for job in jobs], dtype=float)
+        scheduled, ended = optional("scheduled_ns"), optional("ended_ns")
+        status, output = text(ENDINGS)[column("status")], column("generated")
+        finished, first_token = np.where(status == "finished", ended, np.nan), self._first_token_ns()
 
         ttft_s, e2e_s = (first_token - arrival) / NS_PER_S, (finished - arrival) / NS_PER_S
         tpot_s = (finished - first_token) / np.where(output > 1, output - 1, np.nan) / NS_PER_S
         ttft_limit = np.array([job.tier.ttft_s or np.inf for job in jobs])
         tpot_limit = np.array([job.tier.tpot_s or np.inf for job in jobs])
-        table: Table = {
+        return {
             "id": text([job.id for job in jobs]),
             "status": status,
-            "reason": text([sequence.reason for sequence in sequences]),
+            "reason": text(self.record.reasons)[picks],
             "arrival_s": arrival / NS_PER_S,
             "scheduled_s": scheduled / NS_PER_S,
             "first_token_s": first_token / NS_PER_S,
             "finished_s": finished / NS_PER_S,
             "prompt_tokens": np.array([job.prompt_tokens for job in jobs]),
             "output_tokens": output,
-            "cached_tokens": np.array([sequence.cached_tokens for sequence in sequences]),
-            "preemptions": np.array([sequence.preemptions for sequence in sequences]),
+            "cached_tokens": column("cached_tokens"),
+            "preemptions": column("preemptions"),
             "ttft_s": ttft_s,
             "tpot_s": tpot_s,
             "e2e_s": e2e_s,
@@ -74,15 +77,13 @@ class Results:
             "priority": np.array([job.priority for job in jobs], dtype=float),
             "tenant": text([job.tenant for job in jobs]),
             "tier": text([job.tier.name for job in jobs]),
-            "replica": np.array([sequence.replica for sequence in sequences]),
-            "prefill_replica": np.array([sequence.prefill_replica for sequence in sequences], dtype=float),
-            "reused_tokens": np.array([sequence.reused_tokens for sequence in sequences]),
-            "received_s": times([sequence.received_ns for sequence in sequences]) / NS_PER_S,
-            "cancelled_s": times([sequence.cancelled_ns for sequence in sequences]) / NS_PER_S,
+            "replica": column("replica"),
+            "prefill_replica": optional("prefill_replica", 0),
+            "reused_tokens": column("reused_tokens"),
+            "received_s": optional("received_ns") / NS_PER_S,
+            "cancelled_s": optional("cancelled_ns") / NS_PER_S,
             "ended_s": ended / NS_PER_S,
         }
-        input_order = np.argsort(self._row)
-        return {name: table.pop(name)[input_order] for name in list(table)}
 
     def steps(self) -> Iterator[Table]:
         """One row per step, replica by replica, in pieces: a long run has more steps than are worth holding at once."""
@@ -127,7 +128,7 @@ class Results:
     def token_gaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Every gap between two tokens of a finished request, in nanoseconds, and how many times each occurred."""
         spans = self.spans
-        finished = np.array([sequence.status == "finished" for sequence in self.record.sequences])
+        finished = self._ended["status"][self._input_order][self._row] == ENDINGS.index("finished")
         rows = np.flatnonzero((spans["emitted"] > 0) & finished[spans["order"]])
         rows = rows[np.argsort(spans["order"][rows], kind="stable")]
         order, first, steps = spans["order"][rows], spans["first_step"][rows], spans["steps"][rows]
@@ -154,26 +155,27 @@ class Results:
     def _first_token_ns(self) -> NDArray[np.float64]:
         spans, first_token = self.spans, np.full(len(self._row), np.nan)
         emits = spans["emitted"] > 0
-        np.fmin.at(first_token, spans["order"][emits], self.end_ns[spans["first_step"][emits]] - float(self.origin_ns))
+        emitted_ns = self.end_ns[spans["first_step"][emits]] - float(self.origin_ns)
+        np.fmin.at(first_token, self._row[spans["order"][emits]], emitted_ns)
         return first_token
 
     def _latency_parts(self, queue_ns: NDArray[Any], total_ns: NDArray[Any]) -> Table:
-        spans, durations = self.spans, self.plan_durations_ns()
-        first, last = spans["first_step"], spans["first_step"] + spans["steps"] - 1
+        spans, durations, rows = self.spans, self.plan_durations_ns(), self._row[self.spans["order"]]
+        first, last = self._plan_of(spans["first_step"]), self._plan_of(spans["first_step"] + spans["steps"] - 1)
 
         def time_in_steps(counted: NDArray[Any]) -> NDArray[Any]:
             """For each span, the time in its steps, of those plans that are `counted`. A span covers whole plans."""
             total = np.concatenate([[0], np.cumsum(durations * counted)])
-            return total[self._plan_of(last) + 1] - total[self._plan_of(first)]  # type: ignore[no-any-return]
+            return np.asarray(total[last + 1] - total[first])
 
         def per_request(span_ns: NDArray[Any], activity: Activity) -> NDArray[Any]:
-            return np.bincount(spans["order"], span_ns * (spans["activity"] == activity), len(total_ns)).astype(float)
+            return np.bincount(rows, span_ns * (spans["activity"] == activity), len(total_ns)).astype(float)
 
         busy = time_in_steps(np.ones(len(durations), bool))
         prefill, decode = per_request(busy, Activity.PREFILL), per_request(busy, Activity.DECODE)
         preempted, transfer = per_request(busy, Activity.RECOMPUTE), np.zeros(len(total_ns))
         for order, how, start, end, _ in self.record.absences:
-            (transfer if how == "transfer" else preempted)[order] += end - start
+            (transfer if how == "transfer" else preempted)[self._row[order]] += end - start
         stall = total_ns - queue_ns - prefill - decode - preempted - transfer
         parts = queue_ns, prefill, decode, stall, preempted, transfer
         beside_prompts = per_request(time_in_steps(self.plans["prefill_tokens"] > 0), Activity.DECODE)

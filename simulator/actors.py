@@ -67,6 +67,7 @@ class ReplicaActor(Actor):
         super().__init__(simulation.env)
         self.simulation, self.index = simulation, index
         self.scheduler = simulation.cluster.schedulers[index]
+        self.scheduler.record.keeps_sequences = False  # a million would take a gigabyte
         self.commit_turn = MESSAGE_TURN + 1 + index
         self.plan_turn = self.commit_turn + len(simulation.cluster.schedulers)
         self._timing = simulation.timing

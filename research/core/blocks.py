@@ -25,13 +25,11 @@ class BlockPool:
     def take(self, count: int) -> list[int]:
         """Hands out blocks to be overwritten. The caller has checked that enough are free."""
         self.free -= count
-        blocks: list[int] = []
-        if self._never_used:
-            blocks += self._never_used[:count]
-            self._never_used = self._never_used[count:]
         oldest = self._evict_oldest if self._key_of else self._freed.popleft
-        blocks += starmap(oldest, repeat((), count - len(blocks)))
-        return blocks
+        if not self._never_used:
+            return [*starmap(oldest, repeat((), count))]
+        fresh, self._never_used = self._never_used[:count], self._never_used[count:]
+        return [*fresh, *starmap(oldest, repeat((), count - len(fresh)))]
 
     def release(self, blocks: list[int]) -> None:
         """Frees a table tail first, so that a prefix outlives its continuations."""

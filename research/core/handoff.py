@@ -44,7 +44,7 @@ class Handoffs:
         sequence.status, sequence.prefill_replica = "arriving", sequence.replica
         sequence.blocks, sequence.published = [], 0
         del roster.by_id[sequence.job.id]
-        roster.record.ended(sequence, now)
+        roster.record.handed_off(sequence)
         self.outgoing.append(sequence.transfer)
         self.lent += 1
         roster.hooks.notify("on_end", sequence, now)

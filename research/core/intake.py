@@ -27,7 +27,8 @@ class Intake:
             raise InputError(f"request {job.id!r} needs a prompt and an output of at least one token each")
         roster.by_id[job.id] = sequence
         if not sequence.transfer:
-            roster.record.sequences.append(sequence)
+            if roster.record.keeps_sequences:
+                roster.record.sequences.append(sequence)
             if reason := roster.limits.refusal(job, len(roster.queue.waiting) + len(self.arriving)):
                 roster.end(sequence, "rejected", now, reason)
                 return

@@ -14,10 +14,10 @@ from research.core.kv import KVTables
 from research.core.limits import Limits
 from research.core.lockstep import Lockstep
 from research.core.queue import Queue
-from research.core.sequence import Ending, Sequence
+from research.core.sequence import Sequence
 from research.core.step import Step
 from research.costs import Costs, Shape
-from research.record import Record
+from research.record import Ending, Record
 
 
 class Roster:
@@ -123,6 +123,7 @@ class Roster:
         self.ended.append(sequence)
         if seen_by_policy:
             self.hooks.notify("on_end", sequence, now)
+        del sequence.view  # they refer to each other, which would keep both until a garbage collection
 
     def unseat(self, sequence: Sequence) -> None:
         if sequence.lockstep:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from research.job import Job
+from research.record import Ending
 from research.views import Request
 
 if TYPE_CHECKING:
     from research.core.handoff import Transfer
     from research.core.lockstep import Lockstep
 
-Ending = Literal["finished", "rejected", "timed_out", "aborted", "failed"]
 Status = Literal["arriving", "waiting", "running", "receiving"] | Ending
 
 

@@ -1,6 +1,6 @@
 """What the core asks a backend to do, and what it is told in return."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from research.core.sequence import Sequence
@@ -26,16 +26,18 @@ class Copy(NamedTuple):
     host_blocks: list[int]
 
 
-@dataclass(slots=True)
 class Step:
     """Do the copies in order, then run the grants as one batch."""
 
-    start_ns: int
-    grants: dict[Sequence, Grant] = field(default_factory=dict)
-    copies: list[Copy] = field(default_factory=list)
-    preempted: list[Sequence] = field(default_factory=list)
-    shape: Shape = Shape()  # of the grants, and of those decoding in lockstep, who get no grant
-    max_repeats: int = 0  # how many more times the same step would be planned if no message came
+    __slots__ = ("copies", "grants", "max_repeats", "preempted", "shape", "start_ns")
+    shape: Shape  # of the grants, and of those decoding in lockstep, who get no grant
+
+    def __init__(self, start_ns: int) -> None:
+        self.start_ns = start_ns
+        self.grants: dict[Sequence, Grant] = {}
+        self.copies: list[Copy] = []
+        self.preempted: list[Sequence] = []
+        self.max_repeats = 0  # how many more times the same step would be planned if no message came
 
     def measure(self, decodes: int = 0, context: int = 0, longest: int = 0) -> None:
         """Sets `shape` from the grants, on top of the given decodes."""
@@ -49,7 +51,7 @@ class Step:
                 context += grant.start
                 if grant.start > longest:
                     longest = grant.start
-        self.shape = Shape(chunks, decodes, context, longest, logits)
+        self.shape = tuple.__new__(Shape, (chunks, decodes, context, longest, logits))  # half the time of `Shape()`
 
 
 class Result(NamedTuple):

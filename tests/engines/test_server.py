@@ -236,11 +236,11 @@ def test_500_clients_a_fifth_of_them_leaving_each_end_once_in_bounded_memory(tin
             assert rig.roster.kv.pool.free == 120
             assert sequences_alive() - before < 100
             metrics, record = await rig.metrics(), rig.journal.record()
-        assert [sequence.order for sequence in record.sequences] == list(range(500))
-        assert Counter(sequence.status for sequence in record.sequences) == {"finished": 400, "aborted": 100}
+        results = Results(record, Workload(record.jobs))
+        assert sorted(map(int, results.requests["id"])) == list(range(500))
+        assert Counter(results.requests["status"]) == {"finished": 400, "aborted": 100}
         assert [metrics["headway_requests_total", status] for status in ("finished", "aborted")] == [400, 100]
         assert metrics["headway_kv_usage_ratio", "0"] == 0
-        results = Results(record, Workload([sequence.job for sequence in record.sequences]))
         timeline = next(results.timeline())
         assert timeline["emitted"] @ timeline["steps"] == metrics["headway_tokens_total", "output"]
         assert summarize(results)["e2e_s"]["mean"] == pytest.approx(metrics["headway_e2e_seconds_sum",] / 400)

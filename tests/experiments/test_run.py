@@ -242,7 +242,7 @@ def test_mooncake_hits_what_its_hashes_allow(data):
     ]
     run = simulate(*overrides, "policy=sequential", "hardware=constant", "kv.blocks=100000000")
     seen, expected = set(), 0
-    for job in (sequence.job for sequence in run.results.record.sequences):
+    for job in run.results.record.jobs:
         prefixes = [job.hashes.values[: n + 1] for n in range(len(job.hashes.values))]
         expected += min(512 * sum(prefix in seen for prefix in prefixes), job.prompt_tokens - 1) // 16 * 16
         seen.update(prefixes)

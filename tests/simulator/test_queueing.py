@@ -71,7 +71,7 @@ def test_littles_law(policy):
 
 def test_an_idle_replica_starts_at_the_arrival_and_a_busy_one_sees_an_arrival_at_a_steps_start():
     jobs = [Job("a", 1, 9, 5), Job("on_time", 1, 1, 5 + 3 * STEP), Job("late", 1, 1, 6 + 3 * STEP)]
-    assert [sequence.scheduled_ns for sequence in run(jobs, FCFS()).record.sequences] == [5, 5 + 3 * STEP, 5 + 4 * STEP]
+    assert (run(jobs, FCFS()).requests["scheduled_s"] * 1e9).round().tolist() == [0, 3 * STEP, 4 * STEP]
 
 
 @pytest.mark.parametrize("policy", [FCFS(), Static(max_batch_size=8)])
