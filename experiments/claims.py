@@ -21,7 +21,8 @@ class Claim:
     title: str
     command: Literal["run", "capacity"] = "run"
     axis: dict[str, str] = field(default_factory=dict)  # the swept key that goes across, and its label
-    panels: dict[str, str]  # metrics, and their labels
+    panels: dict[str, str]  # metrics and their labels; `ratio` is that of the first finding
+    variant: str | None = None  # to sweep over, where several keys change together
     findings: list[Any]
 
     @classmethod

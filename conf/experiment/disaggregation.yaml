@@ -1,34 +1,37 @@
 # @package _global_
-# Four H100s: all with chunked prefill, or one or two of them as a prefill pool.
+# Four H100s: all with chunked prefill at one of two budgets, or split into a prefill pool and a decode pool.
 defaults:
   - _sweep
-  - override /workload: summarization
+  - override /workload: fixed
 
 hydra:
   sweeper:
     params:
-      cluster.prefill_replicas: 0,1,2
-      slo.itl_p99_s: 0.012,0.015,0.02,0.03,0.05
+      experiment.variant: chunked_256,chunked_512,split_1_3,split_2_2,split_3_1
+      workload.prompt_tokens: 256,1024,4096,16384
 
 cluster:
-  replicas: ${pick:${cluster.prefill_replicas},{1:3,2:2},4}
+  prefill_replicas: ${pick:${experiment.variant},{split_1_3:1,split_2_2:2,split_3_1:3},0}
+  replicas: ${pick:${cluster.prefill_replicas},{1:3,2:2,3:1},4}
   router: least_loaded
   prefill_policy: {token_budget: 8192}
-policy:                   # the largest chunk that each limit allows
-  token_budget: ${pick:${slo.itl_p99_s},{0.012:128,0.015:256,0.02:384,0.03:768},1536}
+policy:
+  token_budget: ${pick:${experiment.variant},{chunked_256:256},512}
 workload:
-  requests: 2000
-  rate: 16
-slo: {ttft_s: 2.0, tpot_s: null}
+  requests: ${pick:${workload.prompt_tokens},{256:4000,1024:2000},600}
+  rate: ${pick:${workload.prompt_tokens},{256:128,1024:64,4096:16},2}
+  output_tokens: 128
+  length_spread: 0.5
+slo: {ttft_s: 2.0, tpot_s: null, itl_p99_s: 0.02}
 
 experiment:
   title: Chunked prefill against disaggregation, on four GPUs
   command: capacity
-  axis: {slo.itl_p99_s: Limit on the p99 gap between tokens (s)}
-  panels: {capacity.rate_per_s: Capacity (requests/s), ttft_s.mean: Mean TTFT at capacity (s)}
+  variant: null
+  axis: {workload.prompt_tokens: Prompt length (tokens)}
+  panels: {capacity.rate_per_s: Capacity (requests/s), ratio: Over chunked_256}
   findings:
-    - what: Capacity, 2 prefill + 2 decode over chunked
+    - what: Capacity over chunked_256
       published: No single figure
       metric: capacity.rate_per_s
-      of: {cluster.prefill_replicas: 2}
-      over: {cluster.prefill_replicas: 0}
+      over: {experiment.variant: chunked_256}

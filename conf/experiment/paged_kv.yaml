@@ -28,7 +28,7 @@ experiment:
   title: Paged against reserved KV (PagedAttention)
   command: capacity
   axis: {workload.output_tokens: Median output (tokens)}
-  panels: {capacity.rate_per_s: Capacity (requests/s), output_tokens_per_s: Output tokens/s at capacity}
+  panels: {capacity.rate_per_s: Capacity (requests/s), ratio: Paged over reserved}
   findings:
     - what: Capacity, paged over Orca with oracle lengths
       published: 1.7 to 2.7x

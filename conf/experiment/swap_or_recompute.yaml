@@ -27,7 +27,7 @@ tiers:
 experiment:
   title: Recompute against swap, by context length
   axis: {workload.prompt_tokens: Context (tokens)}
-  panels: {e2e_s.mean: Mean E2E (s), utilization.busy: Share of time in steps}
+  panels: {e2e_s.mean: Mean E2E (s), ratio: Swap over recompute}
   findings:
     - what: Mean E2E, swap over recompute
       published: No single figure

@@ -1,7 +1,7 @@
 """Finds the fewest GPUs of one type: screens candidates on a sample, and sizes the best on the whole workload."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -43,7 +43,7 @@ class Search:
         for layout in sorted(screened, key=lambda each: (each.gpus, -self._sample.of(each).summary["slo_attainment"])):
             if all(layout.gpus < trial.layout.gpus for trial in confirmed):
                 sized = _size(layout, self._whole.passes, self._settings.max_gpus)
-                confirmed += [self._whole.of(sized)] if sized else []
+                confirmed += [self._whole.of(self._retune(sized, self._passes_both))] if sized else []
         return confirmed
 
     def one_fewer(self, layout: Layout) -> list[Trial]:
@@ -54,21 +54,27 @@ class Search:
         return list(map(self._whole.of, smaller))
 
     def _screen(self, gpu: str, ways: int, prefill: int, most_gpus: int) -> Layout | None:
-        """Sizes the fleet under one budget and cap, and then asks whether any of the others needs fewer."""
-        budgets = sorted(self._settings.token_budgets, reverse=True)
-        budgets = budgets[:1] if prefill else budgets  # chunks are for the sake of decodes, and a prefill pool has none
-        knobs = [(budget, cap) for budget in budgets for cap in sorted(self._settings.max_batch_sizes, reverse=True)]
-        knobs.insert(0, knobs.pop(len(budgets) // 2 * len(self._settings.max_batch_sizes)))
-        start, sample = Layout(gpu, ways, 1, prefill, *knobs[0]), self._sample
+        start, sample = next(self._variants(Layout(gpu, ways, 1, prefill, 0, 0))), self._sample
         if start.gpus > most_gpus or not sample.of(start).summary:
             return None
+        largest = self._variants(start.resized(_room(start, most_gpus)))
+        sized = _size(start, sample.passes, most_gpus) or next(filter(sample.passes, largest), None)
+        return sized and self._retune(sized, sample.passes)
 
-        def passing(layout: Layout) -> Layout | None:
-            variants = (replace(layout, token_budget=budget, max_batch_size=cap) for budget, cap in knobs)
-            return next(filter(sample.passes, variants), None)
+    def _retune(self, layout: Layout, passes: Callable[[Layout], bool]) -> Layout:
+        """Given a layout that was sized under one budget and cap, asks whether another needs fewer replicas."""
+        smaller = _shrink(layout, lambda each: any(map(passes, self._variants(each))))
+        return layout if smaller == layout else next(filter(passes, self._variants(smaller)))
 
-        sized = _size(start, sample.passes, most_gpus) or start.resized(_room(start, most_gpus))
-        return passing(sized) and passing(_shrink(sized, lambda layout: passing(layout) is not None))
+    def _variants(self, layout: Layout) -> Iterator[Layout]:
+        """Under each budget and cap, the likeliest first."""
+        budgets, caps = sorted(self._settings.token_budgets), sorted(self._settings.max_batch_sizes, reverse=True)
+        budgets.insert(0, budgets.pop(len(budgets) // 2))
+        for budget in [max(budgets)] if layout.prefill_replicas else budgets:  # no decode waits for a prefill pool
+            yield from (replace(layout, token_budget=budget, max_batch_size=cap) for cap in caps)
+
+    def _passes_both(self, layout: Layout) -> bool:
+        return self._sample.passes(layout) and self._whole.passes(layout)
 
 
 def _size(layout: Layout, passes: Callable[[Layout], bool], most_gpus: int) -> Layout | None:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from omegaconf import OmegaConf
 
 from experiments.claims import Claim
 from experiments.config import SweepSettings
-from experiments.folder import RunFolder, read_json
+from experiments.folder import RESULT_FILES, RunFolder, read_json
 from research.errors import InputError
 from research.metrics import summarize_requests
 
@@ -57,9 +58,11 @@ class Comparison:
     def __init__(self, sweep: Path, options: SweepSettings, since: float = 0) -> None:
         """`since` leaves out what an earlier sweep wrote to the same folder."""
         files = [path for name in ("summary.json", "error.json") for path in sweep.rglob(name)]
+        started = sweep.glob("*/.hydra/overrides.yaml")  # a job that was killed left nothing else
+        files += [path for path in started if not any((path.parents[1] / name).exists() for name in RESULT_FILES)]
         files = [path for path in files if path.parent.name != "previous" and path.stat().st_mtime >= since]
-        files.sort(key=lambda path: (len(str(path.parent)), path.parent))
         self.points = [_read(path, sweep, options.warmup_s) for path in files]
+        self.points.sort(key=lambda point: (len(point.folder), point.folder))
         self.finished = [point for point in self.points if not point.error]
         keys = dict.fromkeys(key for point in self.points for key in point.settings)
         self.varied = [key for key in keys if len({point.settings.get(key) for point in self.points}) > 1]
@@ -129,11 +132,12 @@ class Comparison:
 
 
 def _read(path: Path, sweep: Path, warmup_s: float) -> Point:
+    if path.name == "overrides.yaml":
+        return Point(_settings(OmegaConf.load(path)), path.parents[1].name, {}, "it was stopped before it ended")
     content, folder = read_json(path), str(path.parent.relative_to(sweep))
-    overrides = content["overrides"] if path.name == "error.json" else content["run"]["overrides"]
-    settings = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
     if path.name == "error.json":
-        return Point(settings, folder, {}, content["error"])
+        return Point(_settings(content["overrides"]), folder, {}, content["error"])
+    settings = _settings(content["run"]["overrides"])
     if warmup_s:
         requests = RunFolder(path.parent).requests()
         if not (later := requests["arrival_s"] >= warmup_s).any():
@@ -143,6 +147,10 @@ def _read(path: Path, sweep: Path, warmup_s: float) -> Point:
         )
     kept = {key: value for key, value in content.items() if key not in DETAILS}
     return Point(settings, folder, {"simulated": content["run"]["simulated"]} | flatten(kept))
+
+
+def _settings(overrides: Any) -> dict[str, str]:
+    return {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
 
 
 def _is_number(text: str | None) -> bool:

@@ -43,7 +43,7 @@ def panels(
     """Margins are fixed, with `top` in inches: automatic layout would take longer than the drawing."""
     figure = Figure(figsize=(10, height))
     margins = {"left": left, "right": 0.985, "bottom": 0.55 / height, "top": 1 - top / height}
-    axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins | {"wspace": 0.28, "hspace": 0.6}).ravel()
+    axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins | {"wspace": 0.33, "hspace": 0.6}).ravel()
     for axis in axes:
         axis.locator_params(nbins=5)
     return figure, axes
@@ -53,7 +53,7 @@ def logarithmic(axis: Any, side: str) -> None:
     axis.set(**{f"{side}scale": "log"})
     scale = getattr(axis, f"{side}axis")
     low, high = scale.get_data_interval()
-    scale.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=12))
+    scale.set_major_locator(LogLocator(subs=(1, 2, 5) if side == "y" and high < 100 * low else (1,), numticks=12))
     scale.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     scale.set_minor_formatter(NullFormatter())
 

@@ -23,6 +23,7 @@ METRICS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "slo_attainment": ("SLO met", wording.percent),
 }
 PAIRED = ("ttft_s.mean", "ttft_s.p99", "tpot_s.mean", "itl_s.p99", "e2e_s.mean")
+TIE = 0.01
 
 
 def report_sweep(
@@ -52,14 +53,20 @@ def report_sweep(
             log_comparison(build(WandbSettings, wandb, "wandb"), path, columns)
         terminal.say(f"Results are in {path}")
     if failed:
-        terminal.error(f"{len(failed)} of {len(comparison.points)} jobs failed; each has an error.json in {path}")
+        terminal.error(
+            f"{len(failed)} of {len(comparison.points)} jobs failed; the reasons are in {path / 'results.csv'}"
+        )
     return not failed
 
 
 def _shown(estimate: Estimate | None, show: Callable[[float | None], str], interval: bool) -> str:
     if estimate is None:
         return "-"
-    return show(estimate.mean) + (f" ± {show(estimate.half_width)}" if interval and estimate.half_width else "")
+    if not (interval and estimate.half_width):
+        return show(estimate.mean)
+    if show in (wording.seconds, wording.amount):  # a share is shorter than a second unit
+        return f"{show(estimate.mean)} ±{estimate.half_width / estimate.mean:.0%}"
+    return f"{show(estimate.mean)} ±{show(estimate.half_width)[:-1]}"
 
 
 def _findings(comparison: Comparison, claim: Claim) -> wording.Grid:
@@ -74,6 +81,8 @@ def _findings(comparison: Comparison, claim: Claim) -> wording.Grid:
                 ours = _shown(comparison.ratio(cell, finding.metric, finding.over, finding.per), wording.times, True)
             else:
                 ours = _shown(comparison.estimate(cell, finding.metric), wording.format_of(finding.metric), True)
+            if ours == "-":  # the cell that the others are divided by
+                continue
             rows.append(
                 [*lead, ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()), ours]
             )
@@ -104,6 +113,24 @@ def _table(comparison: Comparison, intervals: bool) -> wording.Grid:
     ], rows
 
 
+def _winners(comparison: Comparison) -> wording.Grid:
+    """The policy with the best mean, among those that share the other settings."""
+    at = comparison.keys.index(comparison.rival_key or "")
+    contests: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for cell in comparison.in_order():
+        contests.setdefault((*cell[:at], *cell[at + 1 :]), []).append(cell)
+
+    def best(cells: list[tuple[str, ...]], metric: str) -> str:
+        sign = 1 if metric in PAIRED else -1
+        costs = {cell[at]: sign * value.mean for cell in cells if (value := comparison.estimate(cell, metric))}
+        least = min(costs.values(), default=0)
+        return ", ".join(name for name, cost in costs.items() if cost <= least + TIE * abs(least)) or "-"
+
+    others = [*comparison.keys[:at], *comparison.keys[at + 1 :]]
+    rows = [[*key, *(best(cells, metric) for metric in METRICS)] for key, cells in contests.items()]
+    return [*others, *(name for name, _ in METRICS.values())], rows
+
+
 def _warnings(comparison: Comparison, options: SweepSettings) -> list[str]:
     notes = []
     if any(map(comparison.overloaded, comparison.cells)):
@@ -128,6 +155,11 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
         figure.savefig(path / "figures" / f"{name}.pdf")
         findings = _findings(comparison, comparison.claim) if name == "claim" and comparison.claim else None
         sections.append(Section(title, table=findings, figure=figure, labels=3))
+    if comparison.baseline:
+        winners = _winners(comparison)
+        sections.append(
+            Section("Who wins where", f"The best, and any within {TIE:.0%}.", winners, labels=len(winners[0]))
+        )
     seeds = "Means over seeds, with 95% intervals. " * ("seed" in comparison.varied)
     sections.append(
         Section(

@@ -80,13 +80,16 @@ class _Chart:
             (left, right), (low, high) = axis.dataLim.intervalx, axis.dataLim.intervaly
             if across in comparison.keys and 0 < 20 * left < right:
                 logarithmic(axis, "x")
-            if up not in SERVICE[1:] and 0 < 20 * low < high:
+            if up == "ratio":
+                axis.axhline(1, color="grey", linewidth=0.8)
+            elif up not in SERVICE[1:] and 0 < 20 * low < high:
                 logarithmic(axis, "y")
             elif low >= 0:
                 axis.set_ylim(0, 1.05 * high or 1)
         if any(map(comparison.overloaded, comparison.cells)):
             axes[0].plot([], [], "o", color="grey", markerfacecolor="white", label="overloaded")
-        figure.legend(*axes[0].get_legend_handles_labels(), ncols=columns, loc="upper center")
+        if len((legend := axes[0].get_legend_handles_labels())[0]) > 1:
+            figure.legend(*legend, ncols=columns, loc="upper center")
         return figure
 
     def _bars(self, metrics: list[str]) -> Figure:
@@ -107,5 +110,9 @@ class _Chart:
         comparison = self._comparison
         if name in comparison.keys:
             return np.array([[float(cell[comparison.keys.index(name)]), 0] for cell in cells]).T
-        estimates = [comparison.estimate(cell, name) for cell in cells]
+        if name == "ratio" and comparison.claim:
+            first = comparison.claim.findings[0]
+            estimates = [comparison.ratio(cell, first.metric, first.over, first.per) for cell in cells]
+        else:
+            estimates = [comparison.estimate(cell, name) for cell in cells]
         return np.array([(value.mean, value.half_width or 0) if value else (np.nan, 0) for value in estimates]).T

@@ -3,10 +3,17 @@
 import base64
 import json
 import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import yaml
 from scipy import stats
 
 from experiments.config import SweepSettings
@@ -155,9 +162,33 @@ def test_the_spreadsheet_guard_can_be_undone(cell):
     assert from_text(as_text(cell)) == cell
 
 
-def test_joblib_gives_the_same_results(tmp_path):
+def test_launchers_give_the_same_results(tmp_path):
+    """`submitit_local` runs jobs as `submitit_slurm` does, in processes of their own, without a cluster."""
     results = []
-    for launcher in ("basic", "joblib"):
+    for launcher in ("basic", "joblib", "submitit_local"):
         command("run", tmp_path, "-m", "policy=fcfs,sjf", "workload.requests=40", *QUIET, f"hydra/launcher={launcher}")
         results.append(read(tmp_path / "out/results.csv"))
-    assert results[0] == results[1] and len(results[0]) == 2
+        shutil.rmtree(tmp_path / "out")
+    assert results[0] == results[1] == results[2] and len(results[0]) == 2
+
+
+def test_optuna_maximises_goodput(tmp_path):
+    search = "hydra/sweeper=optuna", "hydra.sweeper.direction=maximize", "hydra.sweeper.n_trials=5"
+    command("run", tmp_path, "-m", *search, "policy.token_budget=range(16,2048)", "workload.requests=40", *QUIET)
+    best = yaml.safe_load((tmp_path / "out/optimization_results.yaml").read_text())["best_value"]
+    assert best == max(float(row["goodput_per_s"]) for row in read(tmp_path / "out/results.csv"))
+
+
+def test_ctrl_c_keeps_finished_runs_and_the_report_shows_the_one_that_was_stopped(tmp_path):
+    arguments = ["-m", "experiments.run", "-m", "workload.requests=20,500000", "hydra.sweep.dir=out", *QUIET]
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen([sys.executable, *arguments], cwd=tmp_path, preexec_fn=restore) as process:
+        while (
+            not (tmp_path / "out/1/.hydra/overrides.yaml").exists()
+            or not (tmp_path / "out/1/.hydra/overrides.yaml").read_text()
+        ):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    command("report", tmp_path, "out")
+    assert [row["error"] for row in read(tmp_path / "out/results.csv")] == ["", "it was stopped before it ended"]
