@@ -45,7 +45,6 @@ def main(command: Command, config_name: str = "config") -> None:
     except KeyboardInterrupt:
         terminal.error("interrupted. Runs that had finished are kept; `python -m experiments.report DIR` compares them")
         sys.exit(130)
-    gc.freeze()  # or the interpreter scans every object once more on its way out
     sys.exit(int(_outcome.failed))
 
 

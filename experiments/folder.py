@@ -4,7 +4,9 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,39 +82,50 @@ def write_error(invocation: "Invocation", message: str) -> None:
         write_json(invocation.folder / "error.json", {"error": message, "overrides": invocation.overrides})
 
 
-def write_run(folder: Path, run: "Run") -> None:
-    """The summary goes last: a folder that has one is complete."""
+def _arrow(table: Table) -> Any:
     import pyarrow as pa
-    from pyarrow import csv, parquet
 
-    def arrow(table: Table) -> Any:
-        columns = {
-            name: pa.array(values, pa.string() if values.dtype == object else None, from_pandas=True)
-            for name, values in table.items()
-        }
-        return pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+    columns = {
+        name: pa.array(values, pa.string() if values.dtype == object else None, from_pandas=True)
+        for name, values in table.items()
+    }
+    return pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
 
-    requests = dict(run.results.requests)
+
+def _write_requests(path: Path, requests: Table) -> None:
+    from pyarrow import csv
+
+    requests = dict(requests)
     for name in TEXT_COLUMNS:
         if changed := {cell: as_text(cell) for cell in set(requests[name]) if _FORMULA.match(cell)}:
             requests[name] = np.array([changed.get(cell, cell) for cell in requests[name]], dtype=object)
-    with atomic(folder / "requests.csv") as path, path.open("wb") as file:
+    with atomic(path) as partial, partial.open("wb") as file:
         for at in range(0, len(requests["id"]), ROWS_PER_PIECE):
-            piece = arrow({name: values[at : at + ROWS_PER_PIECE] for name, values in requests.items()})
+            piece = _arrow({name: values[at : at + ROWS_PER_PIECE] for name, values in requests.items()})
             csv.write_csv(piece, file, csv.WriteOptions(include_header=not at, quoting_header="none"))
-    for name, pieces in (("steps", run.results.steps()), ("timeline", run.results.timeline())):
-        tables = map(arrow, pieces)
-        first = next(tables)
-        deltas = {field.name: "DELTA_BINARY_PACKED" for field in first.schema if pa.types.is_integer(field.type)}
-        with (
-            atomic(folder / f"{name}.parquet") as path,
-            parquet.ParquetWriter(
-                path, first.schema, use_dictionary=["activity"], write_statistics=False, column_encoding=deltas
-            ) as writer,
-        ):
-            writer.write_table(first)
-            for table in tables:
-                writer.write_table(table)
+
+
+def _write_parquet(path: Path, pieces: Iterator[Table]) -> None:
+    from pyarrow import parquet, types
+
+    tables = map(_arrow, pieces)
+    first = next(tables)
+    deltas = {field.name: "DELTA_BINARY_PACKED" for field in first.schema if types.is_integer(field.type)}
+    options = {"use_dictionary": ["activity"], "write_statistics": False, "column_encoding": deltas}
+    with atomic(path) as partial, parquet.ParquetWriter(partial, first.schema, **options) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def write_run(folder: Path, run: "Run") -> None:
+    """The summary goes last: a folder that has one is complete."""
+    import pyarrow.parquet  # noqa: F401 - before two threads both try to
+
+    with ThreadPoolExecutor(1) as helper:
+        steps = helper.submit(_write_parquet, folder / "steps.parquet", run.results.steps())
+        _write_requests(folder / "requests.csv", run.results.requests)
+        _write_parquet(folder / "timeline.parquet", run.results.timeline())
+        steps.result()
     if run.outputs is not None:
         write_text(folder / "outputs.jsonl", "".join(json.dumps(row) + "\n" for row in run.outputs))
     if run.profile:

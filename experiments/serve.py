@@ -66,6 +66,7 @@ def serve(setup: Setup) -> None:
         gc.freeze()  # a full collection over torch's objects would stall every stream
         gc.set_threshold(10_000, 10, 10)
         asyncio.run(_listen(frontend, setup, settings, listener))
+        gc.unfreeze()
         record = journal.record()
     if jobs := sorted(record.jobs, key=lambda job: job.arrival_ns):
         setup.config["workload"] = trace_section(path / "traffic.jsonl")  # so that `validate` replays what was served

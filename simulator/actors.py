@@ -37,7 +37,7 @@ def alarm(env: simpy.Environment, time_ns: int, turn: int) -> simpy.Event:
     event = simpy.Event(env)
     if time_ns != NEVER:
         event._ok, event._value = True, time_ns
-        env.schedule(event, EventPriority(turn), time_ns - env.now)
+        env.schedule(event, EventPriority(turn), time_ns - env._now)
     return event
 
 
@@ -50,7 +50,7 @@ class Actor:
 
     @property
     def now(self) -> int:
-        return self.env.now  # type: ignore[return-value]
+        return self.env._now  # type: ignore[return-value]
 
     def sleep_until(self, time_ns: int, turn: int = MESSAGE_TURN) -> simpy.Event:
         self._alarm, self._alarm_ns, self._turn = alarm(self.env, time_ns, turn), time_ns, turn
@@ -87,11 +87,16 @@ class ReplicaActor(Actor):
                 continue
             if roster.ended or hands_over:
                 simulation.report(self.index)
-            self._end_ns = end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
-            now = yield self.sleep_until(end_ns[-1], self.commit_turn)
-            if now > end_ns[0]:
-                self.catch_up()
-            self._end_ns = []
+            end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
+            if env.peek() > end_ns[-1]:  # nothing happens before then, so there is no need to go through an event
+                env._now = now = end_ns.pop()
+                if end_ns:
+                    scheduler.repeat(end_ns)
+            else:
+                self._end_ns = end_ns
+                now = yield self.sleep_until(end_ns[-1], self.commit_turn)
+                self.catch_up(now)
+                self._end_ns = []
             scheduler.commit(step, now, acceptance.draw(step) if acceptance else None)
             if roster.ended or hands_over:
                 simulation.report(self.index)
@@ -106,8 +111,8 @@ class ReplicaActor(Actor):
         elif at_ns < end_ns[-1]:
             self.wake_by(end_ns[bisect_left(end_ns, at_ns)])
 
-    def catch_up(self) -> None:
-        if done := bisect_left(self._end_ns, self.now):
+    def catch_up(self, now: int) -> None:
+        if done := bisect_left(self._end_ns, now):
             self.scheduler.repeat(self._end_ns[:done])
             del self._end_ns[:done]
 
@@ -185,7 +190,7 @@ class Simulation(Actor):
         self.replicas[replica].wake(at_ns)
 
     def catch_up(self, replica: int) -> None:
-        self.replicas[replica].catch_up()
+        self.replicas[replica].catch_up(self.now)
 
     def move(self, transfer: Transfer) -> None:
         landing = alarm(self.env, self._links.book(transfer, self.now), MESSAGE_TURN)

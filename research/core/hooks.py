@@ -82,17 +82,12 @@ class Hooks:
         return wake if wake / NS_PER_S >= float(answer) else wake + 1  # never early, whatever the rounding
 
     def budget(self, now: int) -> int:
-        most = self.policy.token_budget
-        if "budget" not in self.own:
-            return most
-        answer = self.call("budget", now / NS_PER_S)
+        most, answer = self.policy.token_budget, self.call("budget", now / NS_PER_S)
         if not isinstance(answer, Integral) or not 1 <= int(answer) <= most:
             self.fail(f"budget() must return a whole number from 1 to token_budget ({most}), not {answer!r}")
         return int(answer)
 
     def sit_out(self, running: Collection[Sequence], now: int) -> Collection[Sequence]:
-        if "sit_out" not in self.own:
-            return ()
         return self._some_of(running, self.call("sit_out", now / NS_PER_S), "sit_out")
 
     def reserve(self, sequence: Sequence) -> int:

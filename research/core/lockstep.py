@@ -7,6 +7,7 @@ visiting everyone, which is what the engine does and what the tests compare this
 """
 
 from heapq import heappop, heappush
+from itertools import accumulate, chain
 
 from research.core.kv import KVTables
 from research.core.sequence import Sequence
@@ -67,18 +68,18 @@ class Lockstep:
 
     def grow_through(self, steps: int) -> list[int]:
         """Hands out the blocks of the steps after the coming one. Returns how many were in use before each."""
-        pool, size, first = self._kv.pool, self._kv.block_size, self._record.steps + 1
-        growers: list[Sequence] = []
-        in_use, before = [], pool.total - pool.free
-        for step in range(first, first + steps):
-            in_use.append(before + len(growers))
-            growers += self._growers[step % size]
-        self._kv.add_one_block_each(growers)
+        pool, size = self._kv.pool, self._kv.block_size
+        first = (self._record.steps + 1) % size
+        groups = (self._growers * ((first + steps) // size + 1))[first : first + steps]
+        in_use = list(accumulate(map(len, groups), initial=pool.total - pool.free))
+        in_use.pop()
+        self._kv.add_one_block_each([*chain.from_iterable(groups)])
         return in_use
 
     def max_repeats(self) -> int:
         """How many steps can follow the coming one before anyone finishes or the pool could run out."""
-        self._drop_void_finishes()
+        while not self._is_current(self._finishes[0]):
+            heappop(self._finishes)
         until_finish = self._finishes[0][0] - self._record.steps - 1
         return min(until_finish, self._kv.pool.free // len(self.members) * self._kv.block_size)
 
@@ -90,10 +91,6 @@ class Lockstep:
                 self.leave(entry[3])
                 finished.append(entry[3])
         return finished
-
-    def _drop_void_finishes(self) -> None:
-        while not self._is_current(self._finishes[0]):
-            heappop(self._finishes)
 
     def _is_current(self, entry: tuple[int, int, int, Sequence]) -> bool:
         _, _, joined, sequence = entry

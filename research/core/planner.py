@@ -18,14 +18,19 @@ class Planner:
 
     def plan(self, step: Step) -> None:
         """Running requests get their blocks, then their tokens. What is left goes to the queue."""
-        resting = self.hooks.sit_out(self.roster.running, step.start_ns)
+        roster, hooks = self.roster, self.hooks
+        resting = hooks.sit_out(roster.running, step.start_ns) if "sit_out" in hooks.own else ()
         if resting:
-            self.roster.leave_lockstep(resting)
+            roster.leave_lockstep(resting)
         ran_short = self._grow(step, resting)
-        self._budget = self._left = self.hooks.budget(step.start_ns)
-        self._grant_running(step, resting)
+        self._budget = hooks.budget(step.start_ns) if "budget" in hooks.own else self.policy.token_budget
+        if len(roster.running) > self._budget:
+            roster.leave_lockstep(roster.running)  # there may not be a token for each
+        self._left = self._budget - len(roster.lockstep.members)
+        if roster.stepwise:
+            self._grant_running(step, resting)
         # Admitting into a pool that just ran out would only force the next preemption.
-        while self.roster.queue.waiting and not ran_short and self._admit_next(step):
+        while roster.queue.waiting and not ran_short and self._admit_next(step):
             pass
 
     def ready_to_end(self, done: list[Sequence]) -> list[Sequence]:
@@ -35,29 +40,24 @@ class Planner:
     def _grow(self, step: Step, resting: Collection[Sequence]) -> bool:
         """Finds a slot for every known token, preempting until they fit. Returns whether anyone lost a seat."""
         roster, kv = self.roster, self.kv
-        seats = len(roster.running)
+        ran_short = False
         while True:
             # Admission covered all but the newest token, so nobody is short of more than one block.
-            growers = list(roster.lockstep.growers())
+            growers = [*roster.lockstep.growers()]
             for sequence in roster.stepwise:
                 if sequence.known > len(sequence.blocks) * kv.block_size and sequence not in resting:
                     growers.append(sequence)
             if len(growers) <= kv.pool.free:
                 break
+            ran_short |= not roster.paused
             roster.preempt(self.hooks.victim(roster.paused or roster.running, step.start_ns), step)
         if growers:
             kv.add_one_block_each(growers)
-        return len(roster.running) < seats
+        return ran_short
 
     def _grant_running(self, step: Step, resting: Collection[Sequence]) -> None:
         """Decodes first, then their drafts, then unfinished prompts."""
-        roster = self.roster
-        if len(roster.running) > self._left:
-            roster.leave_lockstep(roster.running)  # there may not be a token for each
-        self._left -= len(roster.lockstep.members)
-        if not roster.stepwise:
-            return
-        prompts = []
+        roster, prompts = self.roster, []
         for sequence in roster.stepwise:
             if sequence in resting:
                 continue

@@ -19,7 +19,7 @@ from research.settings import check_attributes
 from research.views import Progress, Replica
 
 ONE_TOKEN = Result()
-PREFILL, DECODE, RECOMPUTE, PADDING = Activity
+PREFILL, DECODE, RECOMPUTE, PADDING = map(int, Activity)  # plain numbers are quicker to log and compare
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 
 
@@ -161,7 +161,7 @@ class Scheduler:
             sequence.computed += grant.tokens
         if self.roster.limits.draft_tokens:
             self.roster.kv.trim(sequence, max(sequence.computed, sequence.reserved))
-        if activity is not DECODE:
+        if activity != DECODE:
             self.roster.kv.publish(sequence)
         self.record.ran(sequence, activity, self.record.steps - 1, 1, grant.tokens + grant.drafts, emitted)
         return emitted
