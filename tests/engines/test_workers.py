@@ -24,7 +24,7 @@ JOBS = [replace(job, arrival_ns=0) for job in mixed_jobs()]
 def workers(path, count, kernels="auto", **speculation):
     serving = Serving(KV(block_size=4, blocks=14, swap_blocks=64), speculation=Speculation(**speculation))
     return closing(
-        Workers(Checkpoint.open(path), settings(kernels, device="cpu"), serving, swaps=True, prefill=1, count=count)
+        Workers(Checkpoint.open(path), settings(kernels, device="cpu", threads=1), serving, swaps=True, prefill=1, count=count)
     )
 
 
@@ -35,6 +35,7 @@ def fleet(count, **policy):
 def test_prefill_and_decode_workers_give_transformers_tokens_through_decode_side_preemption(tiny):
     want = generated_by_transformers(tiny()[0], JOBS)
     with workers(tiny()[1], 2, draft_tokens=2, draft_model=tiny()[1]) as pair:
+        assert pair.about["device"] == "cpu, 1 threads"
         for preemption, how in (("recompute", "evicted"), ("swap", "swapped")):
             record, _ = play(pair, Workload(JOBS), fleet(2, preemption=preemption))
             assert outputs(record) == want

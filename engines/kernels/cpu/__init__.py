@@ -29,6 +29,7 @@ class SimdKernels(Kernels):
         self.weight_bytes = 2
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
+        torch.set_num_threads(self._threads)  # numba's first use sets OpenMP's count, which torch reads, to every core
 
     def matrix(self, weight: Tensor) -> gemm.Packed:
         packed = gemm.pack(weight, self._narrow)
