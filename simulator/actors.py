@@ -82,11 +82,11 @@ class ReplicaActor(Actor):
             step = scheduler.schedule(now)
             if step is None:
                 wake_ns = now if roster.ended else scheduler.wake_ns(now)
-                simulation.report(self.index)
+                simulation.report(self.index, planned=True)
                 now = yield self.sleep_until(wake_ns, self.plan_turn)
                 continue
             if roster.ended or hands_over:
-                simulation.report(self.index)
+                simulation.report(self.index, planned=True)
             end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
             if env.peek() > end_ns[-1]:  # nothing happens before then, so there is no need to go through an event
                 env._now = now = end_ns.pop()
@@ -109,12 +109,16 @@ class ReplicaActor(Actor):
         if not end_ns:
             self.wake_by(at_ns)
         elif at_ns < end_ns[-1]:
-            self.wake_by(end_ns[bisect_left(end_ns, at_ns)])
+            self.wake_by(end_ns[self._repeats_before(at_ns)])
 
     def catch_up(self, now: int) -> None:
-        if done := bisect_left(self._end_ns, now):
+        if done := self._repeats_before(now):
             self.scheduler.repeat(self._end_ns[:done])
             del self._end_ns[:done]
+
+    def _repeats_before(self, time_ns: int) -> int:
+        """One that ends at that very instant counts if this replica's turn to plan the next has gone by."""
+        return bisect_left(self._end_ns, time_ns + ((time_ns, self.index) < self.simulation.last_planned))
 
     def _time(self, step: Step) -> int:
         timing, shape, limits, seconds = self._timing, step.shape, self.scheduler.roster.limits, 0.0
@@ -156,6 +160,7 @@ class Simulation(Actor):
         super().__init__(simpy.Environment())
         self.timing, self.acceptance = timing, acceptance or Acceptance()
         self._client, self._links, self._progress = client, links or Links(), progress
+        self.last_planned = (-1, 0)  # the latest time and replica whose planning may have caused a message
         self.cluster = Cluster(fleet, limits, costs or timing, self, lockstep=shortcuts)
         self.replicas = [ReplicaActor(self, index) for index in range(len(fleet.policies))]
 
@@ -178,7 +183,9 @@ class Simulation(Actor):
             if self.cluster.ended:
                 self._hear()
 
-    def report(self, replica: int) -> None:
+    def report(self, replica: int, *, planned: bool = False) -> None:
+        if planned:
+            self.last_planned = max(self.last_planned, (self.now, replica))
         self.cluster.collect(replica, self.now)
         if self.cluster.ended:
             self._hear()

@@ -63,7 +63,8 @@ class Scheduler:
             self._try_again(step)
             if not (step.grants or step.copies):
                 self._horizon = None
-                return None
+                # Those preempted cannot return in the same step, and may be all that is in the queue's way.
+                return self.schedule(now) if step.preempted else None
         step.measure(len(lockstep.members), *lockstep.contexts())
         if step.preempted:
             self._count_fruitless_plan()

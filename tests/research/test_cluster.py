@@ -16,7 +16,7 @@ from research.cluster import Fleet
 from research.core.limits import Limits
 from research.job import BlockHashes, Job
 from research.metrics import summarize
-from research.policies import FCFS, ChunkedPrefill, Static
+from research.policies import FCFS, VLLM, ChunkedPrefill, Static
 from research.results import LATENCY_PARTS, Results
 from research.routers import PRESETS as ROUTERS
 from research.routers import LeastLoaded, PowerOfTwo, Prefix, RoundRobin
@@ -90,6 +90,13 @@ def test_the_shortcuts_change_nothing_in_a_cluster(preset, case, prefill, router
     table = fast.requests
     assert sum(table[part] for part in LATENCY_PARTS) == pytest.approx(table["ended_s"] - table["arrival_s"])
     assert min(table[part].min() for part in LATENCY_PARTS) >= 0
+
+
+def test_a_decode_replica_that_planned_ahead_is_not_stranded_by_its_own_preemption():
+    """A gives its blocks up, since B's transfer holds the rest. That lands at once, and A is at the queue's head."""
+    outcome = run(fleet(VLLM, prefill=1), "A(4,9) B(7,2)@2", N=4)
+    assert [sequence.status for sequence in outcome.record.sequences] == ["finished"] * 2
+    assert outcome.record.sequences[0].preemptions == 1
 
 
 def test_5_a_transfer_starts_only_with_all_its_blocks():
