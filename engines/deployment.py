@@ -28,6 +28,7 @@ class Devices(Protocol):
     limits: Limits
     roofline: Roofline
     about: dict[str, Any]
+    sentinels: list[int]  # for each worker, a file descriptor that becomes readable when it dies
 
     @property
     def peak(self) -> Peak: ...
@@ -42,6 +43,7 @@ class Deployment:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, serving: Serving, *, swaps: bool) -> None:
         """Blocks until the model is loaded and warm. Without `swaps` there is no host pool."""
         self._thread = ThreadPoolExecutor(1, "model", initializer=torch.set_grad_enabled, initargs=(False,))
+        self.sentinels: list[int] = []
         kv, speculation = serving.kv, serving.speculation
         draft: Checkpoint | Literal["ngram"] | None = "ngram" if speculation.draft_tokens else None
         if draft and speculation.draft_model:

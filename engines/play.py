@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 
 from engines.actors import Mailbox
 from engines.deployment import Devices
@@ -44,6 +45,8 @@ class ClientActor:
 
     def add(self, job: Job, now: int) -> None:
         prompt = self._prompts.of(job) if job.prompt_tokens < self._service.devices.limits.context_tokens else []
+        if job.hashes and prompt:  # hashes only describe the content, and a wrong cache hit would give wrong tokens
+            job = replace(job, token_ids=tuple(prompt))
         stop, tokenizer = job.sampling.stop, self._tokenizer
         self._service.add(job, prompt, TextStream(tokenizer.decode, stop, prompt) if stop and tokenizer else None)
 

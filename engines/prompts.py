@@ -30,8 +30,8 @@ def prompt_ids(job: Job, vocab: int, seed: int, history: list[int] | None = None
     ids: list[int] = []
     if hashes := job.hashes:
         needed = -(-min(hashes.tokens, job.prompt_tokens) // hashes.block_tokens)
-        for digest in chain_hashes(hashes.values[:needed]):
-            ids += draw(digest, hashes.block_tokens)
+        for count, digest in enumerate(chain_hashes(hashes.values[:needed]), 1):
+            ids += draw(digest, int(count * hashes.block_tokens) - len(ids))
         del ids[hashes.tokens :]
     ids += draw(f"request {job.id}".encode(), max(job.prompt_tokens - len(ids), 0))
     ids[: len(history or ())] = history or ()

@@ -14,6 +14,7 @@ from engines.actors import Clock, Mailbox, allow_many_sockets
 from engines.prompts import Prompts
 from engines.settings import RemoteSettings
 from research.client import Client, Workload
+from research.core.intake import CANCELLED
 from research.core.sequence import Sequence
 from research.errors import HeadwayError, InputError
 from research.job import Job
@@ -137,7 +138,7 @@ class RemoteClient:
     def _end(self, task: "asyncio.Task[tuple[Ending, str]]", sequence: Sequence) -> None:
         now = sequence.ended_ns = self._clock.now()
         if task.cancelled():
-            sequence.status, sequence.reason = "aborted", "the client cancelled it"
+            sequence.status, sequence.reason = "aborted", CANCELLED
         elif error := task.exception():
             sequence.status, sequence.reason = "failed", f"{type(error).__name__}: {self._told(error)}"
         else:

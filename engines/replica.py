@@ -22,6 +22,7 @@ class Replica:
         self.mailbox = Mailbox()
         self._service, self._index = service, index
         self._scheduler = service.cluster.schedulers[index]
+        self._sentinels = service.devices.sentinels[index : index + 1]
         self._stopped_because = ""
 
     def stop(self, reason: str) -> None:
@@ -34,11 +35,13 @@ class Replica:
         try:
             return await asyncio.wrap_future(self._service.devices.submit(self._index, function, *args))
         except BrokenExecutor:
-            self.stop(f"the worker of replica {self._index} died")
+            self._mourn()
             raise
 
     async def run(self) -> None:
         service = self._service
+        for sentinel in self._sentinels:
+            asyncio.get_running_loop().add_reader(sentinel, self._mourn)
         try:
             while not self._stopped_because:
                 await self._step()
@@ -47,6 +50,11 @@ class Replica:
             service.fault(self._index, error)
         service.cluster.fail(self._index, self._stopped_because, service.now())
         service.report(self._index)
+
+    def _mourn(self) -> None:
+        self.stop(f"the worker of replica {self._index} died")
+        for sentinel in self._sentinels:
+            asyncio.get_running_loop().remove_reader(sentinel)
 
     async def _step(self) -> None:
         service, scheduler = self._service, self._scheduler

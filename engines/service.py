@@ -67,8 +67,11 @@ class Service:
         if len(self._replicas) > 1 and not isinstance(error, HeadwayError):
             self._replicas[replica].stop(f"the worker of replica {replica} failed: {type(error).__name__}: {error}")
         else:
-            self.failure = self.failure or error
-            self.close(f"the engine failed: {error}")
+            self.abandon(error)
+
+    def abandon(self, error: Exception) -> None:
+        self.failure = self.failure or error
+        self.close(f"the engine failed: {error}")
 
     def frontend_ns(self, job: Job) -> int:
         return 0  # whatever it took has passed

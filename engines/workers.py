@@ -1,6 +1,5 @@
 """A worker process for each replica, on a GPU of its own or a share of the cores. Their schedulers stay here."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -10,10 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from functools import cached_property
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from engines.checkpoint import Checkpoint
@@ -45,9 +44,11 @@ class Workers:
         spawn = multiprocessing.get_context("spawn")
         self._executors = [ProcessPoolExecutor(1, spawn, _start, (cores,)) for _, cores in places]
         self._meeting = tempfile.TemporaryDirectory()
-        self.processes: list[psutil.Process] = []
+        self.processes: list[BaseProcess] = []
         try:
-            self.processes += map(psutil.Process, self._on_all(os.getpid, [()] * count))
+            pids = self._on_all(os.getpid, [()] * count)
+            self.processes += [child for pid in pids for child in multiprocessing.active_children() if child.pid == pid]
+            self.sentinels = [process.sentinel for process in self.processes]
             self._on_all(_load, [(checkpoint, own, serving, swaps) for own, _ in places])
             pools = self._on_all(_read, [("limits",)] * count)
             self.limits = replace(
@@ -71,8 +72,7 @@ class Workers:
     def close(self) -> None:
         """Workers keep nothing worth saving, and one may be stuck on a peer that has died."""
         for process in self.processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+            process.kill()
         for executor in self._executors:
             executor.shutdown(cancel_futures=True)
         self._meeting.cleanup()
@@ -110,7 +110,11 @@ _deployment: Deployment
 
 
 def _start(cores: list[int]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+    ):  # these reach a whole process group, and the parent may want to drain
+        signal.signal(number, signal.SIG_IGN)
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
     threading.Thread(target=_end_with_parent, daemon=True).start()

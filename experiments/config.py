@@ -132,6 +132,10 @@ class Setup:
     def on_engine(self) -> bool:
         return self.backend == "engine"
 
+    @property
+    def backend_keys(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config["backend"].items() if key != "name"}
+
     def changed(self, **sections: Mapping[str, Any]) -> "Setup":
         """A copy with some keys of these sections replaced."""
         config = self.config | {name: self.config[name] | dict(values) for name, values in sections.items()}
@@ -197,6 +201,8 @@ class Setup:
         """Fresh policies for every replica."""
         cluster = self.cluster
         own = {key: value for key, value in cluster.prefill_policy.items() if value is not None}
+        if own and not cluster.prefill_replicas:
+            self.notice("cluster.prefill_policy does not apply without cluster.prefill_replicas, and is ignored")
         values = own if "_target_" in own else self.config["policy"] | own
         policies = [plugins.make(Policy, values, "cluster.prefill_policy") for _ in range(cluster.prefill_replicas)]
         policies += [self.policy() for _ in range(cluster.replicas)]
@@ -232,6 +238,8 @@ class Setup:
     def _router(self) -> Router:
         given = self.cluster.router
         values = {"_target_": given} if isinstance(given, str) else given
+        if "_target_" not in values:
+            raise InputError("to give a router settings, choose it with cluster.router._target_=NAME")
         if "." not in (name := str(values.get("_target_"))):
             if name not in ROUTERS:
                 raise InputError(f"cluster.router must be one of {', '.join(ROUTERS)} or module.Class, not {name!r}")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from experiments.config import Invocation
 
 FORMAT_VERSION = 1
-ROWS_PER_PIECE = 1 << 16
+ROWS_PER_PIECE = 1 << 15
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier")
 RUN_FILES = ("summary.json", "requests.csv", "steps.parquet", "timeline.parquet", "outputs.jsonl", "trace.json")
 COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", "traffic.jsonl")
@@ -147,16 +148,16 @@ class RunFolder:
             with path.open(encoding="utf-8") as file:
                 seconds = [name for name in file.readline().strip().split(",") if name.endswith("_s")]
             types = dict.fromkeys(TEXT_COLUMNS, pa.string()) | dict.fromkeys(
-                [*seconds, "prefill_replica"], pa.float64()
+                [*seconds, "priority", "prefill_replica"], pa.float64()
             )
             options = {
                 "parse_options": csv.ParseOptions(newlines_in_values=True),
                 "convert_options": csv.ConvertOptions(column_types=types),
             }
-            table = _numpy(csv.read_csv(path, **options))
-        return table | {
-            name: np.array([from_text(cell) for cell in table[name]], dtype=object) for name in TEXT_COLUMNS
-        }
+            pieces = list(map(_numpy, csv.open_csv(path, **options)))
+        unescape = cache(from_text)  # which also makes equal cells one object
+        table = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
+        return table | {name: np.array(list(map(unescape, table[name])), dtype=object) for name in TEXT_COLUMNS}
 
     def steps(self) -> Iterator[Table]:
         """In pieces."""

@@ -3,6 +3,7 @@
 from importlib.resources import files
 
 from experiments import cli, folder, terminal, wording
+from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
 from experiments.planning import advice
 from experiments.planning.search import PlanSettings, Search
@@ -11,6 +12,13 @@ from research.errors import InputError
 from research.settings import Positive, build, check, refuse_unknown
 
 NOT_GPUS = ("constant", "datasheet", "local")
+SEARCHED = (
+    "hardware.tensor_parallel",
+    "cluster.replicas",
+    "cluster.prefill_replicas",
+    "policy.token_budget",
+    "policy.max_batch_size",
+)
 
 
 def plan(setup: Setup) -> None:
@@ -70,11 +78,16 @@ def _prices(setup: Setup, settings: PlanSettings) -> dict[str, float]:
         raise InputError("padded batches cannot be disaggregated; set plan.disaggregated=false")
     presets = {file.name.removesuffix(".yaml") for file in (files("conf") / "hardware").iterdir()} - set(NOT_GPUS)
     prices = {gpu: price for gpu, price in settings.prices.items() if price is not None}
-    refuse_unknown(prices, presets | {setup.config["hardware"]["name"]}, "plan.prices")
+    refuse_unknown(prices, presets | {own := setup.config["hardware"]["name"]}, "plan.prices")
     if not prices:
         raise InputError("plan.prices must give each candidate GPU's price per hour, such as plan.prices.h100=3")
     for gpu, price in prices.items():
         check(f"plan.prices.{gpu}", price, Positive)
+    SimulatorBackend(setup.changed(kv={"blocks": 1}))  # checks the hardware keys, whether or not the model fits
+    if searched := [key for key in SEARCHED if setup.invocation.sets(key)]:
+        terminal.notice(f"{', '.join(searched)}: ignored, since the plan searches over that; see the plan.* keys")
+    if any(text.startswith("hardware.") for text in setup.invocation.overrides) and set(prices) != {own}:
+        terminal.notice(f"hardware.* overrides apply only to {own}, the GPU that hardware= names")
     return prices
 
 

@@ -37,11 +37,11 @@ def make(base: type[T], values: Mapping[str, Any], section: str) -> T:
     taken = {key: settings.pop(key) for key in list(settings) if takes_any or key in parameters}
     try:
         made = cls(**taken)
-    except InputError:
-        raise
+        Configurable.__init__(made, **settings)
+    except InputError as error:
+        raise InputError(str(error).replace(f"{base._section}.", f"{section}.")) from None
     except Exception as error:
         kind = base.__name__.lower()
         raise PolicyError(f"{kind} {cls.__name__} could not be made: {type(error).__name__}: {error}") from error
-    Configurable.__init__(made, **settings)
     check_attributes(made, section)
     return made

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import json
+import math
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from engines.actors import allow_many_sockets
 from engines.journal import Journal
@@ -28,6 +29,8 @@ from research.settings import Count, Duration, build
 
 if TYPE_CHECKING:
     from engines.frontend import Frontend
+
+LAST_WORDS_S = 10  # after the drain, for the step in flight and for clients to read their errors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,15 +111,25 @@ async def _listen(frontend: "Frontend", setup: Setup, settings: ServerSettings, 
         )
     names = [setup.model.path] if setup.model.path else [setup.model.hub, setup.model.name]
     app = Endpoint(frontend, names, key, settings.max_body_bytes).app
-    drain_s: Any = settings.drain_s
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=drain_s))
+    patience_s = math.ceil(settings.drain_s) + LAST_WORDS_S
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience_s)
+    )
     allow_many_sockets()
     listener.listen(server.config.backlog)
     terminal.say(
         f"Serving {names[0]} under {setup.labels['policy']} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
     )
-    serving = asyncio.create_task(frontend.service.run())
+
+    async def end_the_drain() -> None:
+        while not server.should_exit:
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(settings.drain_s)
+        frontend.service.close("the server shut down")
+
+    serving, deadline = asyncio.create_task(frontend.service.run()), asyncio.create_task(end_the_drain())
     await server.serve([listener])
+    deadline.cancel()
     frontend.service.close("the server shut down")
     await serving
 

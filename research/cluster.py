@@ -45,6 +45,9 @@ class Backend(Protocol):
     def wake(self, replica: int, at_ns: int = 0) -> None:
         """It has a message, so it must schedule as soon as it can from that time on."""
 
+    def abandon(self, error: Exception) -> None:
+        """The run cannot go on. It may raise the error, or stop every replica."""
+
     def move(self, transfer: Transfer) -> None:
         """Starts to copy the KV. Call `Cluster.land` when that is over."""
 
@@ -145,8 +148,12 @@ class Cluster:
         return Record.merge([scheduler.record for scheduler in self.schedulers])
 
     def _send(self, sequence: Sequence, pool: "Pool", now: int) -> None:
-        sequence.replica = index = pool.route(sequence, now)
-        scheduler = self.schedulers[index]
+        try:
+            index = pool.route(sequence, now)
+        except PolicyError as error:
+            self._backend.abandon(error)
+            index = pool.members[0].index  # to fail there with everyone else
+        sequence.replica, scheduler = index, self.schedulers[index]
         scheduler.roster.expects_arrivals, self._occupied[index] = self._expects_arrivals, None
         scheduler.add(sequence, now, self._backend.frontend_ns(sequence.job))
         if index in self._dead:

@@ -1,6 +1,7 @@
 """What a client asks for. A job never changes; its progress is kept in a `Sequence`."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Annotated, NamedTuple
 
 from research.settings import Count, Duration, Natural, NonNegative, Positive, Share
@@ -40,7 +41,7 @@ class BlockHashes(NamedTuple):
     """Content known only by a trace's hashes: equal leading values mean equal leading tokens."""
 
     values: tuple[int, ...]
-    block_tokens: int  # that each value stands for
+    block_tokens: int | Fraction  # that each value stands for; a fraction once lengths are scaled
     tokens: int  # described in all: the prompt, and the output too if a later turn repeats it
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from research.clock import NS_PER_S
 from research.model import ModelShape
 from research.record import ENDINGS
-from research.results import LATENCY_PARTS, Results, Table
+from research.results import LATENCY_PARTS, PLANS_PER_CHUNK, Results, Table
 
 STATISTICS = ("mean", "p50", "p90", "p99", "max")
 Distribution = dict[str, float | None]
@@ -182,21 +182,23 @@ def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[An
     attention = 2.0 * model.layers * model.heads * model.head_dim * steps["attention_pairs"] * real
     flops = 2 * (float(model.layer_weights) * tokens + head * steps["logits"] + attention)
     weights = float(model.layer_weights) * (tokens > 0) + head * (steps["logits"] > 0)
-    return flops, weights * peak.weight_bytes + steps[
-        "context_tokens"
-    ] * real * model.kv_values_per_token * peak.kv_bytes
+    kv_values = steps["context_tokens"] * real * model.kv_values_per_token
+    return flops, weights * peak.weight_bytes + kv_values * peak.kv_bytes
 
 
 def _utilization(results: Results, model: ModelShape | None, peak: Peak | None) -> dict[str, float | None]:
-    plans = results.plans
     # Steps can outlast the last finish, when they serve requests that are then cancelled.
     span_s = float(np.nanmax(results.requests["ended_s"])) * len(results.replica_ends)
     shares: dict[str, float | None] = {"busy": _ratio(int(results.plan_durations_ns().sum()) / NS_PER_S, span_s)}
     if model is None or peak is None:
         return shares | {"compute": None, "bandwidth": None}
-    growth = (plans["steps"] - 1) / 2 * plans["decode_tokens"]  # from a plan's first step to its average one
-    average = plans | {name: plans[name] + growth for name in ("context_tokens", "attention_pairs")}
-    flops, moved = (float(work @ plans["steps"]) for work in useful_work(average, model, peak))
+    flops = moved = 0.0
+    for at in range(0, len(results.plans["steps"]), PLANS_PER_CHUNK):
+        plans = {name: values[at : at + PLANS_PER_CHUNK] for name, values in results.plans.items()}
+        growth = (plans["steps"] - 1) / 2 * plans["decode_tokens"]  # from a plan's first step to its average one
+        average = plans | {name: plans[name] + growth for name in ("context_tokens", "attention_pairs")}
+        work = useful_work(average, model, peak)
+        flops, moved = flops + float((work[0] * plans["steps"]).sum()), moved + float((work[1] * plans["steps"]).sum())
     return shares | {
         "compute": _ratio(flops / peak.flops_per_s, span_s),
         "bandwidth": _ratio(moved / peak.bytes_per_s, span_s),

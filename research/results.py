@@ -14,8 +14,8 @@ from research.record import ENDINGS, PLAN_COLUMNS, REQUEST_COLUMNS, SPAN_COLUMNS
 Table = dict[str, NDArray[Any]]
 
 LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
-PLANS_PER_CHUNK = 1 << 15
-REQUESTS_PER_CHUNK = 1 << 16
+PLANS_PER_CHUNK = 1 << 14
+REQUESTS_PER_CHUNK = 1 << 15
 
 
 class Results:

@@ -26,7 +26,7 @@ class Destination:
 
     @property
     def waiting(self) -> int:
-        return len(self._scheduler.roster.queue.waiting) + len(self._scheduler.intake.arriving)
+        return self._scheduler.roster.backlog
 
     @property
     def free_kv_tokens(self) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from research.clock import to_ns
 from research.core.limits import Limits
 from research.model import ModelShape
-from research.settings import Count, Duration, Natural, NonNegative, Positive, Share
+from research.settings import Count, Duration, Natural, NonNegative, Share
 
 MAX_REPLICAS = 10_000
 
@@ -39,8 +39,10 @@ class ClusterSettings:
     prefill_replicas: Annotated[int, f"a whole number from 0 to {MAX_REPLICAS:,}", lambda n: 0 <= n <= MAX_REPLICAS]
     router: str | dict[str, Any]
     prefill_policy: dict[str, Any]
-    link_gb_per_s: Positive | None  # the simulator's, for each GPU; None takes no time
-    link_latency_s: NonNegative
+    link_gb_per_s: (
+        Annotated[float, "a number, 0.001 or more", lambda rate: rate >= 1e-3] | None
+    )  # the simulator's, for each GPU; None takes no time
+    link_latency_s: Annotated[float, "a time in seconds, from 0 to 1,000", lambda seconds: 0 <= seconds <= 1e3]
 
     @property
     def size(self) -> int:

@@ -199,6 +199,9 @@ class Simulation(Actor):
     def catch_up(self, replica: int) -> None:
         self.replicas[replica].catch_up(self.now)
 
+    def abandon(self, error: Exception) -> None:
+        raise error
+
     def move(self, transfer: Transfer) -> None:
         landing = alarm(self.env, self._links.book(transfer, self.now), MESSAGE_TURN)
         landing.callbacks.append(lambda event: self.cluster.land(transfer, self.now))

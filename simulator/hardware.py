@@ -11,6 +11,10 @@ BYTES_PER_VALUE = 2  # weights and KV are 16-bit
 WORKSPACE_SHARE = 0.05
 
 
+class DoesNotFit(InputError):
+    """The settings are valid, but this model cannot run on these GPUs."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class GPU:
     name: str
@@ -29,7 +33,7 @@ class GPU:
         usable = self.memory_gb * 1e9 * (self.memory_utilization - WORKSPACE_SHARE)
         weights = part.weights * BYTES_PER_VALUE
         if weights >= usable:
-            raise InputError(
+            raise DoesNotFit(
                 f"the model does not fit: its weights take {weights / 1e9:.1f} GB on each {self.name}, which has "
                 f"{usable / 1e9:.1f} GB for weights and KV. Raise hardware.tensor_parallel or choose a larger GPU"
             )
@@ -39,7 +43,7 @@ class GPU:
 def shard(model: ModelShape, ways: int) -> ModelShape:
     """One GPU's part of a model under tensor parallelism. KV heads are copied when there are too few to split."""
     if model.heads % ways or (model.kv_heads % ways and ways % model.kv_heads):
-        raise InputError(
+        raise DoesNotFit(
             f"hardware.tensor_parallel={ways} cannot split the model's {model.heads} heads "
             f"and {model.kv_heads} KV heads evenly"
         )

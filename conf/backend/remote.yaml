@@ -1,5 +1,5 @@
 # @package _global_
-# `model`, `hardware`, `policy` and `kv` change nothing on the server. Set them to describe it, for `validate`.
+# `model`, `hardware`, `policy`, `kv` and `cluster` change nothing on the server. Set them to describe it, for `validate`.
 defaults:
   - override /policy: vllm
 

@@ -44,5 +44,5 @@ class Metrics:
         for index, scheduler in enumerate(self._cluster.schedulers):
             roster = scheduler.roster
             self._running.labels(index).set(len(roster.running))
-            self._waiting.labels(index).set(len(roster.queue.waiting) + len(scheduler.intake.arriving))
+            self._waiting.labels(index).set(roster.backlog)
             self._kv.labels(index).set(1 - roster.kv.pool.free / roster.kv.pool.total)

@@ -12,8 +12,25 @@ from research.job import Sampling
 from research.workloads.settings import MAX_TOKENS
 
 # Many clients always send these. At these values they ask for nothing, so they need not be refused.
-NEUTRAL = {"n": 1, "best_of": 1, "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "min_p": 0}
-NEUTRAL_FLAGS = ("logprobs", "echo", "store", "logit_bias", "tools")  # neutral when false or empty
+NEUTRAL = {
+    "response_format": {"type": "text"},
+    "tool_choice": "none",
+    "n": 1,
+    "best_of": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+}
+NEUTRAL_FLAGS = (
+    "logprobs",
+    "echo",
+    "store",
+    "logit_bias",
+    "tools",
+    "tool_calls",
+    "annotations",
+)  # neutral when false or empty
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
@@ -56,7 +73,7 @@ class Ask(_Strict):
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0  # 0 and -1 keep every token, as in vLLM
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=16)] | Stop = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     ignore_eos: bool = False
@@ -68,11 +85,20 @@ class Ask(_Strict):
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            problem = max(error.errors(), key=lambda each: (each["type"] == "extra_forbidden", len(each["loc"])))
+            # Of a union's complaints, the one that got furthest, past the type of its value.
+            problem = max(
+                error.errors(),
+                key=lambda each: (
+                    each["type"] == "extra_forbidden",
+                    len(each["loc"]),
+                    not each["type"].endswith("_type"),
+                ),
+            )
             path = [str(part) for part in problem["loc"]]
             if problem["type"] == "extra_forbidden":
                 raise Refusal(400, f"{path[-1]} is not supported", path[-1], "unsupported_parameter") from None
-            raise Refusal(400, f"{(path or ['the body'])[0]}: {problem['msg']}", path[0] if path else None) from None
+            where = ".".join(path) if problem["type"] == "missing" else (path or ["the body"])[0]
+            raise Refusal(400, f"{where}: {problem['msg']}", path[0] if path else None) from None
 
     def sampling(self) -> Sampling:
         return Sampling(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from engines.prompts import Prompts
 from experiments.accuracy.measurements import stored_setup
 from experiments.folder import RunFolder
 from research.costs import Costs, Roofline
@@ -23,6 +24,12 @@ def same_decisions(run: RunFolder) -> bool | None:
     if about["profile"] and (profile := Profile.load(str(run.path / "policy_profile.json"))).device:
         costs = CostModel(profile, profile.device.as_gpu(), setup.shape)
     outputs = [row["token_ids"] for row in run.outputs()]
+    prompts = Prompts(workload.jobs, setup.shape.vocab, setup.seed)
+    for job, output in zip(workload.jobs, outputs, strict=True):
+        if job.hashes and job.prompt_tokens < setup.shape.context_limit[0]:  # the engine's cache went by these ids
+            known = prompts.of(job)
+            job.token_ids = tuple(known)
+            known += output
     recording = Recording.of(
         workload.jobs, run.requests(), run.all_steps(), outputs, closed_loop=bool(workload.concurrency)
     )

@@ -19,6 +19,7 @@ from research.clock import to_ns
 from research.errors import InputError
 from research.job import Job
 from research.results import Table
+from simulator.hardware import DoesNotFit
 from simulator.profile import Profile
 
 METRICS = ("ttft_s", "tpot_s", "e2e_s")
@@ -93,6 +94,8 @@ def stored_setup(run: RunFolder) -> Setup:
 
 def from_run_folder(run: RunFolder, hardware: list[str]) -> Measurement:
     stored, about = stored_setup(run), run.summary["run"]
+    if not run.summary["requests"]["finished"]:
+        raise InputError(f"no request finished in {run.path}, so it has no latencies to compare")
     if stored.on_engine and not hardware and not stored.config["hardware"].get("profile"):
         raise InputError(f"to predict {run.path}, give hardware.profile=FILE from `python -m experiments.calibrate`")
     given = compose_setup(hardware)
@@ -165,7 +168,7 @@ def _from_means(rows: list[dict[str, str]], hardware: list[str]) -> Iterator[Mea
                 [*settings, "policy.plan_ahead=false", "workload=fixed", "workload.length_spread=0.1"]
             )
         setup = setups[group]
-        with suppress(InputError):  # a row whose weights or clients do not fit is not scored
+        with suppress(DoesNotFit):  # a row whose weights or clients do not fit is not scored
             if clients * (prompt + output) <= SimulatorBackend(setup).limits.kv_tokens:
                 workload = setup.workload(
                     prompt_tokens=prompt, output_tokens=output, concurrency=clients, requests=10 * clients

@@ -28,8 +28,7 @@ def require_engine() -> None:
 
 
 def engine_settings(setup: Setup) -> EngineSettings:
-    values = {key: value for key, value in setup.config["backend"].items() if key != "name"}
-    return build(EngineSettings, values, "backend")
+    return build(EngineSettings, setup.backend_keys, "backend")
 
 
 class EngineBackend:

@@ -16,8 +16,7 @@ NOTABLE_LAG_S = 0.05
 
 class RemoteBackend:
     def __init__(self, setup: Setup) -> None:
-        values = {key: value for key, value in setup.config["backend"].items() if key != "name"}
-        self._setup, self._settings = setup, build(RemoteSettings, values, "backend")
+        self._setup, self._settings = setup, build(RemoteSettings, setup.backend_keys, "backend")
 
     def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
         from engines.remote import play_remote

@@ -1,5 +1,6 @@
 """What a plan tells its user."""
 
+import math
 import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from experiments import wording
 from experiments.backends.simulator import read_gpu
 from experiments.config import Setup
 from experiments.planning.trials import Layout, Trial, setup_of
+from research.serving import Admission
 from simulator.profile import Profile
 
 if TYPE_CHECKING:
@@ -27,6 +29,15 @@ def advise(setup: Setup, trial: Trial, fewer: list[Trial], price: float) -> Advi
     serve += ["--gpu-memory-utilization", gpu.memory_utilization, "--block-size", own.serving.kv.block_size]
     serve += ["--no-enable-prefix-caching"] * (not own.serving.kv.prefix_cache)
     serve += ["--kv-transfer-config", KV_TRANSFER] * bool(layout.prefill_replicas)
+    serve += ["--num-gpu-blocks-override", (own.serving.kv.blocks or 0) + 1] * bool(
+        own.serving.kv.blocks
+    )  # one is reserved
+    unlike = {
+        f"policy={setup.labels['policy']}": setup.labels["policy"] != "vllm",
+        "speculation": own.serving.speculation.draft_tokens,
+        "admission control": own.serving.admission != Admission(),
+    }
+    notices = [f"the vllm command leaves out {name}, which was simulated" for name, used in unlike.items() if used]
     return asdict(layout) | {
         "gpus": layout.gpus,
         "cost_per_hour": price * layout.gpus,
@@ -37,7 +48,7 @@ def advise(setup: Setup, trial: Trial, fewer: list[Trial], price: float) -> Advi
         **{name: summary[name] for name in ("ttft_s", "tpot_s", "e2e_s")},
         "one_fewer": list(map(why, fewer)) or ["it is already the smallest"],
         "profile_error": _error(profile),
-        "notices": summary["run"]["notices"],
+        "notices": summary["run"]["notices"] + notices,
         "vllm": shlex.join(map(str, serve)),
         "overrides": _overrides(setup, layout),
     }
@@ -89,13 +100,14 @@ def figure(screened: list[Trial], advice: list[Advice], prices: dict[str, float]
     for axis, name in zip(axes, ("ttft_s", "tpot_s"), strict=True):
         for gpu, colour in zip(prices, PALETTE * len(prices), strict=False):
             for trial in (trial for trial in screened if trial.layout.gpu == gpu and trial.summary):
-                point = prices[gpu] * trial.layout.gpus, trial.summary[name]["p99"]
+                point = prices[gpu] * trial.layout.gpus, trial.summary[name]["p99"] or math.nan
                 axis.plot(*point, "o", color=colour, markerfacecolor="none" if trial.broken else colour, markersize=5)
             chosen = [each for each in advice if each["gpu"] == gpu]
-            points = [each["cost_per_hour"] for each in chosen], [each[name]["p99"] for each in chosen]
+            points = [each["cost_per_hour"] for each in chosen], [each[name]["p99"] or math.nan for each in chosen]
             axis.plot(*points, "*", color=colour, markeredgecolor="black", markersize=15, label=gpu, zorder=3)
         axis.set(xlabel="Cost per hour", ylabel=f"p99 {wording.LATENCIES[name]} (s)", xlim=(0, None))
-        logarithmic(axis, "y")
+        if 0 < axis.dataLim.y0 < math.inf:
+            logarithmic(axis, "y")
     axes[0].plot([], [], "o", color=GREY, label="met the SLOs in screening")
     axes[0].plot([], [], "o", color=GREY, markerfacecolor="none", label="missed them")
     figure.legend(*axes[0].get_legend_handles_labels(), ncols=7, loc="upper center")

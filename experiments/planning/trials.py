@@ -11,9 +11,9 @@ from experiments.backends.simulator import SimulatorBackend
 from experiments.capacity import broken_limits
 from experiments.config import Setup, compose_setup
 from research.client import Workload
-from research.errors import InputError
 from research.job import Job
 from research.results import Table
+from simulator.hardware import DoesNotFit
 
 SAMPLE_WINDOWS = 5
 
@@ -74,7 +74,7 @@ class Trials:
         setup = setup_of(self._setup, layout)
         try:
             backend = SimulatorBackend(setup)
-        except InputError as error:  # the model does not fit, or cannot be split this way
+        except DoesNotFit as error:
             return Trial(layout, [str(error)], {})
         run = backend.run(self._workload)
         busiest = _busiest_attainment(run.results.requests, self._window_s)

@@ -1,5 +1,6 @@
 """The views of one run: its HTML report, its Perfetto trace and its W&B run."""
 
+import gc
 import json
 from typing import Any
 
@@ -11,6 +12,7 @@ from research.results import Table
 
 
 def publish(setup: Setup) -> None:
+    gc.collect()  # the run's record, whose actors refer to each other
     run = RunFolder(setup.invocation.folder)
     requests = run.requests()
     series = time_series(run, requests)

@@ -94,6 +94,9 @@ class _Rig:
     def catch_up(self, replica: int) -> None:
         pass
 
+    def abandon(self, error: Exception) -> None:
+        raise error
+
     def move(self, transfer: Transfer) -> None:
         self.transfers.append((self.now + TRANSFER_NS, transfer))
 

@@ -29,7 +29,7 @@ class Intake:
         if not sequence.transfer:
             if roster.record.keeps_sequences:
                 roster.record.sequences.append(sequence)
-            if reason := roster.limits.refusal(job, len(roster.queue.waiting) + len(self.arriving)):
+            if reason := roster.limits.refusal(job, roster.backlog):
                 roster.end(sequence, "rejected", now, reason)
                 return
             if roster.limits.queue_timeout_ns is not None:

@@ -38,6 +38,10 @@ class Roster:
         self.expects_arrivals = True
         self._batch_caps: dict[Sequence, int] = {}  # of running requests whose tiers set one
 
+    @property
+    def backlog(self) -> int:
+        return len(self.queue.waiting) + len(self.arriving)
+
     def has_seat(self, sequence: Sequence, without: Collection[Sequence] = ()) -> bool:
         cap = min(self.hooks.policy.max_batch_size, sequence.job.tier.max_batch_size or NEVER)
         if self._batch_caps:

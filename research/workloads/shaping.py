@@ -1,6 +1,7 @@
 """From requests to a workload: arrival times, tiers, tenants and scaled lengths."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -117,10 +118,9 @@ def _scale(job: Job, factor: float) -> None:
     job.prompt_tokens, job.output_tokens = scaled(prompt), max(1, scaled(prompt + job.output_tokens) - scaled(prompt))
     job.token_ids = job.token_ids and job.token_ids[: job.prompt_tokens]
     if described:
-        size = scaled(described.block_tokens)
-        job.hashes = BlockHashes(
-            described.values, size, min(round(described.tokens * factor), size * len(described.values))
-        )
+        size = described.block_tokens * Fraction(str(factor))
+        tokens = min(round(described.tokens * factor), int(size * len(described.values)))
+        job.hashes = BlockHashes(described.values, size, tokens)
 
 
 def _clip(job: Job, context_tokens: int) -> bool:

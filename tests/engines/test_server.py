@@ -124,6 +124,7 @@ BAD = [
     ({"prompt": "text"}, 400, "no tokenizer"),
     ({"temperature": float("nan")}, 400, "temperature"),
     ({"user": "\ud800"}, 400, "JSON"),
+    ({"stop": ""}, 400, "stop: String should have at least 1"),
     ({"n": 2}, 400, "n is not supported"),
     ({"logprobs": 0}, 400, "logprobs is not supported"),
     ({"stream_options": {"typo": True}}, 400, "typo is not supported"),

@@ -8,11 +8,15 @@ import pytest
 from engines.play import play
 from engines.prompts import prompt_ids
 from research.client import Workload
-from research.job import BlockHashes, Job, Sampling
+from research.core.limits import Limits
+from research.job import BlockHashes, Job, Sampling, Tier
 from research.policies import FCFS, ChunkedPrefill, Sequential, Static
 from research.results import Results
 from research.workloads.settings import Synthetic
+from research.workloads.shaping import shape_workload
 from research.workloads.synthetic import generate
+from simulator.actors import simulate
+from simulator.cost import ConstantCost
 from simulator.replay import Recording, replay
 from tests.engines.support import deploy, generated_by_transformers, mixed_jobs, needs_triton, outputs
 from tests.support import PRESETS
@@ -147,3 +151,24 @@ def test_a_later_turn_reuses_the_real_output_of_the_one_before(tiny):
             records.append(play(deployment, Workload(jobs), FCFS())[0])
     assert outputs(records[0]) == outputs(records[1])
     assert [sequence.cached_tokens for sequence in records[0].sequences] == [0, 44, 72]
+
+
+@pytest.mark.parametrize("scale", [0.1, 0.03])
+def test_scaled_conversations_hit_only_what_they_really_share(tiny, scale):
+    traffic = Synthetic(
+        requests=12,
+        prompt_tokens=30,
+        output_tokens=99,
+        turns=3,
+        system_prompt_tokens=512,
+        length_scale=scale,
+        concurrency=2,
+    )
+    options = {"seed": 0, "tiers": [Tier()], "context_tokens": 256, "timed": False, "source": ""}
+    workload, records = shape_workload(generate(traffic, 0), traffic, **options), []
+    for cache in (True, False):
+        with deploy(tiny()[1], prefix_cache=cache, block_size=1, blocks=2000) as deployment:
+            records.append(play(deployment, workload, FCFS())[0])
+    assert outputs(records[0]) == outputs(records[1])
+    simulated = simulate(workload, FCFS(), Limits(blocks=2000, block_size=1), ConstantCost(seconds=1))
+    assert Results(simulated, workload).requests["cached_tokens"][[6, 9]].tolist() == [int(512 * scale)] * 2

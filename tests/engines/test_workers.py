@@ -1,5 +1,7 @@
 """Replicas in worker processes, with KV that really moves between them."""
 
+import asyncio
+import multiprocessing.connection
 import subprocess
 import sys
 from contextlib import closing
@@ -10,13 +12,16 @@ import pytest
 
 from engines.checkpoint import Checkpoint
 from engines.play import play
+from engines.service import Service
 from engines.workers import Workers
+from research import Router
 from research.client import Workload
 from research.cluster import Fleet
 from research.policies import ChunkedPrefill
+from research.results import Results
 from research.routers import RoundRobin
 from research.serving import KV, Serving, Speculation
-from tests.engines.support import generated_by_transformers, mixed_jobs, outputs, settings
+from tests.engines.support import deploy, generated_by_transformers, mixed_jobs, outputs, settings
 
 JOBS = [replace(job, arrival_ns=0) for job in mixed_jobs()]
 
@@ -24,7 +29,14 @@ JOBS = [replace(job, arrival_ns=0) for job in mixed_jobs()]
 def workers(path, count, kernels="auto", **speculation):
     serving = Serving(KV(block_size=4, blocks=14, swap_blocks=64), speculation=Speculation(**speculation))
     return closing(
-        Workers(Checkpoint.open(path), settings(kernels, device="cpu", threads=1), serving, swaps=True, prefill=1, count=count)
+        Workers(
+            Checkpoint.open(path),
+            settings(kernels, device="cpu", threads=1),
+            serving,
+            swaps=True,
+            prefill=1,
+            count=count,
+        )
     )
 
 
@@ -41,7 +53,7 @@ def test_prefill_and_decode_workers_give_transformers_tokens_through_decode_side
             assert outputs(record) == want
             on_decode = [absence.how for absence in record.absences if absence.step >= record.replica_steps[0]]
             assert on_decode.count("transfer") == len(JOBS) and how in on_decode
-    assert not any(process.is_running() for process in pair.processes)
+    assert not any(psutil.pid_exists(process.pid) for process in pair.processes)
 
 
 def test_a_dead_workers_requests_fail_with_a_reason_and_the_others_go_on(tiny):
@@ -61,7 +73,38 @@ def test_a_dead_workers_requests_fail_with_a_reason_and_the_others_go_on(tiny):
         record, _ = play(three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=0))
         assert {sequence.status for sequence in record.sequences} == {"finished", "failed"}
         assert record.sequences[-1].reason == "the worker of replica 0 died"
-    assert not any(process.is_running() for process in three.processes)
+    assert not any(psutil.pid_exists(process.pid) for process in three.processes)
+
+
+def test_a_decode_worker_that_dies_while_idle_gets_no_more_requests(tiny):
+    with workers(tiny()[1], 3, "reference") as three:
+        three.processes[2].terminate()  # as a whole process group gets it, and which must not end a drain
+        three.processes[1].kill()
+        multiprocessing.connection.wait([three.sentinels[1]])
+        record, _ = play(three, Workload(JOBS), fleet(3))
+    assert {(sequence.status, sequence.replica) for sequence in record.sequences} == {("finished", 2)}
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_a_router_that_raises_leaves_nobody_waiting_and_the_record_whole(tiny, prefill):
+    class Broken(Router):
+        def route(self, request, replicas, now):
+            return replicas[int(request.id) * 9]
+
+    async def main(service):
+        serving = asyncio.create_task(service.run())
+        for job in JOBS[:2]:
+            service.add(job, list(job.token_ids))
+        await serving
+
+    with deploy(tiny()[1]) as deployment:  # one model serves all three, since no KV gets as far as moving
+        service = Service(deployment, Fleet([ChunkedPrefill() for _ in range(3)], prefill, Broken()))
+        asyncio.run(main(service))
+    table = Results(service.cluster.record(), Workload(JOBS[:2])).requests
+    assert (
+        all("router Broken: route() raised IndexError" in reason for reason in table["reason"])
+        and service.cluster.outage
+    )
 
 
 @pytest.mark.timeout(120)

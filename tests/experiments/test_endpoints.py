@@ -123,6 +123,23 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
     assert entry["used_in_fit"] and abs(entry["tpot_s"]["mean"]["error"]) < 0.5
 
 
+@pytest.mark.downloads
+def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
+    with served(tmp_path, "model=gpt2", "model.weights=random", "kv.blocks=70", "server.drain_s=0.01") as (
+        process,
+        url,
+    ):
+        chunks = openai.OpenAI(base_url=url, api_key=KEY).completions.create(
+            model="gpt2", prompt=[1], max_tokens=1000, stream=True, extra_body={"ignore_eos": True}
+        )
+        process.terminate()
+        with pytest.raises(openai.APIError, match="the server shut down"):
+            list(chunks)
+        assert process.wait(60) == 0
+    assert read(tmp_path / "served/requests.csv")[0]["reason"] == "the server shut down"
+    assert "no request finished" in command("validate", tmp_path, "validate.runs=served", ok=False).stderr
+
+
 @contextmanager
 def other_server(handler):
     """Yields a function that plays a workload against a server with this handler."""

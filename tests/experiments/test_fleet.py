@@ -73,6 +73,7 @@ def test_prefix_routing_beats_round_robin_on_hit_rate():
         ("cluster.replicas=0", "cluster.replicas must be"),
         ("+cluster.router.slack=1", "cluster.router.slack is not a setting"),
         ("cluster.prefill_policy.token_budget=0", "cluster.prefill_policy.token_budget must be"),
+        ("+cluster.prefill_policy.typo=1", "^cluster.prefill_policy.typo is not a setting"),
         ("cluster.router=research.Policy", "not a subclass of research.Router"),
     ],
 )
@@ -105,6 +106,18 @@ def test_a_plan_says_why_a_gpu_will_not_do_and_has_no_default_prices(tmp_path):
     command("plan", tmp_path, *settings.split(), "workload.requests=20")
     result = read(tmp_path / "out/plan.json")
     assert result["setups"] == [] and "slo.ttft_s" in result["none"][0] and "does not fit" in result["none"][1]
+
+
+@pytest.mark.parametrize("odd", ["model=llama3_70b plan.max_gpus=1", "workload=fixed workload.output_tokens=1"])
+def test_a_plan_with_nothing_to_plot_still_gets_its_report(tmp_path, odd):
+    command("plan", tmp_path, "plan.prices.h100=3", "workload.requests=20", *odd.split())
+    assert (tmp_path / "out/report.html").exists()
+
+
+def test_a_plan_does_not_take_a_bad_setting_for_a_gpu_that_will_not_do(tmp_path):
+    assert (
+        "hardware.profile" in command("plan", tmp_path, "plan.prices.a100=3", "hardware.profile=none", ok=False).stderr
+    )
 
 
 def test_a_sample_keeps_the_pace_and_whole_conversations():
