@@ -104,9 +104,8 @@ class Engine:
                 yield token
         finally:
             frontend.abort(generation)
-        if (sequence := generation.sequence).status != "finished":
-            status = sequence.status.replace("_", " ")
-            raise HeadwayError(f"the request was not completed ({status}): {sequence.reason}")
+        if generation.sequence.status != "finished":
+            raise HeadwayError(generation.why_incomplete)
 
     def _load(self) -> Frontend:
         from engines.deployment import Deployment

@@ -21,6 +21,10 @@ class Generation:
     sequence: Sequence
     tokens: asyncio.Queue[Token | None]  # None once it has ended. Unbounded, so a slow reader holds up nobody
 
+    @property
+    def why_incomplete(self) -> str:
+        return f"the request was not completed ({self.sequence.status.replace('_', ' ')}): {self.sequence.reason}"
+
 
 class Frontend:
     def __init__(

@@ -110,10 +110,8 @@ _deployment: Deployment
 
 
 def _start(cores: list[int]) -> None:
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # these reach a whole process group, and the parent may want to drain
+    # These reach a whole process group, and the parent may want to drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)

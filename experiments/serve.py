@@ -62,10 +62,9 @@ def serve(setup: Setup) -> None:
         service = Service(backend.devices, setup.fleet(), backend.costs)
         journal = Journal(service.cluster, file, keep_prompts=settings.record_prompts)
         frontend = Frontend(service, backend.tokenizer(), journal, *setup.tiers.values())
+        # uvicorn raises the signal again once it has drained, when the run is still unwritten.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(
-                number, lambda *_: None
-            )  # uvicorn raises it again once it has drained, and the run is unwritten
+            signal.signal(number, lambda *_: None)
         gc.freeze()  # a full collection over torch's objects would stall every stream
         gc.set_threshold(10_000, 10, 10)
         asyncio.run(_listen(frontend, setup, settings, listener))

@@ -109,7 +109,7 @@ class Cluster:
         """Takes what a replica's last `schedule` or `commit` left: endings, hand-offs and transfers to start."""
         roster = self.schedulers[replica].roster
         while roster.handoffs.outgoing:
-            self._send(roster.handoffs.outgoing.pop(0).sequence, self._pools[1], now)
+            self._send(roster.handoffs.outgoing.pop(0), self._pools[1], now)
         while roster.handoffs.pulls:
             transfer = roster.handoffs.pulls.pop(0)
             transfer.target = replica

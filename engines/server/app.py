@@ -129,8 +129,7 @@ class Endpoint:
         sequence = generation.sequence
         if sequence.status == "rejected" and sequence.job.kv_tokens >= self._longest_request:
             raise Refusal(400, f"the request is too long: {sequence.reason}", "max_tokens", "context_length_exceeded")
-        message = f"the request was not completed ({sequence.status.replace('_', ' ')}): {sequence.reason}"
-        raise Refusal(500 if sequence.status == "failed" else 503, message, code=sequence.status)
+        raise Refusal(500 if sequence.status == "failed" else 503, generation.why_incomplete, code=sequence.status)
 
     async def _stream(
         self, ask: Ask, generation: Generation, token: Token, envelope: dict[str, Any]

@@ -29,9 +29,8 @@ def advise(setup: Setup, trial: Trial, fewer: list[Trial], price: float) -> Advi
     serve += ["--gpu-memory-utilization", gpu.memory_utilization, "--block-size", own.serving.kv.block_size]
     serve += ["--no-enable-prefix-caching"] * (not own.serving.kv.prefix_cache)
     serve += ["--kv-transfer-config", KV_TRANSFER] * bool(layout.prefill_replicas)
-    serve += ["--num-gpu-blocks-override", (own.serving.kv.blocks or 0) + 1] * bool(
-        own.serving.kv.blocks
-    )  # one is reserved
+    if blocks := own.serving.kv.blocks:
+        serve += ["--num-gpu-blocks-override", blocks + 1]  # vLLM reserves one
     unlike = {
         f"policy={setup.labels['policy']}": setup.labels["policy"] != "vllm",
         "speculation": own.serving.speculation.draft_tokens,

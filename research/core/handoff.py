@@ -32,7 +32,7 @@ class Handoffs:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.outgoing: list[Transfer] = []  # to be given a decode replica
+        self.outgoing: list[Sequence] = []  # to be given a decode replica
         self.pulls: list[Transfer] = []  # to be started
         self.lent = 0  # tables held for requests that have moved on
         self.receiving: dict[Sequence, None] = {}  # each keeps a seat free while its KV is on the way
@@ -45,7 +45,7 @@ class Handoffs:
         sequence.blocks, sequence.published = [], 0
         del roster.by_id[sequence.job.id]
         roster.record.handed_off(sequence)
-        self.outgoing.append(sequence.transfer)
+        self.outgoing.append(sequence)
         self.lent += 1
         roster.hooks.notify("on_end", sequence, now)
 

@@ -16,7 +16,6 @@ CANCELLED = "the client cancelled it"
 class Intake:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.arriving = roster.arriving
         self._cancelled: list[Sequence] = []
         self._deadlines: deque[tuple[int, Sequence]] = deque()
 
@@ -34,14 +33,14 @@ class Intake:
                 return
             if roster.limits.queue_timeout_ns is not None:
                 self._deadlines.append((now + roster.limits.queue_timeout_ns, sequence))
-            now = sequence.received_ns = max(now + frontend_ns, self.arriving[-1][0] if self.arriving else now)
-        self.arriving.append((now, sequence))
+            now = sequence.received_ns = max(now + frontend_ns, roster.arriving[-1][0] if roster.arriving else now)
+        roster.arriving.append((now, sequence))
 
     def land(self, sequence: Sequence, now: int, failure: str = "") -> None:
         """Its transfer is over, for better or worse."""
         self._roster.record.returned(sequence, now)
         sequence.reason = failure
-        self.arriving.append((now, sequence))
+        self._roster.arriving.append((now, sequence))
 
     def abort(self, request_id: str, now: int) -> None:
         if sequence := self._roster.by_id.pop(request_id, None):
@@ -59,8 +58,8 @@ class Intake:
         while self._deadlines and self.next_timeout_ns() <= now:
             deadline, sequence = self._deadlines.popleft()
             roster.end(sequence, "timed_out", deadline, "it waited longer than admission.timeout_s")
-        while self.arriving and self.arriving[0][0] <= horizon:
-            came_ns, sequence = self.arriving.popleft()
+        while roster.arriving and roster.arriving[0][0] <= horizon:
+            came_ns, sequence = roster.arriving.popleft()
             if sequence.status == "arriving":
                 roster.hooks.notify("on_arrival", sequence, came_ns)
                 roster.enqueue(sequence, came_ns)
@@ -68,7 +67,8 @@ class Intake:
                 self._settle_landing(sequence, now)
 
     def next_arrival_ns(self) -> int:
-        return self.arriving[0][0] if self.arriving else NEVER
+        arriving = self._roster.arriving
+        return arriving[0][0] if arriving else NEVER
 
     def next_timeout_ns(self) -> int:
         while self._deadlines:

@@ -133,8 +133,8 @@ class Scheduler:
     def fail_all(self, reason: str, now: int) -> None:
         """For a backend that cannot go on. No step may be in flight."""
         self.hooks.own.clear()  # the policy may be what failed
-        roster, arriving = self.roster, [sequence for _, sequence in self.intake.arriving]
-        self.intake.arriving.clear()
+        roster, arriving = self.roster, [sequence for _, sequence in self.roster.arriving]
+        roster.arriving.clear()
         for sequence in (*roster.running, *roster.queue.waiting, *roster.handoffs.receiving, *arriving):
             roster.end(sequence, "failed", now, reason)
 
