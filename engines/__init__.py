@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from engines.engine import Engine
-    from engines.output import Token
+    from engines.runtime.output import Token
 
 __all__ = ["Engine", "Token"]
 

@@ -8,21 +8,21 @@ from collections.abc import AsyncGenerator, Mapping
 from collections.abc import Sequence as Series
 from typing import TYPE_CHECKING, Any, Self
 
-from engines.checkpoint import Checkpoint
-from engines.journal import Journal
-from engines.output import Token
+from engines.models.checkpoint import Checkpoint
+from engines.models.text import Messages, Tokenizer
+from engines.runtime.journal import Journal
+from engines.runtime.output import Token
 from engines.settings import EngineSettings
-from engines.text import Messages, Tokenizer
-from research.cluster import Fleet
+from research.cluster.cluster import Fleet
+from research.cluster.settings import KV, Admission, ServingSettings, Speculation
 from research.errors import HeadwayError
-from research.job import Sampling
 from research.policies import ChunkedPrefill
 from research.policy import Policy
-from research.serving import KV, Admission, Serving, Speculation
 from research.settings import Count, build, check
+from research.workloads.job import Sampling
 
 if TYPE_CHECKING:
-    from engines.frontend import Frontend
+    from engines.runtime.frontend import Frontend
 
 Section = Mapping[str, Any] | None
 
@@ -49,7 +49,7 @@ class Engine:
     ) -> None:
         self._model, self._policy = str(model), policy or ChunkedPrefill()
         self._settings = build(EngineSettings, dict(backend or {}), "backend")
-        self._serving = Serving(
+        self._serving = ServingSettings(
             build(KV, dict(kv or {}), "kv"),
             build(Admission, dict(admission or {}), "admission"),
             build(Speculation, dict(speculation or {}), "speculation"),
@@ -88,16 +88,28 @@ class Engine:
         Raises `InputError` for a bad argument, and `HeadwayError` if the request is rejected, times out or fails.
         """
         if self._running is None:
-            raise HeadwayError("the engine is not running: use it as `async with Engine() as engine`")
+            raise HeadwayError(
+                "the engine is not running: use it as `async with Engine() as engine`"
+            )
         frontend, _ = self._running
         check("max_tokens", max_tokens, Count)
         check("priority", priority, float)
         chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         chosen["seed"] = random.getrandbits(63) if seed is None else seed
-        sampling = build(Sampling, chosen | {"stop": (stop,) if isinstance(stop, str) else tuple(stop)}, "sampling")
+        sampling = build(
+            Sampling,
+            chosen | {"stop": (stop,) if isinstance(stop, str) else tuple(stop)},
+            "sampling",
+        )
         now, ids = frontend.service.now(), frontend.encode(prompt)
         generation = frontend.submit(
-            ids, max_tokens, sampling, ignore_eos=ignore_eos, priority=priority, tenant=tenant, arrival_ns=now
+            ids,
+            max_tokens,
+            sampling,
+            ignore_eos=ignore_eos,
+            priority=priority,
+            tenant=tenant,
+            arrival_ns=now,
         )
         try:
             while token := await generation.tokens.get():
@@ -108,11 +120,14 @@ class Engine:
             raise HeadwayError(generation.why_incomplete)
 
     def _load(self) -> Frontend:
-        from engines.deployment import Deployment
-        from engines.frontend import Frontend
-        from engines.service import Service
+        from engines.executor.deployment import Deployment
+        from engines.runtime.frontend import Frontend
+        from engines.runtime.service import Service
 
         checkpoint, tokenizer = Checkpoint.open(self._model), Tokenizer(self._model)
         swaps = self._policy.preemption in ("swap", "auto")
-        service = Service(Deployment(checkpoint, self._settings, self._serving, swaps=swaps), Fleet([self._policy]))
+        service = Service(
+            Deployment(checkpoint, self._settings, self._serving, swaps=swaps),
+            Fleet([self._policy]),
+        )
         return Frontend(service, tokenizer, Journal(service.cluster))

@@ -12,9 +12,9 @@ from experiments.backends.engine import engine_settings, require_engine
 from experiments.config import Setup
 from research.errors import InputError
 from research.settings import Positive, build
+from simulator.cost.profile import Profile
 from simulator.fitting.operators import fit_operators
 from simulator.fitting.tables import read_timings
-from simulator.profile import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,10 @@ class CalibrateSettings:
 
 
 def calibrate(setup: Setup) -> None:
-    settings, out = build(CalibrateSettings, setup.config["calibrate"], "calibrate"), setup.invocation.folder
+    settings, out = (
+        build(CalibrateSettings, setup.config["calibrate"], "calibrate"),
+        setup.invocation.folder,
+    )
     if settings.published:
         with terminal.progress("Profiles", len(TABLES)) as advance:
             for each in rebuild_profiles(Path(settings.published)):
@@ -37,16 +40,24 @@ def calibrate(setup: Setup) -> None:
 
     profile = None
     if settings.tables:
-        profile = fit_operators(Path(settings.tables).resolve().name, read_timings(Path(settings.tables)))
+        profile = fit_operators(
+            Path(settings.tables).resolve().name, read_timings(Path(settings.tables))
+        )
     if settings.runs:
         if not (runs := read_measurements(settings.runs, setup)):
             raise InputError("calibrate.runs has no run that fits in this hardware's memory")
         with terminal.progress("Fitting", None):
             profile = fit_overheads(profile or runs[0].profile(), runs, settings.fit)
         # Its errors on whole runs were those of the constants it had before.
-        errors = {name: error for name, error in profile.held_out_error.items() if not name.startswith("mean_")}
+        errors = {
+            name: error
+            for name, error in profile.held_out_error.items()
+            if not name.startswith("mean_")
+        }
         source = f"{profile.source}; corrected to {len(runs)} runs"
-        profile = replace(profile, name=f"{profile.name}, corrected", source=source, held_out_error=errors)
+        profile = replace(
+            profile, name=f"{profile.name}, corrected", source=source, held_out_error=errors
+        )
     _save(profile or _measure_engine(setup, settings.seconds), out / "profile.json")
 
 
@@ -54,7 +65,7 @@ def _measure_engine(setup: Setup, seconds: float) -> Profile:
     if not setup.on_engine:
         raise InputError("with backend=simulator, set calibrate.tables or calibrate.runs")
     require_engine()
-    from engines.deployment import Deployment
+    from engines.executor.deployment import Deployment
     from experiments.accuracy.engine_profile import profile_engine
 
     deployment = Deployment(setup.checkpoint, engine_settings(setup), setup.serving, swaps=True)
@@ -66,9 +77,13 @@ def _save(profile: Profile, path: Path) -> None:
     with folder.atomic(path) as partial:
         profile.save(partial)
     terminal.say(f"{profile.name}: {profile.source}")
-    terminal.say("Constants: " + ", ".join(f"{name} {value:.3g}" for name, value in vars(profile.overheads).items()))
+    terminal.say(
+        "Constants: "
+        + ", ".join(f"{name} {value:.3g}" for name, value in vars(profile.overheads).items())
+    )
     terminal.table(
-        ["Held-out error", ""], [[name, wording.percent(error)] for name, error in profile.held_out_error.items()]
+        ["Held-out error", ""],
+        [[name, wording.percent(error)] for name, error in profile.held_out_error.items()],
     )
     terminal.say(f"Use it with hardware.profile={path}")
 

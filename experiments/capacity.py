@@ -7,8 +7,8 @@ from experiments.backends import open_backend
 from experiments.backends.run import Run
 from experiments.config import SLO, Setup
 from experiments.reports.run import publish
-from research.client import Workload
 from research.errors import InputError
+from research.workloads.client import Workload
 
 PRECISION = 0.02
 MAX_DOUBLINGS = 12  # from the starting rate, either way
@@ -22,7 +22,11 @@ def broken_limits(run: Run, workload: Workload, slo: SLO) -> list[str]:
         submitted = summary["requests"]["submitted"]
         unfinished = submitted - summary["requests"]["finished"]
         others = round(submitted * (1 - summary["slo_attainment"])) - unfinished - ttft_misses
-        causes = {"unfinished requests": unfinished, "slo.ttft_s": ttft_misses, "slo.tpot_s": others}
+        causes = {
+            "unfinished requests": unfinished,
+            "slo.ttft_s": ttft_misses,
+            "slo.tpot_s": others,
+        }
         broken.append(max(causes, key=causes.__getitem__))
     if slo.itl_p99_s and (summary["itl_s"]["p99"] or 0) > slo.itl_p99_s:
         broken.append("slo.itl_p99_s")
@@ -31,7 +35,9 @@ def broken_limits(run: Run, workload: Workload, slo: SLO) -> list[str]:
     return broken + ["a stable queue"] * summary["overloaded"]
 
 
-def search(passes: Callable[[float], bool], start: float, lowest: float) -> tuple[float | None, float | None]:
+def search(
+    passes: Callable[[float], bool], start: float, lowest: float
+) -> tuple[float | None, float | None]:
     """The highest rate that passed and the lowest that failed. Doubles or halves, then bisects."""
     good: float | None = None
     bad: float | None = None
@@ -45,7 +51,11 @@ def search(passes: Callable[[float], bool], start: float, lowest: float) -> tupl
 
 
 def capacity(setup: Setup) -> float:
-    if setup.traffic.concurrency or setup.traffic.end_rate or setup.traffic.arrivals == "all_at_once":
+    if (
+        setup.traffic.concurrency
+        or setup.traffic.end_rate
+        or setup.traffic.arrivals == "all_at_once"
+    ):
         raise InputError(
             "capacity sets the rate itself, so workload.concurrency, .end_rate and all_at_once cannot apply"
         )
@@ -58,13 +68,17 @@ def capacity(setup: Setup) -> float:
             run = backend.run(workload)
             probes[rate] = broken_limits(run, workload, setup.slo)
             if not probes[rate]:
-                run.summary["config"] = setup.config | {"workload": setup.config["workload"] | {"rate": rate}}
+                run.summary["config"] = setup.config | {
+                    "workload": setup.config["workload"] | {"rate": rate}
+                }
                 best[:] = [run]
             advance(1)
             return not probes[rate]
 
         start = setup.traffic.rate or 1.0
-        lowest = start / (2**MAX_DOUBLINGS if setup.backend == "simulator" else 4)  # the others wait in real time
+        lowest = start / (
+            2**MAX_DOUBLINGS if setup.backend == "simulator" else 4
+        )  # the others wait in real time
         good, bad = search(passes, start, lowest)
     if bad is None:
         raise InputError(
@@ -80,7 +94,10 @@ def capacity(setup: Setup) -> float:
     for run in best:  # the run at that rate, for the report and for comparing policies
         run.summary["capacity"] = {"rate_per_s": good, "binding": " and ".join(binding)}
         folder.write_run(setup.invocation.folder, run)
-    folder.write_json(setup.invocation.folder / "capacity.json", result | {"overrides": setup.invocation.overrides})
+    folder.write_json(
+        setup.invocation.folder / "capacity.json",
+        result | {"overrides": setup.invocation.overrides},
+    )
     who = " ".join(setup.invocation.overrides) if setup.invocation.sweep else setup.labels["policy"]
     kind = "simulated" if setup.backend == "simulator" else "measured"
     if good is None:
@@ -88,7 +105,9 @@ def capacity(setup: Setup) -> float:
             f"{who}: no rate meets the SLOs. Even {bad:.3g} requests/s fails on {' and '.join(binding)} ({kind})"
         )
         return 0.0
-    terminal.say(f"{who}: {wording.amount(good)} requests/s ({kind}). Any more fails on {' and '.join(binding)}")
+    terminal.say(
+        f"{who}: {wording.amount(good)} requests/s ({kind}). Any more fails on {' and '.join(binding)}"
+    )
     if not setup.invocation.sweep:
         terminal.show_run(best[0].summary)
         for warning in wording.warnings(best[0].summary):

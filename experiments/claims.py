@@ -20,7 +20,9 @@ class Finding:
 class Claim:
     title: str
     command: Literal["run", "capacity"] = "run"
-    axis: dict[str, str] = field(default_factory=dict)  # the swept key that goes across, and its label
+    axis: dict[str, str] = field(
+        default_factory=dict
+    )  # the swept key that goes across, and its label
     panels: dict[str, str]  # metrics and their labels; `ratio` is that of the first finding
     variant: str | None = None  # to sweep over, where several keys change together
     findings: list[Any]
@@ -30,4 +32,6 @@ class Claim:
         if not config.get("experiment"):
             return None
         claim = build(cls, config["experiment"], "experiment")
-        return replace(claim, findings=[build(Finding, each, "experiment.findings") for each in claim.findings])
+        return replace(
+            claim, findings=[build(Finding, each, "experiment.findings") for each in claim.findings]
+        )

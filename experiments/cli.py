@@ -43,17 +43,24 @@ def main(command: Command, config_name: str = "config") -> None:
     try:
         hydra.main(config_path="../conf", config_name=config_name, version_base="1.3")(job)()
     except KeyboardInterrupt:
-        terminal.error("interrupted. Runs that had finished are kept; `python -m experiments.report DIR` compares them")
+        terminal.error(
+            "interrupted. Runs that had finished are kept; `python -m experiments.report DIR` compares them"
+        )
         sys.exit(130)
     sys.exit(int(_outcome.failed))
 
 
 def _run_job(command: Command, config: DictConfig) -> float | None:
-    gc.set_threshold(1_000_000, 50, 100)  # a run keeps millions of objects, and would scan them over and over
+    gc.set_threshold(
+        1_000_000, 50, 100
+    )  # a run keeps millions of objects, and would scan them over and over
     context = HydraConfig.get()
     sweep = Path(context.sweep.dir) if context.mode == RunMode.MULTIRUN else None
     invocation = Invocation(
-        Path(context.runtime.output_dir), list(context.overrides.task), dict(context.runtime.choices), sweep
+        Path(context.runtime.output_dir),
+        list(context.overrides.task),
+        dict(context.runtime.choices),
+        sweep,
     )
     try:
         folder.set_aside_results(invocation.folder)
@@ -77,8 +84,14 @@ class SweepEnd(Callback):
         from experiments.reports.sweep import report_sweep
 
         try:
-            options = {"html": bool(config.report), "sweep": dict(config.sweep), "wandb": dict(config.wandb)}
-            _outcome.failed |= not report_sweep(Path(config.hydra.sweep.dir), since=_outcome.started - 2, **options)  # type: ignore[arg-type]
+            options = {
+                "html": bool(config.report),
+                "sweep": dict(config.sweep),
+                "wandb": dict(config.wandb),
+            }
+            _outcome.failed |= not report_sweep(
+                Path(config.hydra.sweep.dir), since=_outcome.started - 2, **options
+            )  # type: ignore[arg-type]
         except Exception as error:  # Hydra would only warn
             if not isinstance(error, HeadwayError):
                 traceback.print_exc()

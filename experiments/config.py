@@ -14,23 +14,23 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from experiments import plugins
-from research.client import Workload
-from research.cluster import Fleet
+from research.cluster.cluster import Fleet
+from research.cluster.router import Router
+from research.cluster.settings import KV, Admission, ClusterSettings, ServingSettings, Speculation
 from research.errors import InputError
-from research.job import GREEDY, Sampling, Tier
-from research.model import ModelShape
+from research.models.shape import ModelShape
 from research.policy import Policy
-from research.router import Router
 from research.routers import PRESETS as ROUTERS
-from research.serving import KV, Admission, ClusterSettings, Serving, Speculation
 from research.settings import Duration, Natural, NonNegative, Share, build, check, refuse_unknown
+from research.workloads.client import Workload
+from research.workloads.job import GREEDY, Sampling, Tier
 from research.workloads.settings import Synthetic, Trace
 from research.workloads.shaping import shape_workload
 from research.workloads.synthetic import generate
 
 if TYPE_CHECKING:
-    from engines.checkpoint import Checkpoint
-    from engines.text import Tokenizer
+    from engines.models.checkpoint import Checkpoint
+    from engines.models.text import Tokenizer
 
 SCALARS = {"seed": Natural, "report": bool, "perfetto": bool}
 GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers", "experiment")
@@ -40,7 +40,9 @@ KEYS = (*SCALARS, *GROUPS, *SECTIONS, *COMMANDS)
 STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # ${pick:key,{a:1,b:2},default}: a default that depends on another setting.
-OmegaConf.register_new_resolver("pick", lambda key, choices, default: choices.get(key, default), replace=True)
+OmegaConf.register_new_resolver(
+    "pick", lambda key, choices, default: choices.get(key, default), replace=True
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Setup:
         self.wandb = build(WandbSettings, config["wandb"], "wandb")
         build(SweepSettings, config["sweep"], "sweep")
         self.sampling = build(Sampling, config["sampling"], "sampling")
-        self.serving = Serving(
+        self.serving = ServingSettings(
             build(KV, config["kv"], "kv"),
             build(Admission, config["admission"], "admission"),
             build(Speculation, config["speculation"], "speculation"),
@@ -111,11 +113,14 @@ class Setup:
         self.cluster = build(ClusterSettings, config["cluster"], "cluster")
         self._router()
         self.tiers = {
-            str(name): self._tier(str(name), tier) for name, tier in (config["tiers"] or {"default": {}}).items()
+            str(name): self._tier(str(name), tier)
+            for name, tier in (config["tiers"] or {"default": {}}).items()
         }
         workload = config["workload"]
         self.traffic = (
-            build(Trace, workload, "workload") if "path" in workload else build(Synthetic, workload, "workload")
+            build(Trace, workload, "workload")
+            if "path" in workload
+            else build(Synthetic, workload, "workload")
         )
         if isinstance(self.traffic, Trace):
             config["workload"]["path"] = os.path.abspath(
@@ -138,14 +143,23 @@ class Setup:
 
     def changed(self, **sections: Mapping[str, Any]) -> "Setup":
         """A copy with some keys of these sections replaced."""
-        config = self.config | {name: self.config[name] | dict(values) for name, values in sections.items()}
+        config = self.config | {
+            name: self.config[name] | dict(values) for name, values in sections.items()
+        }
         return Setup(config, Invocation(self.invocation.folder, choices=self.invocation.choices))
 
     @property
     def labels(self) -> dict[str, str]:
         """Short names for tables and W&B."""
-        choices, builtin = self.invocation.choices, self._policy_class.__module__.startswith("research.")
-        preset = choices.get("policy") if builtin and not self.invocation.sets("policy._target_") else None
+        choices, builtin = (
+            self.invocation.choices,
+            self._policy_class.__module__.startswith("research."),
+        )
+        preset = (
+            choices.get("policy")
+            if builtin and not self.invocation.sets("policy._target_")
+            else None
+        )
         return {
             "policy": preset or self._policy_class.__name__,
             "backend": self.backend,
@@ -162,7 +176,7 @@ class Setup:
 
     @cached_property
     def checkpoint(self) -> "Checkpoint":
-        from engines.checkpoint import Checkpoint
+        from engines.models.checkpoint import Checkpoint
 
         model, random = self.model, self.model.weights == "random"
         if model.path is None and (random or not self.on_engine):
@@ -172,12 +186,14 @@ class Setup:
     @cached_property
     def shape(self) -> ModelShape:
         return ModelShape.from_config(
-            self.model.config if self.model.path is None and not self.on_engine else self.checkpoint.config
+            self.model.config
+            if self.model.path is None and not self.on_engine
+            else self.checkpoint.config
         )
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        from engines.text import Tokenizer
+        from engines.models.text import Tokenizer
 
         model = self.model
         try:
@@ -202,9 +218,14 @@ class Setup:
         cluster = self.cluster
         own = {key: value for key, value in cluster.prefill_policy.items() if value is not None}
         if own and not cluster.prefill_replicas:
-            self.notice("cluster.prefill_policy does not apply without cluster.prefill_replicas, and is ignored")
+            self.notice(
+                "cluster.prefill_policy does not apply without cluster.prefill_replicas, and is ignored"
+            )
         values = own if "_target_" in own else self.config["policy"] | own
-        policies = [plugins.make(Policy, values, "cluster.prefill_policy") for _ in range(cluster.prefill_replicas)]
+        policies = [
+            plugins.make(Policy, values, "cluster.prefill_policy")
+            for _ in range(cluster.prefill_replicas)
+        ]
         policies += [self.policy() for _ in range(cluster.replicas)]
         return Fleet(policies, cluster.prefill_replicas, self._router(), self.seed)
 
@@ -220,35 +241,53 @@ class Setup:
         if self.sampling.temperature or self.sampling.stop:
             for index, job in enumerate(jobs):
                 stops = self.sampling.stop if job.stop_at_eos else GREEDY.stop
-                job.sampling = replace(self.sampling, seed=(self.seed + self.sampling.seed << 32) + index, stop=stops)
+                job.sampling = replace(
+                    self.sampling, seed=(self.seed + self.sampling.seed << 32) + index, stop=stops
+                )
         tiers, context = list(self.tiers.values()), self.shape.context_limit[0]
         workload = shape_workload(
-            jobs, traffic, seed=self.seed, tiers=tiers, context_tokens=context, timed=timed, source=source
+            jobs,
+            traffic,
+            seed=self.seed,
+            tiers=tiers,
+            context_tokens=context,
+            timed=timed,
+            source=source,
         )
         if self.labels["policy"] == "priority" and len({job.priority for job in jobs}) == 1:
-            self.notice("every request has the same priority, so this is fcfs; tiers=three gives them different ones")
+            self.notice(
+                "every request has the same priority, so this is fcfs; tiers=three gives them different ones"
+            )
         return workload
 
     def _tier(self, name: str, values: Any) -> Tier:
         check(f"tiers.{name}", values, dict)
         return build(
-            Tier, {"ttft_s": self.slo.ttft_s, "tpot_s": self.slo.tpot_s} | values | {"name": name}, f"tiers.{name}"
+            Tier,
+            {"ttft_s": self.slo.ttft_s, "tpot_s": self.slo.tpot_s} | values | {"name": name},
+            f"tiers.{name}",
         )
 
     def _router(self) -> Router:
         given = self.cluster.router
         values = {"_target_": given} if isinstance(given, str) else given
         if "_target_" not in values:
-            raise InputError("to give a router settings, choose it with cluster.router._target_=NAME")
+            raise InputError(
+                "to give a router settings, choose it with cluster.router._target_=NAME"
+            )
         if "." not in (name := str(values.get("_target_"))):
             if name not in ROUTERS:
-                raise InputError(f"cluster.router must be one of {', '.join(ROUTERS)} or module.Class, not {name!r}")
+                raise InputError(
+                    f"cluster.router must be one of {', '.join(ROUTERS)} or module.Class, not {name!r}"
+                )
             values = values | {"_target_": f"research.routers.{ROUTERS[name].__name__}"}
         return plugins.make(Router, values, "cluster.router")
 
     def _settle_policy(self) -> None:
         cls, settings, invocation = self._policy_class, self.config["policy"], self.invocation
-        if invocation.sets("policy._target_"):  # the preset's values are only defaults, and the class's own come first
+        if invocation.sets(
+            "policy._target_"
+        ):  # the preset's values are only defaults, and the class's own come first
             for key in settings:
                 own = any(key in vars(base) for base in cls.__mro__ if base is not Policy)
                 if own and not invocation.sets(f"policy.{key}"):
@@ -256,7 +295,9 @@ class Setup:
         policy = self.policy()
         for key in cls.ignores:
             if getattr(policy, key) != getattr(cls, key):
-                self.notice(f"policy.{key} does not apply to {self.labels['policy']}, and is ignored")
+                self.notice(
+                    f"policy.{key} does not apply to {self.labels['policy']}, and is ignored"
+                )
         if policy.padded and self.serving.speculation.draft_tokens:
             self.notice("speculation.draft_tokens does not apply to padded batches, and is ignored")
 
@@ -276,13 +317,18 @@ def compose_setup(overrides: list[str], folder: Path = Path()) -> Setup:
 
 def trace_section(path: Path) -> dict[str, Any]:
     """The `workload` keys that replay a file as it is."""
-    section: dict[str, Any] = compose_setup(["workload=trace", "workload.path=x"]).config["workload"]
+    section: dict[str, Any] = compose_setup(["workload=trace", "workload.path=x"]).config[
+        "workload"
+    ]
     return section | {"path": str(path.resolve())}
 
 
 def _resolved(config: DictConfig | Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(config, DictConfig):
-        return {str(key): dict(value) if isinstance(value, dict) else value for key, value in config.items()}
+        return {
+            str(key): dict(value) if isinstance(value, dict) else value
+            for key, value in config.items()
+        }
     try:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except MissingMandatoryValue as error:

@@ -32,12 +32,15 @@ def build_workspace(entity: str, project: str) -> Any:
         from wandb_workspaces import workspaces
         from wandb_workspaces.reports import v2 as panels
     except ImportError as error:
-        raise InputError('the dashboard needs the `dashboard` extra: pip install ".[dashboard]"') from error
+        raise InputError(
+            'the dashboard needs the `dashboard` extra: pip install ".[dashboard]"'
+        ) from error
 
     rate = panels.Config("workload.rate")
     sections: dict[str, list[Any]] = {
         "Against load": [
-            panels.ScatterPlot(title=title, x=rate, y=panels.SummaryMetric(key)) for title, key in SUMMARIES.items()
+            panels.ScatterPlot(title=title, x=rate, y=panels.SummaryMetric(key))
+            for title, key in SUMMARIES.items()
         ],
         "By run": [panels.BarPlot(title=title, metrics=[key]) for title, key in SUMMARIES.items()],
         "Over time": [
@@ -53,7 +56,10 @@ def build_workspace(entity: str, project: str) -> Any:
         entity=entity,
         project=project,
         name="Headway",
-        sections=[workspaces.Section(name=name, panels=plots, is_open=True) for name, plots in sections.items()],
+        sections=[
+            workspaces.Section(name=name, panels=plots, is_open=True)
+            for name, plots in sections.items()
+        ],
         runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Config("labels.policy")]),
     )
 
@@ -64,11 +70,14 @@ def dashboard(setup: Setup) -> None:
         raise InputError("wandb.entity must be set to save a workspace")
     workspace = build_workspace(settings.entity or "entity", settings.project)
     layout = [
-        {"section": section.name, "panels": [repr(panel) for panel in section.panels]} for section in workspace.sections
+        {"section": section.name, "panels": [repr(panel) for panel in section.panels]}
+        for section in workspace.sections
     ]
     folder.write_text(path, json.dumps(layout, indent=1))
     if settings.mode != "online":
-        terminal.say(f"The workspace's layout is in {path}. To save it to W&B, add wandb.mode=online wandb.entity=NAME")
+        terminal.say(
+            f"The workspace's layout is in {path}. To save it to W&B, add wandb.mode=online wandb.entity=NAME"
+        )
         return
     try:
         terminal.say(f"Saved: {workspace.save().url}")

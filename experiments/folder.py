@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from research.errors import InputError
-from research.results import Table
+from research.results.tables import Table
 
 if TYPE_CHECKING:
     from experiments.backends.run import Run
@@ -23,7 +23,14 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 ROWS_PER_PIECE = 1 << 15
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier")
-RUN_FILES = ("summary.json", "requests.csv", "steps.parquet", "timeline.parquet", "outputs.jsonl", "trace.json")
+RUN_FILES = (
+    "summary.json",
+    "requests.csv",
+    "steps.parquet",
+    "timeline.parquet",
+    "outputs.jsonl",
+    "trace.json",
+)
 COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", "traffic.jsonl")
 RESULT_FILES = (*RUN_FILES, *COMMAND_FILES, "error.json", "report.html")
 
@@ -56,7 +63,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, default=str) + "\n")
+    write_text(
+        path,
+        json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, default=str) + "\n",
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -64,9 +74,13 @@ def read_json(path: Path) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         version = content["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or repr(error)}") from error
+        raise InputError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or repr(error)}"
+        ) from error
     if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}")
+        raise InputError(
+            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}"
+        )
     return content
 
 
@@ -80,7 +94,9 @@ def set_aside_results(folder: Path) -> None:
 
 def write_error(invocation: "Invocation", message: str) -> None:
     with suppress(OSError):  # the error may be that the disk is full; it has been printed
-        write_json(invocation.folder / "error.json", {"error": message, "overrides": invocation.overrides})
+        write_json(
+            invocation.folder / "error.json", {"error": message, "overrides": invocation.overrides}
+        )
 
 
 def _arrow(table: Table) -> Any:
@@ -99,11 +115,17 @@ def _write_requests(path: Path, requests: Table) -> None:
     requests = dict(requests)
     for name in TEXT_COLUMNS:
         if changed := {cell: as_text(cell) for cell in set(requests[name]) if _FORMULA.match(cell)}:
-            requests[name] = np.array([changed.get(cell, cell) for cell in requests[name]], dtype=object)
+            requests[name] = np.array(
+                [changed.get(cell, cell) for cell in requests[name]], dtype=object
+            )
     with atomic(path) as partial, partial.open("wb") as file:
         for at in range(0, len(requests["id"]), ROWS_PER_PIECE):
-            piece = _arrow({name: values[at : at + ROWS_PER_PIECE] for name, values in requests.items()})
-            csv.write_csv(piece, file, csv.WriteOptions(include_header=not at, quoting_header="none"))
+            piece = _arrow(
+                {name: values[at : at + ROWS_PER_PIECE] for name, values in requests.items()}
+            )
+            csv.write_csv(
+                piece, file, csv.WriteOptions(include_header=not at, quoting_header="none")
+            )
 
 
 def _write_parquet(path: Path, pieces: Iterator[Table]) -> None:
@@ -111,7 +133,9 @@ def _write_parquet(path: Path, pieces: Iterator[Table]) -> None:
 
     tables = map(_arrow, pieces)
     first = next(tables)
-    deltas = {field.name: "DELTA_BINARY_PACKED" for field in first.schema if types.is_integer(field.type)}
+    deltas = {
+        field.name: "DELTA_BINARY_PACKED" for field in first.schema if types.is_integer(field.type)
+    }
     options = {"use_dictionary": ["activity"], "write_statistics": False, "column_encoding": deltas}
     with atomic(path) as partial, parquet.ParquetWriter(partial, first.schema, **options) as writer:
         for table in chain([first], tables):
@@ -146,7 +170,9 @@ class RunFolder:
 
         with self._reading("requests.csv") as path:
             with path.open(encoding="utf-8") as file:
-                seconds = [name for name in file.readline().strip().split(",") if name.endswith("_s")]
+                seconds = [
+                    name for name in file.readline().strip().split(",") if name.endswith("_s")
+                ]
             types = dict.fromkeys(TEXT_COLUMNS, pa.string()) | dict.fromkeys(
                 [*seconds, "priority", "prefill_replica"], pa.float64()
             )
@@ -156,8 +182,12 @@ class RunFolder:
             }
             pieces = list(map(_numpy, csv.open_csv(path, **options)))
         unescape = cache(from_text)  # which also makes equal cells one object
-        table = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-        return table | {name: np.array(list(map(unescape, table[name])), dtype=object) for name in TEXT_COLUMNS}
+        table = {
+            name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])
+        }
+        return table | {
+            name: np.array(list(map(unescape, table[name])), dtype=object) for name in TEXT_COLUMNS
+        }
 
     def steps(self) -> Iterator[Table]:
         """In pieces."""
@@ -181,7 +211,11 @@ class RunFolder:
             pieces = [_numpy(file.schema_arrow.empty_table())]
             for piece in file.iter_batches(1 << 18):
                 rows = piece["request"].to_numpy()
-                if (keep := np.ones(len(rows), bool) if requests is None else np.isin(rows, requests)).any():
+                if (
+                    keep := np.ones(len(rows), bool)
+                    if requests is None
+                    else np.isin(rows, requests)
+                ).any():
                     pieces.append({name: values[keep] for name, values in _numpy(piece).items()})
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 

@@ -33,7 +33,8 @@ def plan(setup: Setup) -> None:
         for gpu, price in prices.items():
             trials = search.cheapest(gpu)
             found += [
-                (advice.advise(setup, each, search.one_fewer(each.layout), price), each.layout) for each in trials
+                (advice.advise(setup, each, search.one_fewer(each.layout), price), each.layout)
+                for each in trials
             ]
             if trials:
                 terminal.say(f"{gpu}: {min(trial.layout.gpus for trial in trials)} needed")
@@ -43,7 +44,8 @@ def plan(setup: Setup) -> None:
     found.sort(key=lambda each: (each[0]["cost_per_hour"], -each[0]["slo_attainment"]))
     ranked = [each for each, _ in found]
     folder.write_json(
-        out / "plan.json", {"simulated": True, "setups": ranked, "none": hopeless, "config": setup.config}
+        out / "plan.json",
+        {"simulated": True, "setups": ranked, "none": hopeless, "config": setup.config},
     )
 
     lead = (
@@ -55,7 +57,12 @@ def plan(setup: Setup) -> None:
         terminal.table(*advice.table(ranked))
     for each, layout in found:
         terminal.say(
-            "\n".join([advice.describe(layout), *(f"  {name:<15}{text}" for name, text in advice.details(each))])
+            "\n".join(
+                [
+                    advice.describe(layout),
+                    *(f"  {name:<15}{text}" for name, text in advice.details(each)),
+                ]
+            )
         )
     if setup.config["report"]:
         from experiments.reports.style import Section, write_page
@@ -63,11 +70,20 @@ def plan(setup: Setup) -> None:
         figure = advice.figure(list(sample.done.values()), ranked, prices)
         figure.savefig(out / "plan.pdf")
         sections = [Section("The cheapest of each GPU", lead, advice.table(ranked))]
-        sections.append(Section("Cost against latency", "Stars are from the whole workload.", figure=figure))
+        sections.append(
+            Section("Cost against latency", "Stars are from the whole workload.", figure=figure)
+        )
         sections += [
-            Section(advice.describe(layout), table=([], advice.details(each)), labels=2) for each, layout in found
+            Section(advice.describe(layout), table=([], advice.details(each)), labels=2)
+            for each, layout in found
         ]
-        write_page(out / "report.html", f"A plan for {setup.labels['model']}", workload.description, hopeless, sections)
+        write_page(
+            out / "report.html",
+            f"A plan for {setup.labels['model']}",
+            workload.description,
+            hopeless,
+            sections,
+        )
     terminal.say(f"Results are in {out}")
 
 
@@ -76,24 +92,44 @@ def _prices(setup: Setup, settings: PlanSettings) -> dict[str, float]:
         raise InputError("plan needs backend=simulator, and takes its GPUs from plan.prices")
     if setup.policy().padded and settings.disaggregated:
         raise InputError("padded batches cannot be disaggregated; set plan.disaggregated=false")
-    presets = {file.name.removesuffix(".yaml") for file in (files("conf") / "hardware").iterdir()} - set(NOT_GPUS)
+    presets = {
+        file.name.removesuffix(".yaml") for file in (files("conf") / "hardware").iterdir()
+    } - set(NOT_GPUS)
     prices = {gpu: price for gpu, price in settings.prices.items() if price is not None}
     refuse_unknown(prices, presets | {own := setup.config["hardware"]["name"]}, "plan.prices")
     if not prices:
-        raise InputError("plan.prices must give each candidate GPU's price per hour, such as plan.prices.h100=3")
+        raise InputError(
+            "plan.prices must give each candidate GPU's price per hour, such as plan.prices.h100=3"
+        )
     for gpu, price in prices.items():
         check(f"plan.prices.{gpu}", price, Positive)
-    SimulatorBackend(setup.changed(kv={"blocks": 1}))  # checks the hardware keys, whether or not the model fits
+    SimulatorBackend(
+        setup.changed(kv={"blocks": 1})
+    )  # checks the hardware keys, whether or not the model fits
     if searched := [key for key in SEARCHED if setup.invocation.sets(key)]:
-        terminal.notice(f"{', '.join(searched)}: ignored, since the plan searches over that; see the plan.* keys")
-    if any(text.startswith("hardware.") for text in setup.invocation.overrides) and set(prices) != {own}:
+        terminal.notice(
+            f"{', '.join(searched)}: ignored, since the plan searches over that; see the plan.* keys"
+        )
+    if any(text.startswith("hardware.") for text in setup.invocation.overrides) and set(prices) != {
+        own
+    }:
         terminal.notice(f"hardware.* overrides apply only to {own}, the GPU that hardware= names")
     return prices
 
 
 def _why_none(gpu: str, settings: PlanSettings, *all_trials: Trials) -> str:
-    tried = next(filter(None, ([t for t in trials.done.values() if t.layout.gpu == gpu] for trials in all_trials)), [])
-    nearest = max(tried, key=lambda trial: (trial.summary.get("slo_attainment", -1), trial.layout.gpus), default=None)
+    tried = next(
+        filter(
+            None,
+            ([t for t in trials.done.values() if t.layout.gpu == gpu] for trials in all_trials),
+        ),
+        [],
+    )
+    nearest = max(
+        tried,
+        key=lambda trial: (trial.summary.get("slo_attainment", -1), trial.layout.gpus),
+        default=None,
+    )
     return f"{gpu}: nothing within plan.max_gpus={settings.max_gpus} meets the SLOs" + (
         f"; {advice.why(nearest)}" if nearest else ""
     )

@@ -22,9 +22,13 @@ def load_class(base: type[T], target: object, section: str) -> type[T]:
     try:
         cls = getattr(import_module(module), name)
     except Exception as error:
-        raise InputError(f"{section}._target_: cannot load {target}: {type(error).__name__}: {error}") from error
+        raise InputError(
+            f"{section}._target_: cannot load {target}: {type(error).__name__}: {error}"
+        ) from error
     if not (isinstance(cls, type) and issubclass(cls, base)):
-        raise InputError(f"{section}._target_: {target} is not a subclass of research.{base.__name__}")
+        raise InputError(
+            f"{section}._target_: {target} is not a subclass of research.{base.__name__}"
+        )
     return cls
 
 
@@ -42,6 +46,8 @@ def make(base: type[T], values: Mapping[str, Any], section: str) -> T:
         raise InputError(str(error).replace(f"{base._section}.", f"{section}.")) from None
     except Exception as error:
         kind = base.__name__.lower()
-        raise PolicyError(f"{kind} {cls.__name__} could not be made: {type(error).__name__}: {error}") from error
+        raise PolicyError(
+            f"{kind} {cls.__name__} could not be made: {type(error).__name__}: {error}"
+        ) from error
     check_attributes(made, section)
     return made

@@ -18,7 +18,10 @@ def run(setup: Setup) -> float:
     workload = setup.workload()
     if alone:
         terminal.say(workload.description)
-    with open_backend(setup) as backend, terminal.progress("Requests", len(workload.jobs)) as advance:
+    with (
+        open_backend(setup) as backend,
+        terminal.progress("Requests", len(workload.jobs)) as advance,
+    ):
         result = backend.run(workload, advance)
     folder.write_run(path, result)
     summary = result.summary
@@ -33,7 +36,9 @@ def conclude(setup: Setup, summary: dict[str, Any]) -> None:
     if alone:
         terminal.show_run(summary)
     else:
-        terminal.say(f"{path.name}: {' '.join(setup.invocation.overrides)}: {wording.outcomes(summary['requests'])}")
+        terminal.say(
+            f"{path.name}: {' '.join(setup.invocation.overrides)}: {wording.outcomes(summary['requests'])}"
+        )
     for warning in wording.warnings(summary) if alone else setup.notices:
         terminal.notice(warning)
     if setup.config["report"] or setup.config["perfetto"] or setup.wandb.mode != "disabled":

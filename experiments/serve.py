@@ -15,20 +15,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from engines.actors import allow_many_sockets
-from engines.journal import Journal
+from engines.runtime.journal import Journal
+from engines.runtime.realtime import allow_many_sockets
 from experiments import cli, folder, terminal
 from experiments.backends.engine import EngineBackend
 from experiments.config import Setup, trace_section
 from experiments.run import conclude
-from research.client import Workload
 from research.errors import InputError
-from research.job import Job
-from research.results import Table
+from research.results.tables import Table
 from research.settings import Count, Duration, build
+from research.workloads.client import Workload
+from research.workloads.job import Job
 
 if TYPE_CHECKING:
-    from engines.frontend import Frontend
+    from engines.runtime.frontend import Frontend
 
 LAST_WORDS_S = 10  # after the drain, for the step in flight and for clients to read their errors
 
@@ -44,15 +44,18 @@ class ServerSettings:
 
 
 def serve(setup: Setup) -> None:
-    settings, path = build(ServerSettings, setup.config["server"], "server"), setup.invocation.folder
+    settings, path = (
+        build(ServerSettings, setup.config["server"], "server"),
+        setup.invocation.folder,
+    )
     if not setup.on_engine:
         raise InputError("serve needs backend=engine")
     if len(setup.tiers) > 1:
         raise InputError("tiers cannot apply to serve: a request brings its own priority")
     if not all(map(find_spec, ("torch", "fastapi", "uvicorn", "prometheus_client"))):
         raise InputError('serve needs two extras: `make serve`, or pip install ".[engine,serve]"')
-    from engines.frontend import Frontend
-    from engines.service import Service
+    from engines.runtime.frontend import Frontend
+    from engines.runtime.service import Service
 
     with (
         _bind(settings) as listener,
@@ -71,8 +74,12 @@ def serve(setup: Setup) -> None:
         gc.unfreeze()
         record = journal.record()
     if jobs := sorted(record.jobs, key=lambda job: job.arrival_ns):
-        setup.config["workload"] = trace_section(path / "traffic.jsonl")  # so that `validate` replays what was served
-        run = backend.summarize(record, Workload(jobs, description=f"{len(jobs):,} requests over HTTP"))
+        setup.config["workload"] = trace_section(
+            path / "traffic.jsonl"
+        )  # so that `validate` replays what was served
+        run = backend.summarize(
+            record, Workload(jobs, description=f"{len(jobs):,} requests over HTTP")
+        )
         run.summary["run"]["labels"]["workload"] = "traffic.jsonl"
         _write_traffic(path / "traffic.jsonl", jobs, run.results.requests)
         folder.write_run(path, run)
@@ -86,7 +93,9 @@ def serve(setup: Setup) -> None:
 
 def _bind(settings: ServerSettings) -> socket.socket:
     """Before the model loads, so that a busy port is reported at once."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((settings.host, settings.port))
@@ -98,7 +107,9 @@ def _bind(settings: ServerSettings) -> socket.socket:
     return listener
 
 
-async def _listen(frontend: "Frontend", setup: Setup, settings: ServerSettings, listener: socket.socket) -> None:
+async def _listen(
+    frontend: "Frontend", setup: Setup, settings: ServerSettings, listener: socket.socket
+) -> None:
     import uvicorn
 
     from engines.server.app import Endpoint
@@ -112,7 +123,9 @@ async def _listen(frontend: "Frontend", setup: Setup, settings: ServerSettings, 
     app = Endpoint(frontend, names, key, settings.max_body_bytes).app
     patience_s = math.ceil(settings.drain_s) + LAST_WORDS_S
     server = uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience_s)
+        uvicorn.Config(
+            app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience_s
+        )
     )
     allow_many_sockets()
     listener.listen(server.config.backlog)
@@ -126,7 +139,10 @@ async def _listen(frontend: "Frontend", setup: Setup, settings: ServerSettings, 
         await asyncio.sleep(settings.drain_s)
         frontend.service.close("the server shut down")
 
-    serving, deadline = asyncio.create_task(frontend.service.run()), asyncio.create_task(end_the_drain())
+    serving, deadline = (
+        asyncio.create_task(frontend.service.run()),
+        asyncio.create_task(end_the_drain()),
+    )
     await server.serve([listener])
     deadline.cancel()
     frontend.service.close("the server shut down")
@@ -143,12 +159,19 @@ def _write_traffic(path: Path, jobs: list[Job], requests: Table) -> None:
                 "id": job.id,
                 "arrival_s": arrival_s,
                 "prompt_tokens": job.prompt_tokens,
-                "output_tokens": int(requests["output_tokens"][index]) if status == "finished" else job.output_tokens,
+                "output_tokens": int(requests["output_tokens"][index])
+                if status == "finished"
+                else job.output_tokens,
                 "priority": job.priority,
                 "tenant": job.tenant,
-                "cancel_after_s": float(requests["cancelled_s"][index]) - arrival_s if status == "aborted" else None,
+                "cancel_after_s": float(requests["cancelled_s"][index]) - arrival_s
+                if status == "aborted"
+                else None,
             }
-            file.write(json.dumps(row | ({"prompt_token_ids": job.token_ids} if job.token_ids else {})) + "\n")
+            file.write(
+                json.dumps(row | ({"prompt_token_ids": job.token_ids} if job.token_ids else {}))
+                + "\n"
+            )
 
 
 if __name__ == "__main__":

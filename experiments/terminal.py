@@ -28,10 +28,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1)
 
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(header):
-        grid.add_column(_printable(name), justify="left" if index < labels else "right", overflow="fold")
+        grid.add_column(
+            _printable(name), justify="left" if index < labels else "right", overflow="fold"
+        )
     for row in rows:
         grid.add_row(*map(_printable, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(grid)
+    Console(
+        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200
+    ).print(grid)
 
 
 @contextmanager
@@ -49,12 +53,16 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], No
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
     )
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+    with bars.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4
+    ) as bar:
         task, pending, batch = bar.add_task(description, total=total), 0, (total or 0) // 200
 
         def advance(done: int) -> None:
             nonlocal pending
-            if (pending := pending + done) > batch:  # updating the bar costs more than simulating a request
+            if (
+                pending := pending + done
+            ) > batch:  # updating the bar costs more than simulating a request
                 bar.advance(task, pending)
                 pending = 0
 
@@ -73,4 +81,6 @@ def show_run(summary: dict[str, Any]) -> None:
 
 def _printable(text: str) -> str:
     """Control characters in a name from a file could drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    return "".join(
+        char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text
+    )

@@ -13,7 +13,7 @@ from experiments.accuracy.scores import score
 from experiments.backends import open_backend
 from experiments.config import Setup
 from research.errors import InputError
-from research.results import Table
+from research.results.tables import Table
 from research.settings import Count, build
 
 if TYPE_CHECKING:
@@ -38,7 +38,10 @@ class Finding:
 
 
 def validate(setup: Setup) -> None:
-    settings, out = build(ValidateSettings, setup.config["validate"], "validate"), setup.invocation.folder
+    settings, out = (
+        build(ValidateSettings, setup.config["validate"], "validate"),
+        setup.invocation.folder,
+    )
     runs = read_measurements(settings.runs or _run_live(setup, settings.repeats), setup)
     entries, findings = [], []
     with terminal.progress("Simulating", len(runs)) as advance:
@@ -58,7 +61,10 @@ def validate(setup: Setup) -> None:
                 findings.append(_of_requests(run, entries[-1], predicted))
             advance(1)
     groups = dict.fromkeys(run.group for run in runs if run.group)
-    findings += [_of_means(group, [entry for entry in entries if entry["group"] == group]) for group in groups]
+    findings += [
+        _of_means(group, [entry for entry in entries if entry["group"] == group])
+        for group in groups
+    ]
     if not settings.runs:
         findings.append(_of_means(f"All {len(entries)} repeats", entries, spread=True))
 
@@ -69,7 +75,10 @@ def validate(setup: Setup) -> None:
     if setup.config["report"]:
         from experiments.reports.style import Section, write_page
 
-        sections = [Section(each.title, " ".join(each.notes), each.table, _figure(each)) for each in findings]
+        sections = [
+            Section(each.title, " ".join(each.notes), each.table, _figure(each))
+            for each in findings
+        ]
         write_page(
             out / "report.html",
             "Simulated beside measured",
@@ -82,9 +91,17 @@ def validate(setup: Setup) -> None:
 
 def _run_live(setup: Setup, repeats: int) -> list[str]:
     if not setup.on_engine or not setup.config["hardware"].get("profile"):
-        raise InputError("set validate.runs, or backend=engine with hardware.profile=FILE to measure the engine now")
-    workload, paths = setup.workload(), [setup.invocation.folder / f"engine_{index}" for index in range(repeats)]
-    with open_backend(setup) as backend, terminal.progress("Requests", repeats * len(workload.jobs)) as advance:
+        raise InputError(
+            "set validate.runs, or backend=engine with hardware.profile=FILE to measure the engine now"
+        )
+    workload, paths = (
+        setup.workload(),
+        [setup.invocation.folder / f"engine_{index}" for index in range(repeats)],
+    )
+    with (
+        open_backend(setup) as backend,
+        terminal.progress("Requests", repeats * len(workload.jobs)) as advance,
+    ):
         for path in paths:
             path.mkdir(exist_ok=True)
             folder.write_run(path, backend.run(workload, advance))
@@ -101,17 +118,33 @@ def _of_requests(run: Measurement, entry: dict[str, Any], predicted: Table) -> F
         for statistic in ("mean", "p50", "p99"):
             real, ours, error = entry[name][statistic].values()
             rows.append(
-                [f"{wording.LATENCIES[name]} {statistic}", wording.seconds(real), wording.seconds(ours), _signed(error)]
+                [
+                    f"{wording.LATENCIES[name]} {statistic}",
+                    wording.seconds(real),
+                    wording.seconds(ours),
+                    _signed(error),
+                ]
             )
         rows.append(
-            [f"{wording.LATENCIES[name]} per request", "", "", wording.percent(entry[name]["per_request"]["error"])]
+            [
+                f"{wording.LATENCIES[name]} per request",
+                "",
+                "",
+                wording.percent(entry[name]["per_request"]["error"]),
+            ]
         )
     notes = [FITTED] * entry["used_in_fit"] + run.setup.notices
     if entry.get("same_decisions") is not None:
-        verdict = "makes the same decisions at every step" if entry["same_decisions"] else "makes DIFFERENT decisions"
+        verdict = (
+            "makes the same decisions at every step"
+            if entry["same_decisions"]
+            else "makes DIFFERENT decisions"
+        )
         notes.append(f"Given its arrivals and step times, the simulator {verdict}.")
     table = ["", "Measured", "Simulated", "Error"], rows
-    return Finding(f"{run.name} (profile {entry['profile']})", notes, table, run.measured, predicted)
+    return Finding(
+        f"{run.name} (profile {entry['profile']})", notes, table, run.measured, predicted
+    )
 
 
 def _of_means(title: str, entries: list[dict[str, Any]], spread: bool = False) -> Finding:

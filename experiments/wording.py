@@ -3,13 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from research.metrics import STATISTICS
+from research.results.metrics import STATISTICS
 
 Summary = dict[str, Any]
 Grid = tuple[list[str], list[list[str]]]
 
 GROUPS = ("tiers", "tenants", "replicas")
-LATENCIES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "itl_s": "ITL", "e2e_s": "E2E", "queue_s": "Queueing"}
+LATENCIES = {
+    "ttft_s": "TTFT",
+    "tpot_s": "TPOT",
+    "itl_s": "ITL",
+    "e2e_s": "E2E",
+    "queue_s": "Queueing",
+}
 
 
 def seconds(value: float | None) -> str:
@@ -29,7 +35,13 @@ def percent(value: float | None) -> str:
 
 
 def amount(value: float | None) -> str:
-    return "-" if value is None or value != value else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return (
+        "-"
+        if value is None or value != value
+        else f"{value:,.0f}"
+        if abs(value) >= 100
+        else f"{value:.3g}"
+    )
 
 
 def times(value: float | None) -> str:
@@ -40,7 +52,11 @@ def format_of(metric: str) -> Callable[[float | None], str]:
     """By the unit in its name."""
     if any(part.endswith("_s") and not part.endswith("_per_s") for part in metric.split(".")):
         return seconds
-    return percent if any(word in metric for word in ("share", "attainment", "utilization", "hit_rate")) else amount
+    return (
+        percent
+        if any(word in metric for word in ("share", "attainment", "utilization", "hit_rate"))
+        else amount
+    )
 
 
 def title(summary: Summary) -> str:
@@ -53,9 +69,17 @@ def title(summary: Summary) -> str:
             f" (profile {profile['name']})" if profile else ""
         )
     else:
-        where = "measured on {device} ({kernels} kernels, {dtype}, {weight_bits}-bit weights)".format(**run["engine"])
+        where = (
+            "measured on {device} ({kernels} kernels, {dtype}, {weight_bits}-bit weights)".format(
+                **run["engine"]
+            )
+        )
     cluster = summary["config"]["cluster"]
-    fleet = f"{layout(cluster['replicas'], cluster['prefill_replicas'])}, " if summary["replicas"] else ""
+    fleet = (
+        f"{layout(cluster['replicas'], cluster['prefill_replicas'])}, "
+        if summary["replicas"]
+        else ""
+    )
     return f"{labels['policy']}, {labels['model']}, {fleet}{where}"
 
 
@@ -82,7 +106,11 @@ def outcomes(requests: dict[str, int]) -> str:
 
 def limits(config: dict[str, Any]) -> str:
     slo = config["slo"]
-    return "each tier's limits" if config["tiers"] else f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
+    return (
+        "each tier's limits"
+        if config["tiers"]
+        else f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
+    )
 
 
 def headlines(summary: Summary) -> list[tuple[str, str]]:
@@ -103,7 +131,10 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
             "SLO",
             f"{within}; goodput {amount(summary['goodput_per_s'])}/s",
         ),
-        ("Tokens", ", ".join(f"{count:,} {name}" for name, count in tokens.items() if count is not None)),
+        (
+            "Tokens",
+            ", ".join(f"{count:,} {name}" for name, count in tokens.items() if count is not None),
+        ),
     ]
     if summary["steps"] is not None:
         transfers = f"; {summary['kv_transfers']:,} KV transfers" * bool(summary["kv_transfers"])
@@ -125,7 +156,9 @@ def group_table(summary: Summary, kind: str, most: int) -> Grid:
     prefills = summary["config"]["cluster"]["prefill_replicas"] * of_replicas
     rows = [
         [
-            f"{name} ({'prefill' if int(name) < prefills else 'decode'})" if prefills else name or "(none)",
+            f"{name} ({'prefill' if int(name) < prefills else 'decode'})"
+            if prefills
+            else name or "(none)",
             outcomes(group["requests"]),
             *(seconds(group[key][s]) for key in ("ttft_s", "tpot_s") for s in ("mean", "p99")),
             seconds(group["e2e_s"]["mean"]),
@@ -150,9 +183,14 @@ def group_table(summary: Summary, kind: str, most: int) -> Grid:
 
 def warnings(summary: Summary) -> list[str]:
     notes = list(summary["run"]["notices"])
-    notes += [f"{count:,} did not finish. The first: {reason}" for reason, count in summary["unfinished"].items()]
+    notes += [
+        f"{count:,} did not finish. The first: {reason}"
+        for reason, count in summary["unfinished"].items()
+    ]
     if summary["overloaded"]:
-        notes.append("overloaded: the queue kept growing, so latencies depend on how long the run was")
+        notes.append(
+            "overloaded: the queue kept growing, so latencies depend on how long the run was"
+        )
     if summary["used_oracle"]:
         notes.append("the policy was told true output lengths, which no real server knows")
     return notes

@@ -8,7 +8,9 @@ from typing import NamedTuple, Protocol
 class Shape(NamedTuple):
     """A batch as the hardware sees it. A context counts the tokens already in the KV cache."""
 
-    chunks: Sequence[tuple[int, int]] = ()  # (tokens, context) of each row that computes several tokens
+    chunks: Sequence[
+        tuple[int, int]
+    ] = ()  # (tokens, context) of each row that computes several tokens
     decodes: int = 0  # rows that compute one token
     decode_context: int = 0  # their contexts, summed
     longest_context: int = 0  # and the longest of them

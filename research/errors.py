@@ -18,4 +18,6 @@ class PolicyError(HeadwayError):
     def raised(cls, who: str, hook: str, error: Exception) -> "PolicyError":
         """Points at the line of the hook, which is the frame below the one that caught the error."""
         frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-        return cls(f"{who}: {hook}() raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})")
+        return cls(
+            f"{who}: {hook}() raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        )

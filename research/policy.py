@@ -20,11 +20,17 @@ class Policy(Configurable):
     preemption: Literal["recompute", "swap", "auto", "drop"] = "recompute"
 
     rerank_every_s: Duration | None = None  # rank everyone again this often, at a cost of O(queue)
-    pause_displaced: bool = False  # a request that loses only its seat keeps its KV until the blocks are needed
+    pause_displaced: bool = (
+        False  # a request that loses only its seat keeps its KV until the blocks are needed
+    )
     plan_ahead: bool = False  # a step sees only what had arrived when the step before it started
-    padded: bool = False  # batches start together, are padded to their longest member, and end together
+    padded: bool = (
+        False  # batches start together, are padded to their longest member, and end together
+    )
 
-    ignores: ClassVar[tuple[str, ...]] = ()  # settings that cannot apply; a run says so if one is set
+    ignores: ClassVar[
+        tuple[str, ...]
+    ] = ()  # settings that cannot apply; a run says so if one is set
 
     replica: Replica  # what there is to see; set before `start`
 

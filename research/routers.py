@@ -38,7 +38,9 @@ class PowerOfTwo(Router):
 class Prefix(Router):
     """The replica that has most of the prompt cached, of those that are not much busier than the least loaded."""
 
-    slack_requests: Natural = 8  # a replica may have this many requests more than the least loaded...
+    slack_requests: Natural = (
+        8  # a replica may have this many requests more than the least loaded...
+    )
     slack_share: NonNegative = 0.5  # ...and this share more
 
     def route(self, request: Request, replicas: list[Destination], now: float) -> Destination:
@@ -48,4 +50,9 @@ class Prefix(Router):
         return max(open_ones, key=lambda replica: replica.cached_tokens(request))
 
 
-PRESETS = {"round_robin": RoundRobin, "least_loaded": LeastLoaded, "power_of_two": PowerOfTwo, "prefix": Prefix}
+PRESETS = {
+    "round_robin": RoundRobin,
+    "least_loaded": LeastLoaded,
+    "power_of_two": PowerOfTwo,
+    "prefix": Prefix,
+}

@@ -18,7 +18,9 @@ Natural = Annotated[int, "a whole number, 0 or more", lambda value: value >= 0]
 Positive = Annotated[float, "a number above 0", lambda value: value > 0]
 NonNegative = Annotated[float, "a number, 0 or more", lambda value: value >= 0]
 Share = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
-Duration = Annotated[float, "a time in seconds, from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9]
+Duration = Annotated[
+    float, "a time in seconds, from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9
+]
 
 _PLAIN = {
     bool: "true or false",
@@ -40,9 +42,17 @@ class Configurable:
 
     def __init__(self, **settings: Any) -> None:
         cls = type(self)
-        declared = {name for base in cls.__mro__ for name in (*vars(base), *vars(base).get("__annotations__", ()))}
+        declared = {
+            name
+            for base in cls.__mro__
+            for name in (*vars(base), *vars(base).get("__annotations__", ()))
+        }
         known = [name for name in declared - set(self._not_settings) if not name.startswith("_")]
-        refuse_unknown(settings, [name for name in known if not callable(getattr(cls, name, None))], self._section)
+        refuse_unknown(
+            settings,
+            [name for name in known if not callable(getattr(cls, name, None))],
+            self._section,
+        )
         vars(self).update(settings)
 
 
@@ -52,7 +62,10 @@ def build(cls: type[T], values: Any, section: str) -> T:
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     refuse_unknown(values, [field.name for field in fields], section)
     for field in fields:
-        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+        if (
+            field.name not in values
+            and field.default is field.default_factory is dataclasses.MISSING
+        ):
             raise InputError(f"{section}.{field.name} must be set")
     instance = cls(**values)
     check_attributes(instance, section)
@@ -97,7 +110,9 @@ def _matches(value: Any, annotation: Any) -> bool:
     if origin is Literal:
         return value in args
     if annotation is float:
-        return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+        return (
+            isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+        )
     if annotation is int:
         return isinstance(value, int) and not isinstance(value, bool)
     kind = origin or annotation

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from research.core.roster import Roster
     from research.core.sequence import Sequence
     from research.costs import Costs
-    from research.job import Tier
+    from research.workloads.job import Tier
 
 
 class Request:
@@ -25,7 +25,9 @@ class Request:
         return f"Request({self.id!r})"
 
     def __hash__(self) -> int:
-        return self._sequence.order  # not the address, so that a set of requests iterates alike in every run
+        return (
+            self._sequence.order
+        )  # not the address, so that a set of requests iterates alike in every run
 
     @property
     def id(self) -> str:

@@ -8,18 +8,18 @@ from typing import Any
 import simpy
 from simpy.events import EventPriority
 
-from research.client import Client, Workload
 from research.clock import NEVER, NS_PER_S, to_ns
-from research.cluster import Cluster, Fleet
+from research.cluster.cluster import Cluster, Fleet
 from research.core.handoff import Transfer
 from research.core.limits import Limits
 from research.core.step import Step
 from research.costs import Costs
 from research.errors import HeadwayError
-from research.job import Job
 from research.policy import Policy
-from research.record import Record
-from simulator.cost import Timing
+from research.results.record import Record
+from research.workloads.client import Client, Workload
+from research.workloads.job import Job
+from simulator.cost.step import Timing
 from simulator.link import Links
 from simulator.speculation import Acceptance
 
@@ -74,7 +74,12 @@ class ReplicaActor(Actor):
         self._end_ns: list[int] = []  # of the step in flight and its repeats; empty while idle
 
     def run(self) -> Process:
-        scheduler, roster, simulation, env = self.scheduler, self.scheduler.roster, self.simulation, self.env
+        scheduler, roster, simulation, env = (
+            self.scheduler,
+            self.scheduler.roster,
+            self.simulation,
+            self.env,
+        )
         acceptance = simulation.acceptance if roster.limits.draft_tokens else None
         hands_over = simulation.cluster.disaggregated
         now = yield self.sleep_until(self.now, self.plan_turn)
@@ -88,7 +93,9 @@ class ReplicaActor(Actor):
             if roster.ended or hands_over:
                 simulation.report(self.index, planned=True)
             end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
-            if env.peek() > end_ns[-1]:  # nothing happens before then, so there is no need to go through an event
+            if (
+                env.peek() > end_ns[-1]
+            ):  # nothing happens before then, so there is no need to go through an event
                 env._now = now = end_ns.pop()
                 if end_ns:
                     scheduler.repeat(end_ns)
@@ -118,13 +125,19 @@ class ReplicaActor(Actor):
 
     def _repeats_before(self, time_ns: int) -> int:
         """One that ends at that very instant counts if this replica's turn to plan the next has gone by."""
-        return bisect_left(self._end_ns, time_ns + ((time_ns, self.index) < self.simulation.last_planned))
+        return bisect_left(
+            self._end_ns, time_ns + ((time_ns, self.index) < self.simulation.last_planned)
+        )
 
     def _time(self, step: Step) -> int:
         timing, shape, limits, seconds = self._timing, step.shape, self.scheduler.roster.limits, 0.0
         if step.copies:
-            seconds += timing.swap_s(sum(len(copy.host_blocks) for copy in step.copies) * limits.block_size)
-        if limits.draft_tokens and (drafts := max((grant.drafts for grant in step.grants.values()), default=0)):
+            seconds += timing.swap_s(
+                sum(len(copy.host_blocks) for copy in step.copies) * limits.block_size
+            )
+        if limits.draft_tokens and (
+            drafts := max((grant.drafts for grant in step.grants.values()), default=0)
+        ):
             seconds += timing.drafting_s(shape, drafts)
         if shape.chunks:
             return round((seconds + timing.step_s(shape)) * NS_PER_S)
@@ -160,7 +173,10 @@ class Simulation(Actor):
         super().__init__(simpy.Environment())
         self.timing, self.acceptance = timing, acceptance or Acceptance()
         self._client, self._links, self._progress = client, links or Links(), progress
-        self.last_planned = (-1, 0)  # the latest time and replica whose planning may have caused a message
+        self.last_planned = (
+            -1,
+            0,
+        )  # the latest time and replica whose planning may have caused a message
         self.cluster = Cluster(fleet, limits, costs or timing, self, lockstep=shortcuts)
         self.replicas = [ReplicaActor(self, index) for index in range(len(fleet.policies))]
 
@@ -215,6 +231,8 @@ class Simulation(Actor):
             self.wake_by(self._client.next_ns)
 
 
-def simulate(workload: Workload, policy: Policy | Fleet, limits: Limits, timing: Timing, **options: Any) -> Record:
+def simulate(
+    workload: Workload, policy: Policy | Fleet, limits: Limits, timing: Timing, **options: Any
+) -> Record:
     """Runs a workload to its end. The options are `Simulation`'s."""
     return Simulation(Client(workload), Fleet.of(policy), limits, timing, **options).play()

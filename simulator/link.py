@@ -16,6 +16,8 @@ class Links:
     def book(self, transfer: Transfer, now: int) -> int:
         """When it will have landed."""
         free_ns, ends = self._free_ns, (transfer.source, transfer.target)
-        sent_ns = max(now, *(free_ns[end] for end in ends)) + to_ns(self._block_s * len(transfer.to_blocks))
+        sent_ns = max(now, *(free_ns[end] for end in ends)) + to_ns(
+            self._block_s * len(transfer.to_blocks)
+        )
         free_ns.update(dict.fromkeys(ends, sent_ns))
         return sent_ns + self._latency_ns

@@ -5,9 +5,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores, so idle threads must not spin
+os.environ.setdefault(
+    "OMP_WAIT_POLICY", "passive"
+)  # test processes share the cores, so idle threads must not spin
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -7,10 +7,12 @@ import torch
 from engines.kernels.reference import Kernels
 from engines.settings import EngineSettings
 from research.errors import InputError
-from research.model import ModelShape
+from research.models.shape import ModelShape
 
 
-def choose_kernels(settings: EngineSettings, shape: ModelShape, block_size: int, stored_as: str) -> Kernels:
+def choose_kernels(
+    settings: EngineSettings, shape: ModelShape, block_size: int, stored_as: str
+) -> Kernels:
     """`stored_as` is the checkpoint's dtype."""
     device = _device(settings.device)
     on_gpu = device.type == "cuda"
@@ -26,13 +28,17 @@ def choose_kernels(settings: EngineSettings, shape: ModelShape, block_size: int,
     name: str = settings.kernels
     if name == "auto":
         name = "triton" if on_gpu and find_spec("triton") else "reference"
-        name = "simd" if device.type == "cpu" and dtype == "float32" and find_spec("numba") else name
+        name = (
+            "simd" if device.type == "cpu" and dtype == "float32" and find_spec("numba") else name
+        )
     if settings.threads:
         torch.set_num_threads(settings.threads)
 
     if name == "simd":
         if device.type != "cpu" or dtype != "float32" or not find_spec("numba"):
-            raise InputError("backend.kernels=simd needs numba, backend.device=cpu and backend.dtype=float32")
+            raise InputError(
+                "backend.kernels=simd needs numba, backend.device=cpu and backend.dtype=float32"
+            )
         from engines.kernels.cpu import SimdKernels
 
         return SimdKernels(shape, block_size, settings.narrow_weights)
@@ -54,6 +60,8 @@ def _device(name: str) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"backend.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
+        raise InputError(
+            f"backend.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices"
+        )
     torch.cuda.set_device(int(index or 0))
     return torch.device("cuda", int(index or 0))

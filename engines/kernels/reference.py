@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engines.batch import Batch
-from research.model import ModelShape
+from engines.executor.batch import Batch
+from research.models.shape import ModelShape
 
 
 @dataclass
@@ -33,7 +33,9 @@ class Kernels:
 
     name = "reference"
 
-    def __init__(self, shape: ModelShape, block_size: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shape: ModelShape, block_size: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.shape, self.block_size, self.device, self.dtype = shape, block_size, device, dtype
         self.weight_bytes = dtype.itemsize  # of the widest matrix as stored
 
@@ -50,7 +52,9 @@ class Kernels:
 
     def load(self, batch: Batch) -> Inputs:
         arrays = batch.token_ids, batch.positions, batch.slots, batch.tables
-        token_ids, positions, slots, tables = (torch.from_numpy(values).to(self.device) for values in arrays)
+        token_ids, positions, slots, tables = (
+            torch.from_numpy(values).to(self.device) for values in arrays
+        )
         return Inputs(token_ids, positions, slots, tables, batch.rows)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -65,7 +69,12 @@ class Kernels:
         return F.silu(gate) * up
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, inputs: Inputs, rope: Tensor | None, norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        inputs: Inputs,
+        rope: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
     ) -> None:
         """Applies any per-head norms and RoPE to the queries, in place, and to the keys; then caches keys and values.
 
@@ -111,4 +120,6 @@ class Kernels:
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
-    return norm.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)).to(x.dtype)
+    return norm.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)).to(
+        x.dtype
+    )

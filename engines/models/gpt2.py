@@ -23,7 +23,9 @@ class GPT2:
         self._kernels, shape, hidden = kernels, kernels.shape, kernels.shape.hidden
 
         def norm(name: str) -> Callable[[Tensor], Tensor]:
-            weight, bias = (kernels.vector(weights.get(f"{name}.{part}", hidden)) for part in ("weight", "bias"))
+            weight, bias = (
+                kernels.vector(weights.get(f"{name}.{part}", hidden)) for part in ("weight", "bias")
+            )
             return partial(
                 F.layer_norm,
                 normalized_shape=(hidden,),
@@ -33,8 +35,14 @@ class GPT2:
             )
 
         def linear(name: str, inputs: int, outputs: int) -> Callable[[Tensor], Tensor]:
-            weight = kernels.matrix(weights.get(f"{name}.weight", inputs, outputs).T)  # GPT-2 stores them transposed
-            return partial(kernels.linear, weight=weight, bias=kernels.vector(weights.get(f"{name}.bias", outputs)))
+            weight = kernels.matrix(
+                weights.get(f"{name}.weight", inputs, outputs).T
+            )  # GPT-2 stores them transposed
+            return partial(
+                kernels.linear,
+                weight=weight,
+                bias=kernels.vector(weights.get(f"{name}.bias", outputs)),
+            )
 
         self._embedding = kernels.table(weights.get("wte.weight", shape.vocab, hidden))
         self._positions = kernels.table(weights.get("wpe.weight", shape.context_tokens, hidden))
@@ -51,15 +59,19 @@ class GPT2:
         ]
         self._norm = norm("ln_f")
         self._head = kernels.matrix(
-            self._embedding if shape.tied_head else weights.get("lm_head.weight", shape.vocab, hidden)
+            self._embedding
+            if shape.tied_head
+            else weights.get("lm_head.weight", shape.vocab, hidden)
         )
 
     def hidden(self, inputs: Inputs, caches: list[Tensor]) -> Tensor:
         kernels = self._kernels
-        x = self._embedding.index_select(0, inputs.token_ids).to(kernels.dtype) + self._positions.index_select(
-            0, inputs.positions
-        )
-        for (attention_norm, to_qkv, out, mlp_norm, up, down), cache in zip(self._layers, caches, strict=True):
+        x = self._embedding.index_select(0, inputs.token_ids).to(
+            kernels.dtype
+        ) + self._positions.index_select(0, inputs.positions)
+        for (attention_norm, to_qkv, out, mlp_norm, up, down), cache in zip(
+            self._layers, caches, strict=True
+        ):
             qkv = to_qkv(attention_norm(x))
             kernels.rotate_and_store(qkv, cache, inputs, None, None)
             x += out(kernels.attention(qkv, cache, inputs))

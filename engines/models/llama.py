@@ -15,7 +15,11 @@ from research.errors import InputError
 class Layer:
     def __init__(self, weights: Weights, prefix: str, kernels: Kernels, eps: float) -> None:
         shape = kernels.shape
-        hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        hidden, queries, keys = (
+            shape.hidden,
+            shape.heads * shape.head_dim,
+            shape.kv_heads * shape.head_dim,
+        )
 
         def norm(name: str, size: int) -> Norm:
             return Norm(kernels.vector(weights.get(f"{prefix}.{name}.weight", size)), eps)
@@ -24,7 +28,9 @@ class Layer:
             """Projections of one input become one matrix."""
             names = {f"{prefix}.{part}.{name}_proj": size for name, size in outputs.items()}
             weight = kernels.matrix(
-                torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in names.items()])
+                torch.cat(
+                    [weights.get(f"{name}.weight", size, inputs) for name, size in names.items()]
+                )
             )
             if not any(f"{name}.bias" in weights for name in names):
                 return weight, None
@@ -32,7 +38,10 @@ class Layer:
                 torch.cat([weights.get(f"{name}.bias", size) for name, size in names.items()])
             )
 
-        self.attention_norm, self.mlp_norm = norm("input_layernorm", hidden), norm("post_attention_layernorm", hidden)
+        self.attention_norm, self.mlp_norm = (
+            norm("input_layernorm", hidden),
+            norm("post_attention_layernorm", hidden),
+        )
         self.qkv = linear("self_attn", hidden, q=queries, k=keys, v=keys)
         self.out = linear("self_attn", queries, o=hidden)
         self.gate_up = linear("mlp", hidden, gate=shape.mlp, up=shape.mlp)
@@ -52,14 +61,21 @@ class Llama:
 
     def __init__(self, config: Mapping[str, Any], weights: Weights, kernels: Kernels) -> None:
         self._kernels, shape, eps = kernels, kernels.shape, float(config.get("rms_norm_eps", 1e-6))
-        self._embedding = kernels.table(weights.get("embed_tokens.weight", shape.vocab, shape.hidden))
-        self._layers = [Layer(weights, f"layers.{index}", kernels, eps) for index in range(shape.layers)]
+        self._embedding = kernels.table(
+            weights.get("embed_tokens.weight", shape.vocab, shape.hidden)
+        )
+        self._layers = [
+            Layer(weights, f"layers.{index}", kernels, eps) for index in range(shape.layers)
+        ]
         self._norm = Norm(kernels.vector(weights.get("norm.weight", shape.hidden)), eps)
         self._head = kernels.matrix(
-            self._embedding if shape.tied_head else weights.get("lm_head.weight", shape.vocab, shape.hidden)
+            self._embedding
+            if shape.tied_head
+            else weights.get("lm_head.weight", shape.vocab, shape.hidden)
         )
         angles = torch.outer(
-            torch.arange(shape.context_limit[0]).float(), _frequencies(self.rope_settings(config), shape.head_dim)
+            torch.arange(shape.context_limit[0]).float(),
+            _frequencies(self.rope_settings(config), shape.head_dim),
         )
         self._rope = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device)
 
@@ -87,14 +103,18 @@ class Llama:
         }
         kind = rope.setdefault("rope_type", rope.get("type", "default"))
         if kind not in ("default", "linear", "llama3"):
-            raise InputError(f"the engine cannot run RoPE scaling of type {kind!r}; it runs default, linear and llama3")
+            raise InputError(
+                f"the engine cannot run RoPE scaling of type {kind!r}; it runs default, linear and llama3"
+            )
         if rope.get("partial_rotary_factor", 1) != 1:
             raise InputError("the engine cannot run a model with a partial_rotary_factor")
         return rope
 
 
 def _frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
-    frequencies: Tensor = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    frequencies: Tensor = 1.0 / rope["rope_theta"] ** (
+        torch.arange(0, head_dim, 2).float() / head_dim
+    )
     if rope["rope_type"] == "default":
         return frequencies
     slowed: Tensor = frequencies / rope["factor"]

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engines.checkpoint import Checkpoint
+from engines.models.checkpoint import Checkpoint
 from research.errors import InputError
 
 
@@ -37,7 +37,11 @@ class Weights:
             raise InputError(f"model.path: the weights of {self._checkpoint.path} have no {name}")
         file, key = self._files[name]
         tensor: Tensor = file.get_tensor(key)
-        if tensor.shape != shape or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        if tensor.shape != shape or tensor.dtype not in (
+            torch.float32,
+            torch.bfloat16,
+            torch.float16,
+        ):
             raise InputError(
                 f"model.path: {key} is {tensor.dtype} of {tuple(tensor.shape)}; the config implies floats of {shape}"
             )

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from research.clock import NS_PER_S
-from research.cluster import Cluster
+from research.cluster.cluster import Cluster
 from research.core.sequence import Sequence
 
 BUCKETS_S = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
@@ -15,16 +15,24 @@ class Metrics:
         self._cluster = cluster
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"headway_{name}_seconds", meaning, buckets=BUCKETS_S, registry=registry)
+            return Histogram(
+                f"headway_{name}_seconds", meaning, buckets=BUCKETS_S, registry=registry
+            )
 
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"headway_{name}", meaning, ["replica"], registry=registry)
 
         self.ttft = histogram("ttft", "From arrival to the first token")
         self._e2e = histogram("e2e", "From arrival to the finish, of finished requests")
-        self._requests = Counter("headway_requests", "Requests that have ended", ["status"], registry=registry)
-        self._tokens = Counter("headway_tokens", "Tokens of requests that have ended", ["kind"], registry=registry)
-        self._preemptions = Counter("headway_preemptions", "Of requests that have ended", registry=registry)
+        self._requests = Counter(
+            "headway_requests", "Requests that have ended", ["status"], registry=registry
+        )
+        self._tokens = Counter(
+            "headway_tokens", "Tokens of requests that have ended", ["kind"], registry=registry
+        )
+        self._preemptions = Counter(
+            "headway_preemptions", "Of requests that have ended", registry=registry
+        )
         self._running = gauge("requests_running", "Requests with a seat")
         self._waiting = gauge("requests_waiting", "Requests without one")
         self._kv = gauge("kv_usage_ratio", "Share of the KV pool in use")

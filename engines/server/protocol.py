@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from research.core.sequence import Sequence
-from research.job import Sampling
+from research.workloads.job import Sampling
 from research.workloads.settings import MAX_TOKENS
 
 # Many clients always send these. At these values they ask for nothing, so they need not be refused.
@@ -37,7 +37,9 @@ Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
         self.status = status
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -55,7 +57,9 @@ class _Strict(BaseModel):
             return value is not None and value != NEUTRAL.get(name)
 
         return (
-            {name: value for name, value in fields.items() if asks(name, value)} if isinstance(fields, dict) else fields
+            {name: value for name, value in fields.items() if asks(name, value)}
+            if isinstance(fields, dict)
+            else fields
         )
 
 
@@ -96,7 +100,9 @@ class Ask(_Strict):
             )
             path = [str(part) for part in problem["loc"]]
             if problem["type"] == "extra_forbidden":
-                raise Refusal(400, f"{path[-1]} is not supported", path[-1], "unsupported_parameter") from None
+                raise Refusal(
+                    400, f"{path[-1]} is not supported", path[-1], "unsupported_parameter"
+                ) from None
             where = ".".join(path) if problem["type"] == "missing" else (path or ["the body"])[0]
             raise Refusal(400, f"{where}: {problem['msg']}", path[0] if path else None) from None
 
@@ -124,10 +130,17 @@ class Completion(Ask):
     max_tokens: Tokens = 16
 
     def given_prompt(self) -> Any:
-        if not (isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)):
+        if not (
+            isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        ):
             return self.prompt
         if len(self.prompt) > 1:
-            raise Refusal(400, "several prompts in one request are not supported", "prompt", "unsupported_parameter")
+            raise Refusal(
+                400,
+                "several prompts in one request are not supported",
+                "prompt",
+                "unsupported_parameter",
+            )
         return self.prompt[0]
 
     def choice(self, text: str, first: bool) -> dict[str, Any]:
@@ -168,17 +181,31 @@ class Chat(Ask):
         ]
 
     def choice(self, text: str, first: bool) -> dict[str, Any]:
-        return {"delta" if self.stream else "message": ({"role": "assistant"} if first else {}) | {"content": text}}
+        return {
+            "delta" if self.stream else "message": ({"role": "assistant"} if first else {})
+            | {"content": text}
+        }
 
     def envelope(self, model: str) -> dict[str, Any]:
-        return _envelope("chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion", model)
+        return _envelope(
+            "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion", model
+        )
 
 
 def usage(sequence: Sequence, generated: int) -> dict[str, Any]:
     prompt = sequence.job.prompt_tokens
-    counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+    counts = {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+    }
     return counts | {"prompt_tokens_details": {"cached_tokens": sequence.cached_tokens}}
 
 
 def _envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
-    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    return {
+        "id": f"{prefix}-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }

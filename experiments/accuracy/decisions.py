@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from engines.prompts import Prompts
+from engines.clients.prompts import Prompts
 from experiments.accuracy.measurements import stored_setup
 from experiments.folder import RunFolder
 from research.costs import Costs, Roofline
-from research.results import Results
-from simulator.cost import CostModel
-from simulator.profile import Profile
+from research.results.tables import Results
+from simulator.cost.profile import Profile
+from simulator.cost.step import CostModel
 from simulator.replay import Recording, replay
 
 
@@ -18,7 +18,9 @@ def same_decisions(run: RunFolder) -> bool | None:
     workload = setup.workload()
     if about["simulated"] or setup.serving.speculation.draft_tokens or setup.cluster.size > 1:
         return None
-    if (run.summary["used_oracle"] or setup.policy().padded) and any(job.stop_at_eos for job in workload.jobs):
+    if (run.summary["used_oracle"] or setup.policy().padded) and any(
+        job.stop_at_eos for job in workload.jobs
+    ):
         return None
     costs: Costs = Roofline(**about["roofline"])
     if about["profile"] and (profile := Profile.load(str(run.path / "policy_profile.json"))).device:
@@ -26,16 +28,28 @@ def same_decisions(run: RunFolder) -> bool | None:
     outputs = [row["token_ids"] for row in run.outputs()]
     prompts = Prompts(workload.jobs, setup.shape.vocab, setup.seed)
     for job, output in zip(workload.jobs, outputs, strict=True):
-        if job.hashes and job.prompt_tokens < setup.shape.context_limit[0]:  # the engine's cache went by these ids
+        if (
+            job.hashes and job.prompt_tokens < setup.shape.context_limit[0]
+        ):  # the engine's cache went by these ids
             known = prompts.of(job)
             job.token_ids = tuple(known)
             known += output
     recording = Recording.of(
-        workload.jobs, run.requests(), run.all_steps(), outputs, closed_loop=bool(workload.concurrency)
+        workload.jobs,
+        run.requests(),
+        run.all_steps(),
+        outputs,
+        closed_loop=bool(workload.concurrency),
     )
     record = replay(
-        recording, setup.policy(), setup.serving.limits(setup.shape, about["kv_blocks"], about["swap_blocks"]), costs
+        recording,
+        setup.policy(),
+        setup.serving.limits(setup.shape, about["kv_blocks"], about["swap_blocks"]),
+        costs,
     )
     theirs, pieces = run.timeline(), list(Results(record, workload).timeline())
     columns = "request", "activity", "first_step", "steps", "tokens", "emitted"
-    return all(np.array_equal(theirs[name], np.concatenate([piece[name] for piece in pieces])) for name in columns)
+    return all(
+        np.array_equal(theirs[name], np.concatenate([piece[name] for piece in pieces]))
+        for name in columns
+    )

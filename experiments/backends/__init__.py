@@ -8,8 +8,8 @@ from experiments.backends.remote import RemoteBackend
 from experiments.backends.run import Progress, Run
 from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
-from research.client import Workload
 from research.settings import check
+from research.workloads.client import Workload
 
 
 class Backend(Protocol):

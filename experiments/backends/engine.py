@@ -8,23 +8,25 @@ from engines.settings import EngineSettings
 from experiments.backends.run import Progress, Run, summarized
 from experiments.backends.simulator import read_gpu
 from experiments.config import Setup
-from research.client import Workload
 from research.costs import Costs
 from research.errors import InputError
-from research.record import Record
-from research.results import Results
+from research.results.record import Record
+from research.results.tables import Results
 from research.settings import build, refuse_unknown
-from simulator.cost import CostModel
-from simulator.profile import Profile
+from research.workloads.client import Workload
+from simulator.cost.profile import Profile
+from simulator.cost.step import CostModel
 
 if TYPE_CHECKING:
-    from engines.deployment import Devices
-    from engines.text import Tokenizer
+    from engines.executor.deployment import Devices
+    from engines.models.text import Tokenizer
 
 
 def require_engine() -> None:
     if not all(map(find_spec, ("torch", "safetensors", "psutil"))):
-        raise InputError('backend=engine needs the `engine` extra: `make engine`, or pip install ".[engine]"')
+        raise InputError(
+            'backend=engine needs the `engine` extra: `make engine`, or pip install ".[engine]"'
+        )
 
 
 def engine_settings(setup: Setup) -> EngineSettings:
@@ -37,7 +39,9 @@ class EngineBackend:
         self._setup, settings = setup, engine_settings(setup)
         hardware = setup.config["hardware"]
         if hardware["name"] != "local":
-            setup.notice(f"hardware={hardware['name']} does not apply to the engine, which runs on this machine")
+            setup.notice(
+                f"hardware={hardware['name']} does not apply to the engine, which runs on this machine"
+            )
         else:
             refuse_unknown(hardware, ("name", "profile"), "hardware")
         self._profile: Profile | None = None
@@ -58,7 +62,7 @@ class EngineBackend:
             return None  # token ids need none
 
     def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
-        from engines.play import play
+        from engines.clients.local import play
 
         setup = self._setup
         textual = setup.model.weights != "random" or any(job.stop_at_eos for job in workload.jobs)
@@ -88,10 +92,13 @@ class EngineBackend:
         about = {
             "simulated": False,
             "engine": self.devices.about,
-            "profile": self._profile and {"name": self._profile.name, "calibrated": self._profile.calibrated},
+            "profile": self._profile
+            and {"name": self._profile.name, "calibrated": self._profile.calibrated},
             "roofline": asdict(self.devices.roofline),
         }
-        run = summarized(self._setup, workload, Results(record, workload), self.devices.limits, self._peak, about)
+        run = summarized(
+            self._setup, workload, Results(record, workload), self.devices.limits, self._peak, about
+        )
         run.profile = self._profile
         return run
 
@@ -100,12 +107,20 @@ class EngineBackend:
 
 
 def _deploy(setup: Setup, settings: EngineSettings) -> "Devices":
-    from engines.deployment import Deployment
-    from engines.workers import Workers
+    from engines.executor.deployment import Deployment
+    from engines.executor.workers import Workers
 
-    swaps, cluster = any(policy.preemption in ("swap", "auto") for policy in setup.fleet().policies), setup.cluster
+    swaps, cluster = (
+        any(policy.preemption in ("swap", "auto") for policy in setup.fleet().policies),
+        setup.cluster,
+    )
     if cluster.size == 1:
         return Deployment(setup.checkpoint, settings, setup.serving, swaps=swaps)
     return Workers(
-        setup.checkpoint, settings, setup.serving, swaps=swaps, prefill=cluster.prefill_replicas, count=cluster.size
+        setup.checkpoint,
+        settings,
+        setup.serving,
+        swaps=swaps,
+        prefill=cluster.prefill_replicas,
+        count=cluster.size,
     )

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from experiments.config import Setup
-from research.client import Workload
 from research.core.limits import Limits
-from research.metrics import Peak, summarize
-from research.results import Results
-from simulator.profile import Profile
+from research.results.metrics import Peak, summarize
+from research.results.tables import Results
+from research.workloads.client import Workload
+from simulator.cost.profile import Profile
 
 Progress = Callable[[int], None]
 
@@ -23,7 +23,12 @@ class Run:
 
 
 def summarized(
-    setup: Setup, workload: Workload, results: Results, limits: Limits | None, peak: Peak | None, about: dict[str, Any]
+    setup: Setup,
+    workload: Workload,
+    results: Results,
+    limits: Limits | None,
+    peak: Peak | None,
+    about: dict[str, Any],
 ) -> Run:
     summary = summarize(results, setup.shape, peak, open_loop=not workload.concurrency)
     described = {

@@ -13,26 +13,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from engines.batch import Batch, Row
-from engines.deployment import Deployment
-from engines.play import play
-from engines.prompts import prompt_ids
-from engines.runner import step_rows
-from engines.work import works_of
+from engines.clients.local import play
+from engines.clients.prompts import prompt_ids
+from engines.executor.batch import Batch, Row
+from engines.executor.deployment import Deployment
+from engines.executor.runner import step_rows
+from engines.executor.work import works_of
 from experiments import terminal, wording
 from experiments.backends.engine import engine_settings
-from experiments.benchmarks.peers import Generate, llama_server, transformers_batching, transformers_model
+from experiments.benchmarks.peers import (
+    Generate,
+    llama_server,
+    transformers_batching,
+    transformers_model,
+)
 from experiments.benchmarks.settings import BenchSettings, BenchWorkload
 from experiments.config import Setup
-from research.client import Workload
 from research.core.scheduler import Scheduler
 from research.core.sequence import Sequence
 from research.errors import HeadwayError, InputError
-from research.job import Job
-from research.metrics import Peak, useful_work
 from research.policies import ChunkedPrefill
-from research.results import Results
+from research.results.metrics import Peak, useful_work
+from research.results.tables import Results
 from research.settings import build
+from research.workloads.client import Workload
+from research.workloads.job import Job
 from research.workloads.settings import Synthetic, Trace
 from research.workloads.synthetic import generate
 from research.workloads.traces.reader import read_trace
@@ -57,10 +62,13 @@ class Ours:
 
         with closing(self._deploy()) as deployment:
             yield run
-            peak = replace(self._peak, weight_bytes=deployment.network.weight_bytes)
-        work = [useful_work(steps, self._setup.shape, peak) for steps in Results(*self._last).steps()]
+            peak = replace(self._peak, weight_bytes=deployment.model.weight_bytes)
+        work = [
+            useful_work(steps, self._setup.shape, peak) for steps in Results(*self._last).steps()
+        ]
         self.roofline_s = sum(
-            np.maximum(flops / peak.flops_per_s, moved / peak.bytes_per_s).sum() for flops, moved in work
+            np.maximum(flops / peak.flops_per_s, moved / peak.bytes_per_s).sum()
+            for flops, moved in work
         )
         self.steps = self._last[0].steps
 
@@ -84,16 +92,20 @@ def bench_engine(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
     with closing(deploy()) as first:
         peak = first.peak
         result: dict[str, Any] = first.about | {"model": setup.labels["model"]}
-        model = first.call(transformers_model, setup.checkpoint, first.network.kernels)
+        model = first.call(transformers_model, setup.checkpoint, first.model.kernels)
         result |= {"peak": vars(peak), "logit_error": first.call(_logit_error, first, model)}
-        result["host_us"] = {f"{running} running": first.call(_host_us, first, running) for running in (16, 256)}
+        result["host_us"] = {
+            f"{running} running": first.call(_host_us, first, running) for running in (16, 256)
+        }
     del first
     terminal.say(
         "{model} on {device} ({kernels}, {dtype}); logits differ from transformers' by {logit_error:.1e}".format(
             **result
         )
     )
-    terminal.say(f"Measured peaks: {peak.flops_per_s / 1e9:,.0f} GFLOP/s, {peak.bytes_per_s / 1e9:,.1f} GB/s")
+    terminal.say(
+        f"Measured peaks: {peak.flops_per_s / 1e9:,.0f} GFLOP/s, {peak.bytes_per_s / 1e9:,.1f} GB/s"
+    )
 
     ours = {f"Headway, {result['weight_bits']}-bit weights": Ours(setup, deploy, peak)}
     if result["kernels"] == "simd" and result["weight_bits"] == 16:
@@ -107,14 +119,20 @@ def bench_engine(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
         contenders[f"llama.cpp, {Path(gguf).name}"] = partial(llama_server, command)
     result["workloads"] = {
         name: _race(
-            name, build(BenchWorkload, values, f"bench.workloads.{name}"), setup, settings.repeats, contenders, ours
+            name,
+            build(BenchWorkload, values, f"bench.workloads.{name}"),
+            setup,
+            settings.repeats,
+            contenders,
+            ours,
         )
         for name, values in settings.workloads.items()
         if values
     }
     for running, parts in result["host_us"].items():
         terminal.say(
-            f"Host work in a decode step, {running}: " + ", ".join(f"{part} {us:,.0f} us" for part, us in parts.items())
+            f"Host work in a decode step, {running}: "
+            + ", ".join(f"{part} {us:,.0f} us" for part, us in parts.items())
         )
     return result
 
@@ -123,17 +141,25 @@ def _jobs(workload: BenchWorkload, setup: Setup) -> list[Job]:
     vocab = setup.shape.vocab
     if workload.lengths is None:
         jobs = read_trace(
-            Trace(path=str(Path(__file__).with_name("engine_benchmark.jsonl"))), lambda: setup.tokenizer, {}
+            Trace(path=str(Path(__file__).with_name("engine_benchmark.jsonl"))),
+            lambda: setup.tokenizer,
+            {},
         ).jobs
     else:
         jobs = generate(build(Synthetic, workload.lengths, "bench.workloads.lengths"), setup.seed)
     return [
-        replace(job, token_ids=tuple(token % vocab for token in prompt_ids(job, vocab, setup.seed))) for job in jobs
+        job.replace(token_ids=tuple(token % vocab for token in prompt_ids(job, vocab, setup.seed)))
+        for job in jobs
     ]
 
 
 def _race(
-    title: str, workload: BenchWorkload, setup: Setup, repeats: int, contenders: dict[str, Any], ours: dict[str, Ours]
+    title: str,
+    workload: BenchWorkload,
+    setup: Setup,
+    repeats: int,
+    contenders: dict[str, Any],
+    ours: dict[str, Ours],
 ) -> dict[str, Any]:
     """Contenders take turns, since a shared machine's speed drifts. Loading and warm-up are not timed."""
     jobs = _jobs(workload, setup)
@@ -151,7 +177,9 @@ def _race(
                 outputs[name] = run(jobs)
                 seconds[name].append(time.perf_counter() - began)
             if (made := sum(map(len, outputs[name]))) != tokens:
-                raise HeadwayError(f"{name} generated {made} tokens and not {tokens}, so its time does not compare")
+                raise HeadwayError(
+                    f"{name} generated {made} tokens and not {tokens}, so its time does not compare"
+                )
             advance(1)
 
     rows, result = [], {}
@@ -166,32 +194,55 @@ def _race(
         speeds = [wording.amount(tokens / pick(times)) for pick in (min, max)]
         shares = wording.percent(entry["roofline_share"]), wording.seconds(entry["mean_step_s"])  # type: ignore[arg-type]
         rows.append(
-            [name, *speeds, f"{entry['times_transformers']:.2f}x", *shares, f"{entry['same_tokens']}/{len(jobs)}"]
+            [
+                name,
+                *speeds,
+                f"{entry['times_transformers']:.2f}x",
+                *shares,
+                f"{entry['same_tokens']}/{len(jobs)}",
+            ]
         )
-    terminal.say(f"\n{title}: {len(jobs)} requests, {workload.batch} at a time, {tokens:,} output tokens")
-    terminal.table(["", "Tokens/s", "Slowest", "To transformers", "Of roofline", "Mean step", "Same tokens"], rows)
+    terminal.say(
+        f"\n{title}: {len(jobs)} requests, {workload.batch} at a time, {tokens:,} output tokens"
+    )
+    terminal.table(
+        ["", "Tokens/s", "Slowest", "To transformers", "Of roofline", "Mean step", "Same tokens"],
+        rows,
+    )
     return result
 
 
 def _logit_error(deployment: Deployment, model: Any) -> float:
     """Runs a prompt as a long chunk, a short one and decodes, so that every kind of pass is checked."""
-    network, length = deployment.network, min(700, deployment.limits.kv_tokens, deployment.limits.context_tokens)
-    ids = np.random.default_rng(0).integers(network.shape.vocab, size=length).tolist()
+    paged, length = (
+        deployment.model,
+        min(700, deployment.limits.kv_tokens, deployment.limits.context_tokens),
+    )
+    ids = np.random.default_rng(0).integers(paged.shape.vocab, size=length).tolist()
     table = list(range(-(-length // deployment.limits.block_size)))[::-1]
     cuts = sorted({0, *(max(length - back, 0) for back in (60, 3, 2, 1, 0))})
-    ours = torch.cat([network.logits([Row(ids[a:b], a, table, range(b - a))]).float() for a, b in pairwise(cuts)])
+    ours = torch.cat(
+        [paged.logits([Row(ids[a:b], a, table, range(b - a))]).float() for a, b in pairwise(cuts)]
+    )
     theirs = model(torch.tensor([ids], device=model.device)).logits[0].float()
     error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
-    if not error <= MAX_LOGIT_ERROR[network.kernels.dtype]:
-        raise HeadwayError(f"the engine's logits differ from transformers' by {error:.1e}: its kernels are wrong here")
+    if not error <= MAX_LOGIT_ERROR[paged.kernels.dtype]:
+        raise HeadwayError(
+            f"the engine's logits differ from transformers' by {error:.1e}: its kernels are wrong here"
+        )
     return error
 
 
 def _host_us(deployment: Deployment, running: int, steps: int = 50) -> dict[str, float]:
     """The median time that a decode step spends outside the model, at a context of 512."""
     limits = replace(deployment.limits, blocks=1 << 20, context_tokens=1 << 20, draft_tokens=0)
-    scheduler = Scheduler(ChunkedPrefill(max_batch_size=running, token_budget=1 << 20), limits, deployment.roofline)
-    known = {Sequence(Job(str(n), 512, 2 * steps), n, 0, 512): [0] * (512 + steps) for n in range(running)}
+    scheduler = Scheduler(
+        ChunkedPrefill(max_batch_size=running, token_budget=1 << 20), limits, deployment.roofline
+    )
+    known = {
+        Sequence(Job(str(n), 512, 2 * steps), n, 0, 512): [0] * (512 + steps)
+        for n in range(running)
+    }
     for sequence in known:
         scheduler.add(sequence, 0)
     spent = []
@@ -201,8 +252,14 @@ def _host_us(deployment: Deployment, running: int, steps: int = 50) -> dict[str,
         assert step
         planned = time.perf_counter()
         rows, _ = step_rows(works_of(step, known, drafting=False), [[]] * running)
-        deployment.network.kernels.load(Batch.pack(rows, limits.block_size))
+        deployment.model.kernels.load(Batch.pack(rows, limits.block_size))
         prepared = time.perf_counter()
         scheduler.commit(step, now + 1)
         spent.append((time.perf_counter() - prepared + planned - began, prepared - planned))
-    return dict(zip(("scheduling", "batch preparation"), (1e6 * np.median(spent, axis=0)).tolist(), strict=True))
+    return dict(
+        zip(
+            ("scheduling", "batch preparation"),
+            (1e6 * np.median(spent, axis=0)).tolist(),
+            strict=True,
+        )
+    )

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 from research.settings import Count
 
-Suites = Annotated[list[str], "a list of engine, simulator", lambda suites: set(suites) <= {"engine", "simulator"}]
+Suites = Annotated[
+    list[str], "a list of engine, simulator", lambda suites: set(suites) <= {"engine", "simulator"}
+]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,9 @@ def bench_simulator(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
     seconds: dict[str, list[float]] = {name: [] for name in commands}
     for name, command in [*commands.items()] * settings.repeats:
         began = time.perf_counter()
-        process = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+        process = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+        )
         seconds[name].append(time.perf_counter() - began)
         if process.returncode:
             raise HeadwayError(f"{name} failed: {process.stderr.strip()[-500:]}")
@@ -52,7 +54,9 @@ def bench_simulator(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
     means = {"Headway": [summary[name]["mean"] for name in LATENCIES]}
     if settings.aisimulate:
         theirs = json.loads((folder / "aisimulate" / "prediction.json").read_text(encoding="utf-8"))
-        means["AISimulate"] = [theirs[f"mean_{name}_ms"] / 1e3 for name in ("ttft", "tpot", "e2e_latency")]
+        means["AISimulate"] = [
+            theirs[f"mean_{name}_ms"] / 1e3 for name in ("ttft", "tpot", "e2e_latency")
+        ]
     rows = [
         [
             name,
@@ -62,9 +66,14 @@ def bench_simulator(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
         ]
         for name, times in seconds.items()
     ]
-    terminal.say(f"{trace.name}: {summary['requests']['submitted']:,} requests; the latencies are simulated means")
+    terminal.say(
+        f"{trace.name}: {summary['requests']['submitted']:,} requests; the latencies are simulated means"
+    )
     terminal.table(["", "Process", "Slowest", "To Headway", "TTFT", "TPOT", "E2E"], rows)
-    return {name: {"process_s": seconds[name], **dict(zip(LATENCIES, means[name], strict=True))} for name in seconds}
+    return {
+        name: {"process_s": seconds[name], **dict(zip(LATENCIES, means[name], strict=True))}
+        for name in seconds
+    }
 
 
 def _write_aisimulate_inputs(setup: Setup, trace: Path) -> Path:
@@ -73,11 +82,16 @@ def _write_aisimulate_inputs(setup: Setup, trace: Path) -> Path:
     for job in read_trace(Trace(path=str(trace)), lambda: setup.tokenizer, {}).jobs:
         hashes = range(hashes.stop, hashes.stop - (-job.prompt_tokens // 512))
         lengths = {"input_length": job.prompt_tokens, "output_length": job.output_tokens}
-        lines.append(json.dumps({"timestamp": job.arrival_ns / 1e6, **lengths, "hash_ids": list(hashes)}))
+        lines.append(
+            json.dumps({"timestamp": job.arrival_ns / 1e6, **lengths, "hash_ids": list(hashes)})
+        )
     (converted := folder / "mooncake.jsonl").write_text("\n".join(lines), encoding="utf-8")
     workers = {"aggregated": {"scheduler": {"max_batched_tokens": BUDGET, "max_sequences": CAP}}}
     config = {
-        "traffic": {"source": {"type": "trace", "paths": [str(converted)]}, "load": {"type": "trace_timestamps"}},
+        "traffic": {
+            "source": {"type": "trace", "paths": [str(converted)]},
+            "load": {"type": "trace_timestamps"},
+        },
         "engine": {
             "mode": "aggregated",
             "model": "meta-llama/Meta-Llama-3.1-8B",

@@ -9,8 +9,8 @@ from experiments import wording
 from experiments.backends.simulator import read_gpu
 from experiments.config import Setup
 from experiments.planning.trials import Layout, Trial, setup_of
-from research.serving import Admission
-from simulator.profile import Profile
+from research.cluster.settings import Admission
+from simulator.cost.profile import Profile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,9 +24,25 @@ def advise(setup: Setup, trial: Trial, fewer: list[Trial], price: float) -> Advi
     own = setup_of(setup, layout)
     gpu, profile = read_gpu(own)
     cost, tokens = price * layout.gpus * summary["duration_s"] / 3600, summary["tokens"]
-    serve = ["vllm", "serve", own.model.path or own.model.hub, "--tensor-parallel-size", layout.tensor_parallel]
-    serve += ["--max-num-batched-tokens", layout.token_budget, "--max-num-seqs", layout.max_batch_size]
-    serve += ["--gpu-memory-utilization", gpu.memory_utilization, "--block-size", own.serving.kv.block_size]
+    serve = [
+        "vllm",
+        "serve",
+        own.model.path or own.model.hub,
+        "--tensor-parallel-size",
+        layout.tensor_parallel,
+    ]
+    serve += [
+        "--max-num-batched-tokens",
+        layout.token_budget,
+        "--max-num-seqs",
+        layout.max_batch_size,
+    ]
+    serve += [
+        "--gpu-memory-utilization",
+        gpu.memory_utilization,
+        "--block-size",
+        own.serving.kv.block_size,
+    ]
     serve += ["--no-enable-prefix-caching"] * (not own.serving.kv.prefix_cache)
     serve += ["--kv-transfer-config", KV_TRANSFER] * bool(layout.prefill_replicas)
     if blocks := own.serving.kv.blocks:
@@ -36,7 +52,11 @@ def advise(setup: Setup, trial: Trial, fewer: list[Trial], price: float) -> Advi
         "speculation": own.serving.speculation.draft_tokens,
         "admission control": own.serving.admission != Admission(),
     }
-    notices = [f"the vllm command leaves out {name}, which was simulated" for name, used in unlike.items() if used]
+    notices = [
+        f"the vllm command leaves out {name}, which was simulated"
+        for name, used in unlike.items()
+        if used
+    ]
     return asdict(layout) | {
         "gpus": layout.gpus,
         "cost_per_hour": price * layout.gpus,
@@ -62,19 +82,32 @@ def why(trial: Trial) -> str:
     if not trial.summary:
         return f"{describe(trial.layout)}: {trial.broken[0]}"
     verdict = f"fails on {' and '.join(trial.broken)}" if trial.broken else "passes too"
-    return (
-        f"{describe(trial.layout)} {verdict}, with {wording.percent(trial.summary['slo_attainment'])} within the SLOs"
-    )
+    return f"{describe(trial.layout)} {verdict}, with {wording.percent(trial.summary['slo_attainment'])} within the SLOs"
 
 
 def table(advice: list[Advice]) -> wording.Grid:
-    header = ["GPU", "Count", "TP", "Replicas", "Budget", "Cap", "Cost/h", "Per 1M tokens", "Per 1M output"]
+    header = [
+        "GPU",
+        "Count",
+        "TP",
+        "Replicas",
+        "Budget",
+        "Cap",
+        "Cost/h",
+        "Per 1M tokens",
+        "Per 1M output",
+    ]
     rows = [
         [
             *(str(each[key]) for key in ("gpu", "gpus", "tensor_parallel")),
-            f"{each['prefill_replicas']}P + {each['replicas']}D" if each["prefill_replicas"] else str(each["replicas"]),
+            f"{each['prefill_replicas']}P + {each['replicas']}D"
+            if each["prefill_replicas"]
+            else str(each["replicas"]),
             *(str(each[key]) for key in ("token_budget", "max_batch_size")),
-            *(wording.amount(each[f"cost_per_{unit}"]) for unit in ("hour", "million_tokens", "million_output_tokens")),
+            *(
+                wording.amount(each[f"cost_per_{unit}"])
+                for unit in ("hour", "million_tokens", "million_output_tokens")
+            ),
             *(wording.percent(each[f"{kind}_attainment"]) for kind in ("slo", "busiest_window")),
         ]
         for each in advice
@@ -100,11 +133,30 @@ def figure(screened: list[Trial], advice: list[Advice], prices: dict[str, float]
         for gpu, colour in zip(prices, PALETTE * len(prices), strict=False):
             for trial in (trial for trial in screened if trial.layout.gpu == gpu and trial.summary):
                 point = prices[gpu] * trial.layout.gpus, trial.summary[name]["p99"] or math.nan
-                axis.plot(*point, "o", color=colour, markerfacecolor="none" if trial.broken else colour, markersize=5)
+                axis.plot(
+                    *point,
+                    "o",
+                    color=colour,
+                    markerfacecolor="none" if trial.broken else colour,
+                    markersize=5,
+                )
             chosen = [each for each in advice if each["gpu"] == gpu]
-            points = [each["cost_per_hour"] for each in chosen], [each[name]["p99"] or math.nan for each in chosen]
-            axis.plot(*points, "*", color=colour, markeredgecolor="black", markersize=15, label=gpu, zorder=3)
-        axis.set(xlabel="Cost per hour", ylabel=f"p99 {wording.LATENCIES[name]} (s)", xlim=(0, None))
+            points = (
+                [each["cost_per_hour"] for each in chosen],
+                [each[name]["p99"] or math.nan for each in chosen],
+            )
+            axis.plot(
+                *points,
+                "*",
+                color=colour,
+                markeredgecolor="black",
+                markersize=15,
+                label=gpu,
+                zorder=3,
+            )
+        axis.set(
+            xlabel="Cost per hour", ylabel=f"p99 {wording.LATENCIES[name]} (s)", xlim=(0, None)
+        )
         if 0 < axis.dataLim.y0 < math.inf:
             logarithmic(axis, "y")
     axes[0].plot([], [], "o", color=GREY, label="met the SLOs in screening")
@@ -129,7 +181,13 @@ def _error(profile: Profile) -> str:
 
 def _overrides(setup: Setup, layout: Layout) -> list[str]:
     ours = {"policy": setup.invocation.choices["policy"], "hardware": layout.gpu}
-    ours |= {f"{name}.{key}": value for name, keys in layout.sections().items() for key, value in keys.items()}
+    ours |= {
+        f"{name}.{key}": value
+        for name, keys in layout.sections().items()
+        for key, value in keys.items()
+    }
     stale = ("plan.",) if layout.gpu == setup.config["hardware"]["name"] else ("plan.", "hardware.")
     given = [text for text in setup.invocation.overrides if not text.lstrip("+").startswith(stale)]
-    return [text for text in given if text.partition("=")[0] not in ours] + [f"{k}={v}" for k, v in ours.items()]
+    return [text for text in given if text.partition("=")[0] not in ours] + [
+        f"{k}={v}" for k, v in ours.items()
+    ]

@@ -37,19 +37,29 @@ class Search:
         for prefill in range(1 + self._settings.disaggregated):
             for ways in sorted(self._settings.tensor_parallel):
                 fewest = min((layout.gpus for layout in screened), default=self._settings.max_gpus)
-                most = min(fewest + fewest // 4 + prefill, self._settings.max_gpus)  # the sample may mislead a little
+                most = min(
+                    fewest + fewest // 4 + prefill, self._settings.max_gpus
+                )  # the sample may mislead a little
                 screened += filter(None, [self._screen(gpu, ways, prefill, most)])
         confirmed: list[Trial] = []
-        for layout in sorted(screened, key=lambda each: (each.gpus, -self._sample.of(each).summary["slo_attainment"])):
+        for layout in sorted(
+            screened, key=lambda each: (each.gpus, -self._sample.of(each).summary["slo_attainment"])
+        ):
             if all(layout.gpus < trial.layout.gpus for trial in confirmed):
                 sized = _size(layout, self._whole.passes, self._settings.max_gpus)
-                confirmed += [self._whole.of(self._retune(sized, self._passes_both))] if sized else []
+                confirmed += (
+                    [self._whole.of(self._retune(sized, self._passes_both))] if sized else []
+                )
         return confirmed
 
     def one_fewer(self, layout: Layout) -> list[Trial]:
         """With a replica less in each pool that has one to spare, or else with half the GPUs in a replica."""
         smaller = [layout.resized(-1, pool) for pool in layout.pools if getattr(layout, pool) > 1]
-        if not smaller and layout.tensor_parallel > 1 and layout.tensor_parallel // 2 in self._settings.tensor_parallel:
+        if (
+            not smaller
+            and layout.tensor_parallel > 1
+            and layout.tensor_parallel // 2 in self._settings.tensor_parallel
+        ):
             smaller = [replace(layout, tensor_parallel=layout.tensor_parallel // 2)]
         return list(map(self._whole.of, smaller))
 
@@ -68,9 +78,14 @@ class Search:
 
     def _variants(self, layout: Layout) -> Iterator[Layout]:
         """Under each budget and cap, the likeliest first."""
-        budgets, caps = sorted(self._settings.token_budgets), sorted(self._settings.max_batch_sizes, reverse=True)
+        budgets, caps = (
+            sorted(self._settings.token_budgets),
+            sorted(self._settings.max_batch_sizes, reverse=True),
+        )
         budgets.insert(0, budgets.pop(len(budgets) // 2))
-        for budget in [max(budgets)] if layout.prefill_replicas else budgets:  # no decode waits for a prefill pool
+        for budget in (
+            [max(budgets)] if layout.prefill_replicas else budgets
+        ):  # no decode waits for a prefill pool
             yield from (replace(layout, token_budget=budget, max_batch_size=cap) for cap in caps)
 
     def _passes_both(self, layout: Layout) -> bool:
@@ -86,7 +101,9 @@ def _size(layout: Layout, passes: Callable[[Layout], bool], most_gpus: int) -> L
 
 def _shrink(layout: Layout, passes: Callable[[Layout], bool]) -> Layout:
     def without_spares(layout: Layout, pool: str) -> Layout:
-        spare = _first(lambda spare: not passes(layout.resized(-spare - 1, pool)), getattr(layout, pool) - 1)
+        spare = _first(
+            lambda spare: not passes(layout.resized(-spare - 1, pool)), getattr(layout, pool) - 1
+        )
         return layout.resized(-spare, pool)
 
     smaller = layout

@@ -10,10 +10,10 @@ import numpy as np
 from experiments.backends.simulator import SimulatorBackend
 from experiments.capacity import broken_limits
 from experiments.config import Setup, compose_setup
-from research.client import Workload
-from research.job import Job
-from research.results import Table
-from simulator.hardware import DoesNotFit
+from research.results.tables import Table
+from research.workloads.client import Workload
+from research.workloads.job import Job
+from simulator.cost.hardware import DoesNotFit
 
 SAMPLE_WINDOWS = 5
 
@@ -57,9 +57,16 @@ class Trial:
 class Trials:
     """Of one workload. Each layout is simulated once."""
 
-    def __init__(self, setup: Setup, workload: Workload, window_s: float, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, setup: Setup, workload: Workload, window_s: float, advance: Callable[[int], None]
+    ) -> None:
         self.done: dict[Layout, Trial] = {}
-        self._setup, self._workload, self._window_s, self._advance = setup, workload, window_s, advance
+        self._setup, self._workload, self._window_s, self._advance = (
+            setup,
+            workload,
+            window_s,
+            advance,
+        )
 
     def of(self, layout: Layout) -> Trial:
         if layout not in self.done:
@@ -78,7 +85,12 @@ class Trials:
             return Trial(layout, [str(error)], {})
         run = backend.run(self._workload)
         busiest = _busiest_attainment(run.results.requests, self._window_s)
-        return Trial(layout, broken_limits(run, self._workload, setup.slo), run.summary | {"replicas": {}}, busiest)
+        return Trial(
+            layout,
+            broken_limits(run, self._workload, setup.slo),
+            run.summary | {"replicas": {}},
+            busiest,
+        )
 
 
 def setup_of(setup: Setup, layout: Layout) -> Setup:
@@ -99,7 +111,10 @@ def sample_of(workload: Workload, requests: int) -> Workload:
     kept, clock_ns = dict[str, Job](), 0
     for part in np.array_split(np.arange(len(openers)), min(SAMPLE_WINDOWS, len(openers))):
         window = [openers[index] for index in part[max(len(part) - length, 0) // 2 :][:length]]
-        kept |= {job.id: replace(job, arrival_ns=job.arrival_ns - window[0].arrival_ns + clock_ns) for job in window}
+        kept |= {
+            job.id: job.replace(arrival_ns=job.arrival_ns - window[0].arrival_ns + clock_ns)
+            for job in window
+        }
         clock_ns = kept[window[-1].id].arrival_ns
     for job in jobs:
         if job.follows in kept:
@@ -116,7 +131,9 @@ def _busiest_attainment(requests: Table, window_s: float) -> float:
     """Among the requests of the window in which the most tokens arrive."""
     order = np.argsort(requests["arrival_s"], kind="stable")
     arrival_s = requests["arrival_s"][order]
-    so_far = np.concatenate([[0], np.cumsum((requests["prompt_tokens"] + requests["output_tokens"])[order])])
+    so_far = np.concatenate(
+        [[0], np.cumsum((requests["prompt_tokens"] + requests["output_tokens"])[order])]
+    )
     ends = np.searchsorted(arrival_s, arrival_s + window_s, "right")
     first = int(np.argmax(so_far[ends] - so_far[:-1]))
     return float(requests["met_slo"][order[first : ends[first]]].mean())

@@ -8,7 +8,7 @@ from experiments import wording
 from experiments.config import Setup
 from experiments.folder import RunFolder, write_text
 from experiments.reports.series import time_series
-from research.results import Table
+from research.results.tables import Table
 
 
 def publish(setup: Setup) -> None:
@@ -31,12 +31,22 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
     from experiments.reports.style import Section, write_page
 
     summary, total = run.summary, len(requests["id"])
-    shown = f"These are the {figures.SEATS} of {total:,} that arrived around the one with the worst TTFT." * (
-        total > figures.SEATS
+    shown = (
+        f"These are the {figures.SEATS} of {total:,} that arrived around the one with the worst TTFT."
+        * (total > figures.SEATS)
     )
     sections = [
-        Section("Headline numbers", table=([], [list(line) for line in wording.headlines(summary)]), labels=2),
-        Section("Latency", "Of finished requests.", wording.latency_table(summary), figures.distributions(requests)),
+        Section(
+            "Headline numbers",
+            table=([], [list(line) for line in wording.headlines(summary)]),
+            labels=2,
+        ),
+        Section(
+            "Latency",
+            "Of finished requests.",
+            wording.latency_table(summary),
+            figures.distributions(requests),
+        ),
         Section(
             "Seat chart",
             f"What each request was doing at each moment. {shown}",
@@ -44,14 +54,22 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
         ),
     ]
     if summary["steps"] is None:
-        about = "A client sees no steps, so in the seat chart a request waits until its first token."
+        about = (
+            "A client sees no steps, so in the seat chart a request waits until its first token."
+        )
         sections.append(Section("Over time", about, figure=figures.in_flight(series)))
     else:
         about = "Busy is time in steps. Useful is needed work over the device's peak."
         sections.append(Section("Over time", about, figure=figures.over_time(series)))
-        sections.append(Section("Where latency and compute went", figure=figures.where_it_went(summary, requests)))
+        sections.append(
+            Section(
+                "Where latency and compute went", figure=figures.where_it_went(summary, requests)
+            )
+        )
     for kind in (kind for kind in wording.GROUPS if summary[kind]):
-        sections.append(Section(kind.title(), table=wording.group_table(summary, kind, most=100), labels=2))
+        sections.append(
+            Section(kind.title(), table=wording.group_table(summary, kind, most=100), labels=2)
+        )
     sections.append(Section("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
     write_page(
         run.path / "report.html",
@@ -80,9 +98,23 @@ def write_perfetto(run: RunFolder, requests: Table) -> None:
     for row, (name, arrival_s, queue_s) in enumerate(
         zip(requests["id"], requests["arrival_s"], requests["queue_s"], strict=True)
     ):
-        events.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": row + 1, "args": {"name": f"request {name}"}})
+        events.append(
+            {
+                "name": "thread_name",
+                "ph": "M",
+                "pid": 1,
+                "tid": row + 1,
+                "args": {"name": f"request {name}"},
+            }
+        )
         events.append(event("waiting", row, arrival_s, arrival_s + queue_s))
     timeline = run.timeline()
-    columns = (timeline[key].tolist() for key in ("activity", "request", "start_s", "end_s", "steps", "tokens"))
-    events += [event(*span, steps=steps, tokens_per_step=tokens) for *span, steps, tokens in zip(*columns, strict=True)]
+    columns = (
+        timeline[key].tolist()
+        for key in ("activity", "request", "start_s", "end_s", "steps", "tokens")
+    )
+    events += [
+        event(*span, steps=steps, tokens_per_step=tokens)
+        for *span, steps, tokens in zip(*columns, strict=True)
+    ]
     write_text(run.path / "trace.json", json.dumps({"traceEvents": events}))

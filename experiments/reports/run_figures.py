@@ -8,8 +8,19 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from experiments.folder import RunFolder
-from experiments.reports.style import BLACK, BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, RED, SKY, panels
-from research.results import LATENCY_PARTS, Table
+from experiments.reports.style import (
+    BLACK,
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALE,
+    PURPLE,
+    RED,
+    SKY,
+    panels,
+)
+from research.results.tables import LATENCY_PARTS, Table
 
 SEATS = 40
 COLOURS = {"waiting": PALE, "prefill": ORANGE, "decode": BLUE, "stalled": SKY, "padding": GREY}
@@ -27,14 +38,19 @@ def seat_rows(requests: Table) -> Any:
 def seat_chart(run: RunFolder, requests: Table) -> Figure:
     rows = seat_rows(requests)
     seat = {int(row): index for index, row in enumerate(rows)}
-    bars: dict[str, list[tuple[int, float, float]]] = {name: [] for name in ("waiting", "stalled", *COLOURS)}
+    bars: dict[str, list[tuple[int, float, float]]] = {
+        name: [] for name in ("waiting", "stalled", *COLOURS)
+    }
     for row, index in seat.items():
         started = np.fmin(requests["scheduled_s"][row], requests["ended_s"][row])
         bars["waiting"].append((index, requests["arrival_s"][row], started))
-        bars["stalled"].append((index, started, requests["ended_s"][row]))  # it shows wherever nothing covers it
+        bars["stalled"].append(
+            (index, started, requests["ended_s"][row])
+        )  # it shows wherever nothing covers it
     timeline = run.timeline(rows)
     for row, activity, start, end in zip(
-        *(timeline[key].tolist() for key in ("request", "activity", "start_s", "end_s")), strict=True
+        *(timeline[key].tolist() for key in ("request", "activity", "start_s", "end_s")),
+        strict=True,
     ):
         group = bars["preempted" if activity in ("evicted", "paused") else activity]
         if group and group[-1][0] == seat[row] and group[-1][2] == start:
@@ -44,13 +60,27 @@ def seat_chart(run: RunFolder, requests: Table) -> Figure:
     figure, (axis,) = panels(1, height=1.4 + 0.1 * max(len(rows), 10))
     for name, group in bars.items():
         boxes = [[(a, y - 0.4), (b, y - 0.4), (b, y + 0.4), (a, y + 0.4)] for y, a, b in group]
-        axis.add_collection(PolyCollection(boxes, facecolors=COLOURS[name], linewidths=0, rasterized=len(boxes) > 2000))
+        axis.add_collection(
+            PolyCollection(
+                boxes, facecolors=COLOURS[name], linewidths=0, rasterized=len(boxes) > 2000
+            )
+        )
     axis.autoscale()
     ticks = range(0, len(rows), max(1, len(rows) // 8))
     axis.set_yticks(ticks, [requests["id"][rows[tick]][:7] for tick in ticks])
     axis.set(xlabel="Time (s)", ylabel="Request", ylim=(len(rows) - 0.4, -0.6))
-    handles = [Patch(color=colour, label=name) for name, colour in COLOURS.items() if name != "transfer" or bars[name]]
-    axis.legend(handles=handles, ncols=len(handles), loc="lower left", bbox_to_anchor=(0, 1), columnspacing=1.2)
+    handles = [
+        Patch(color=colour, label=name)
+        for name, colour in COLOURS.items()
+        if name != "transfer" or bars[name]
+    ]
+    axis.legend(
+        handles=handles,
+        ncols=len(handles),
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        columnspacing=1.2,
+    )
     return figure
 
 
@@ -64,7 +94,9 @@ def plot_distribution(axis: Any, values: Any, name: str, **line: Any) -> None:
 def distributions(requests: Table) -> Figure:
     figure, axes = panels(3, top=0.15, height=2.4)
     for axis, name in zip(axes, ("TTFT", "TPOT", "E2E"), strict=True):
-        plot_distribution(axis, requests[f"{name.lower()}_s"][requests["status"] == "finished"], name, color=BLUE)
+        plot_distribution(
+            axis, requests[f"{name.lower()}_s"][requests["status"] == "finished"], name, color=BLUE
+        )
         axis.set_xlim(left=0)
     return figure
 
@@ -90,7 +122,9 @@ def over_time(series: Table) -> Figure:
         colors=[COLOURS[kind] for kind in kinds],
     )
     for axis, label in zip(
-        (batch, kv, use, make_up), ("Requests", "KV pool (%)", "Utilisation (%)", "Tokens/s"), strict=True
+        (batch, kv, use, make_up),
+        ("Requests", "KV pool (%)", "Utilisation (%)", "Tokens/s"),
+        strict=True,
     ):
         axis.set(xlabel="Time (s)", ylabel=label, ylim=(0, 105 if "%" in label else None))
         axis.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.1)
@@ -111,11 +145,15 @@ def where_it_went(summary: dict[str, Any], requests: Table) -> Figure:
     groups = {"slowest 1%": by_latency[-max(1, len(finished) // 100) :], "all": finished}
     so_far = np.zeros(2)
     for part, name in zip(
-        LATENCY_PARTS, ("waiting", "prefill", "decode", "stalled", "preempted", "transfer"), strict=True
+        LATENCY_PARTS,
+        ("waiting", "prefill", "decode", "stalled", "preempted", "transfer"),
+        strict=True,
     ):
         if name == "transfer" and not summary["kv_transfers"]:
             continue
-        means = np.array([requests[part][rows].mean() if len(rows) else 0 for rows in groups.values()])
+        means = np.array(
+            [requests[part][rows].mean() if len(rows) else 0 for rows in groups.values()]
+        )
         latency.barh(list(groups), means, left=so_far, color=COLOURS[name], label=name)
         so_far += means
     latency.set_xlabel("Mean E2E (s)")
@@ -132,7 +170,14 @@ def where_it_went(summary: dict[str, Any], requests: Table) -> Figure:
     shares = 100 * np.array(list(parts.values())) / max(sum(parts.values()), 1)
     for name, share, left in zip(parts, shares, np.cumsum(shares) - shares, strict=True):
         label = "recomputed or discarded" if name == "recompute" else name
-        compute.barh(["tokens"], share, left=left, height=0.5, color=COLOURS[name], label=f"{label} {share:.0f}%")
+        compute.barh(
+            ["tokens"],
+            share,
+            left=left,
+            height=0.5,
+            color=COLOURS[name],
+            label=f"{label} {share:.0f}%",
+        )
     compute.set(xlabel="Share of the tokens computed (%)", xlim=(0, 100), ylim=(-0.5, 0.5))
     for axis, columns in ((latency, 3), (compute, 2)):
         axis.legend(ncols=columns, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.1)

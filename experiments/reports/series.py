@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from experiments.folder import RunFolder
-from research.metrics import Peak, useful_work
-from research.model import ModelShape
-from research.results import Table
+from research.models.shape import ModelShape
+from research.results.metrics import Peak, useful_work
+from research.results.tables import Table
 
 BINS = 120
 
@@ -32,7 +32,9 @@ def _step_totals(run: RunFolder, edges: NDArray[Any]) -> Table:
     """Up to each edge. A step that straddles bins is shared between them, so short runs do not flicker."""
     about, replicas = run.summary["run"], len(run.summary["replicas"]) or 1
     peak = about["peak"] and Peak(**about["peak"])
-    totals: dict[str, Any] = dict.fromkeys(("running", "kv_use", "busy", "prefill_tokens_per_s"), np.zeros(BINS + 1))
+    totals: dict[str, Any] = dict.fromkeys(
+        ("running", "kv_use", "busy", "prefill_tokens_per_s"), np.zeros(BINS + 1)
+    )
     totals |= dict.fromkeys(("decode_tokens_per_s", "padding_tokens_per_s"), np.zeros(BINS + 1))
     for steps in _by_replica(run):
         duration = steps["end_s"] - steps["start_s"]
@@ -40,12 +42,19 @@ def _step_totals(run: RunFolder, edges: NDArray[Any]) -> Table:
         if peak:
             flops, moved = useful_work(steps, ModelShape(**about["model_shape"]), peak)
             shares |= {"compute": flops / peak.flops_per_s, "bandwidth": moved / peak.bytes_per_s}
-        amounts = {"running": steps["running"] * duration} | {name: each / replicas for name, each in shares.items()}
-        amounts |= {f"{kind}_tokens_per_s": steps[f"{kind}_tokens"] for kind in ("prefill", "decode", "padding")}
+        amounts = {"running": steps["running"] * duration} | {
+            name: each / replicas for name, each in shares.items()
+        }
+        amounts |= {
+            f"{kind}_tokens_per_s": steps[f"{kind}_tokens"]
+            for kind in ("prefill", "decode", "padding")
+        }
         times = np.column_stack([steps["start_s"], steps["end_s"]]).ravel()
         for name, amount in amounts.items():
             so_far = np.repeat(np.cumsum(amount), 2)
-            totals[name] = totals.get(name, 0) + np.interp(edges, times, np.concatenate([[0], so_far[:-1]]))
+            totals[name] = totals.get(name, 0) + np.interp(
+                edges, times, np.concatenate([[0], so_far[:-1]])
+            )
     return totals
 
 

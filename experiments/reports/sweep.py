@@ -27,7 +27,12 @@ TIE = 0.01
 
 
 def report_sweep(
-    path: Path, *, html: bool, sweep: dict[str, Any], wandb: dict[str, Any] | None = None, since: float = 0
+    path: Path,
+    *,
+    html: bool,
+    sweep: dict[str, Any],
+    wandb: dict[str, Any] | None = None,
+    since: float = 0,
 ) -> bool:
     """Returns whether every job succeeded."""
     options = build(SweepSettings, sweep, "sweep")
@@ -36,7 +41,9 @@ def report_sweep(
     if comparison.points:
         text = io.StringIO()
         rows = [list(columns), *zip(*columns.values(), strict=True)]
-        csv.writer(text).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+        csv.writer(text).writerows(
+            [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+        )
         write_text(path / "results.csv", text.getvalue())
     if comparison.finished:
         terminal.table(*_table(comparison, intervals=False), labels=len(comparison.keys))
@@ -75,16 +82,32 @@ def _findings(comparison: Comparison, claim: Claim) -> wording.Grid:
         lead = [finding.what, finding.published]
         for cell in comparison.in_order():
             settings = dict(zip(comparison.keys, cell, strict=True))
-            if any(settings.pop(key, str(value)) != str(value) for key, value in finding.of.items()):
+            if any(
+                settings.pop(key, str(value)) != str(value) for key, value in finding.of.items()
+            ):
                 continue
             if finding.over or finding.per:
-                ours = _shown(comparison.ratio(cell, finding.metric, finding.over, finding.per), wording.times, True)
+                ours = _shown(
+                    comparison.ratio(cell, finding.metric, finding.over, finding.per),
+                    wording.times,
+                    True,
+                )
             else:
-                ours = _shown(comparison.estimate(cell, finding.metric), wording.format_of(finding.metric), True)
+                ours = _shown(
+                    comparison.estimate(cell, finding.metric),
+                    wording.format_of(finding.metric),
+                    True,
+                )
             if ours == "-":  # the cell that the others are divided by
                 continue
             rows.append(
-                [*lead, ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()), ours]
+                [
+                    *lead,
+                    ", ".join(
+                        f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()
+                    ),
+                    ours,
+                ]
             )
             lead = ["", ""]
     return ["", "Published", "At", f"Ours ({_kinds(comparison)})"], rows
@@ -92,7 +115,12 @@ def _findings(comparison: Comparison, claim: Claim) -> wording.Grid:
 
 def _kinds(comparison: Comparison) -> str:
     return " and ".join(
-        sorted({"simulated" if point.results["simulated"] else "measured" for point in comparison.finished})
+        sorted(
+            {
+                "simulated" if point.results["simulated"] else "measured"
+                for point in comparison.finished
+            }
+        )
     )
 
 
@@ -102,10 +130,16 @@ def _table(comparison: Comparison, intervals: bool) -> wording.Grid:
         metrics = {"capacity.rate_per_s": ("Capacity (requests/s)", wording.amount), **METRICS}
     for cell in comparison.in_order():
         finished, submitted = (
-            sum(p.results[f"requests.{key}"] for p in comparison.cells[cell]) for key in ("finished", "submitted")
+            sum(p.results[f"requests.{key}"] for p in comparison.cells[cell])
+            for key in ("finished", "submitted")
         )
-        values = [_shown(comparison.estimate(cell, metric), show, intervals) for metric, (_, show) in metrics.items()]
-        rows.append([*cell, *values, f"{finished:,}/{submitted:,}" + " *" * comparison.overloaded(cell)])
+        values = [
+            _shown(comparison.estimate(cell, metric), show, intervals)
+            for metric, (_, show) in metrics.items()
+        ]
+        rows.append(
+            [*cell, *values, f"{finished:,}/{submitted:,}" + " *" * comparison.overloaded(cell)]
+        )
     return [
         *(key.removeprefix("workload.").removeprefix("policy.") for key in comparison.keys),
         *(name for name, _ in metrics.values()),
@@ -122,9 +156,16 @@ def _winners(comparison: Comparison) -> wording.Grid:
 
     def best(cells: list[tuple[str, ...]], metric: str) -> str:
         sign = 1 if metric in PAIRED else -1
-        costs = {cell[at]: sign * value.mean for cell in cells if (value := comparison.estimate(cell, metric))}
+        costs = {
+            cell[at]: sign * value.mean
+            for cell in cells
+            if (value := comparison.estimate(cell, metric))
+        }
         least = min(costs.values(), default=0)
-        return ", ".join(name for name, cost in costs.items() if cost <= least + TIE * abs(least)) or "-"
+        return (
+            ", ".join(name for name, cost in costs.items() if cost <= least + TIE * abs(least))
+            or "-"
+        )
 
     others = [*comparison.keys[:at], *comparison.keys[at + 1 :]]
     rows = [[*key, *(best(cells, metric) for metric in METRICS)] for key, cells in contests.items()]
@@ -134,13 +175,21 @@ def _winners(comparison: Comparison) -> wording.Grid:
 def _warnings(comparison: Comparison, options: SweepSettings) -> list[str]:
     notes = []
     if any(map(comparison.overloaded, comparison.cells)):
-        notes.append("* overloaded: the queue kept growing, so latencies depend on how long the run was")
+        notes.append(
+            "* overloaded: the queue kept growing, so latencies depend on how long the run was"
+        )
     if oracles := {
-        comparison.series_name(cell) for cell, points in comparison.cells.items() if points[0].results["used_oracle"]
+        comparison.series_name(cell)
+        for cell, points in comparison.cells.items()
+        if points[0].results["used_oracle"]
     }:
-        notes.append(f"told true output lengths, which no real server knows: {'; '.join(sorted(oracles))}")
+        notes.append(
+            f"told true output lengths, which no real server knows: {'; '.join(sorted(oracles))}"
+        )
     if options.warmup_s:
-        notes.append(f"requests that arrived in the first {options.warmup_s:g} s are left out, except from ITL")
+        notes.append(
+            f"requests that arrived in the first {options.warmup_s:g} s are left out, except from ITL"
+        )
     return notes
 
 
@@ -153,12 +202,21 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
     (path / "figures").mkdir(exist_ok=True)
     for name, (title, figure) in draw(comparison).items():
         figure.savefig(path / "figures" / f"{name}.pdf")
-        findings = _findings(comparison, comparison.claim) if name == "claim" and comparison.claim else None
+        findings = (
+            _findings(comparison, comparison.claim)
+            if name == "claim" and comparison.claim
+            else None
+        )
         sections.append(Section(title, table=findings, figure=figure, labels=3))
     if comparison.baseline:
         winners = _winners(comparison)
         sections.append(
-            Section("Who wins where", f"The best, and any within {TIE:.0%}.", winners, labels=len(winners[0]))
+            Section(
+                "Who wins where",
+                f"The best, and any within {TIE:.0%}.",
+                winners,
+                labels=len(winners[0]),
+            )
         )
     seeds = "Means over seeds, with 95% intervals. " * ("seed" in comparison.varied)
     sections.append(
@@ -171,7 +229,8 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
     )
     if comparison.baseline:
         differences = {
-            cell: [comparison.against_baseline(cell, metric) for metric in PAIRED] for cell in comparison.in_order()
+            cell: [comparison.against_baseline(cell, metric) for metric in PAIRED]
+            for cell in comparison.in_order()
         }
         rows = [
             [*cell, *(_shown(value, wording.percent, True) for value in values)]
@@ -187,7 +246,9 @@ def _write_report(path: Path, comparison: Comparison, options: SweepSettings) ->
                 labels=labels,
             )
         )
-    failures = [f"job {point.folder} failed: {point.error}" for point in comparison.points if point.error]
+    failures = [
+        f"job {point.folder} failed: {point.error}" for point in comparison.points if point.error
+    ]
     lead = f"{len(comparison.points)} runs, {_kinds(comparison)}. results.csv has every number."
     write_page(
         path / "report.html",

@@ -48,16 +48,25 @@ class FakeModel:
                     self._device[on_device] = self._host.pop(on_host)
         rows = {}
         for sequence, grant in step.grants.items():
-            tokens = [*(sequence.job.token_ids or ()), *sequence.output_ids][: grant.start + grant.tokens]
+            tokens = [*(sequence.job.token_ids or ()), *sequence.output_ids][
+                : grant.start + grant.tokens
+            ]
             # Drafts are right but for every third position, so that some are accepted and some rolled back.
             for guess in expected_output(tokens, grant.drafts):
                 tokens.append((guess + (len(tokens) % 3 == 0)) % VOCABULARY)
             for position in range(grant.start, len(tokens) + grant.padding):
                 value = hash(tuple(tokens[: position + 1])) if position < len(tokens) else None
-                require(position // self._size < len(sequence.blocks), "a grant stays within its block table")
+                require(
+                    position // self._size < len(sequence.blocks),
+                    "a grant stays within its block table",
+                )
                 self._block(sequence.blocks[position // self._size])[position % self._size] = value
             rows[sequence] = tokens
-        return {seq: self._sample(seq, tokens) for seq, tokens in rows.items() if step.grants[seq].samples}
+        return {
+            seq: self._sample(seq, tokens)
+            for seq, tokens in rows.items()
+            if step.grants[seq].samples
+        }
 
     def send(self, blocks: list[int], other: "FakeModel", into: list[int]) -> None:
         for ours, theirs in zip(blocks, into, strict=True):

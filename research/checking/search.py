@@ -11,11 +11,14 @@ from research.checking.harness import STEP_NS, Case, Outcome, run_case
 from research.core.limits import Limits
 from research.core.step import Step
 from research.errors import PolicyError
-from research.job import Job, Tier
 from research.policy import Policy
-from research.record import Record
+from research.results.record import Record
+from research.workloads.job import Job, Tier
 
-TIERS = Tier(ttft_s=0.2, tpot_s=0.05), Tier(name="small_batch", ttft_s=0.03, tpot_s=0.015, max_batch_size=2)
+TIERS = (
+    Tier(ttft_s=0.2, tpot_s=0.05),
+    Tier(name="small_batch", ttft_s=0.03, tpot_s=0.015, max_batch_size=2),
+)
 
 
 def check_policy(policy: Policy | type[Policy], *, cases: int = 300, seed: int = 0) -> None:
@@ -30,11 +33,15 @@ def check_policy(policy: Policy | type[Policy], *, cases: int = 300, seed: int =
         case = random_case(generator)
         if _failure(template, case) is None:
             continue
-        while smaller := next((other for other in _simpler(case) if _failure(template, other)), None):
+        while smaller := next(
+            (other for other in _simpler(case) if _failure(template, other)), None
+        ):
             case = smaller
         error, steps = _failure(template, case) or (None, [])
         rule = (
-            error if isinstance(error, PolicyError) else f"policy {type(template).__name__} broke the rule that {error}"
+            error
+            if isinstance(error, PolicyError)
+            else f"policy {type(template).__name__} broke the rule that {error}"
         )
         schedule = Outcome(Record(), steps[:30]).schedule or "none"
         raise PolicyError(
@@ -52,7 +59,15 @@ def random_case(generator: random.Random) -> Case:
         length = between(1, longest)
         shared = between(0, length)
         ids = (*stem[:shared], *(generator.randrange(VOCABULARY) for _ in range(length - shared)))
-        job = Job(name, length, between(1, 12), between(0, 16) * STEP_NS // 2, between(0, 2), pick("xy"), token_ids=ids)
+        job = Job(
+            name,
+            length,
+            between(1, 12),
+            between(0, 16) * STEP_NS // 2,
+            between(0, 2),
+            pick("xy"),
+            token_ids=ids,
+        )
         job.tier = pick([TIERS[0], *TIERS])
         job.cancel_after_ns = pick([None] * 4 + [between(0, 24) * STEP_NS // 2])
         jobs.append(job)
@@ -91,16 +106,28 @@ def _simpler(case: Case) -> Iterator[Case]:
     jobs = case.jobs
     if len(jobs) > 1:
         yield from (replace(case, jobs=jobs[:at] + jobs[at + 1 :]) for at in range(len(jobs)))
-    yield from (replace(case, settings={k: v for k, v in case.settings.items() if k != key}) for key in case.settings)
+    yield from (
+        replace(case, settings={k: v for k, v in case.settings.items() if k != key})
+        for key in case.settings
+    )
     plain: dict[str, Any] = vars(Limits(blocks=max(case.limits.blocks, 64)))
     for name, value in plain.items():
         if getattr(case.limits, name) != value:
             yield replace(case, limits=replace(case.limits, **{name: value}))
     for at, job in enumerate(jobs):
         ids = job.token_ids or ()
-        changes: list[dict[str, Any]] = [{"cancel_after_ns": None}, {"arrival_ns": 0}, {"priority": 0}, {"tenant": ""}]
-        changes += [{"tier": TIERS[0]}, {"output_tokens": 1}, {"output_tokens": max(1, job.output_tokens - 1)}]
+        changes: list[dict[str, Any]] = [
+            {"cancel_after_ns": None},
+            {"arrival_ns": 0},
+            {"priority": 0},
+            {"tenant": ""},
+        ]
+        changes += [
+            {"tier": TIERS[0]},
+            {"output_tokens": 1},
+            {"output_tokens": max(1, job.output_tokens - 1)},
+        ]
         changes += [{"prompt_tokens": n, "token_ids": ids[:n]} for n in (1, max(1, len(ids) - 1))]
         for change in changes:
-            if (other := replace(job, **change)) != job:
+            if (other := job.replace(**change)) != job:
                 yield replace(case, jobs=[*jobs[:at], other, *jobs[at + 1 :]])

@@ -17,7 +17,9 @@ class BlockPool:
         self.free = total  # cached blocks that nobody holds count as free
         self._never_used = range(total)
         self._freed: deque[int] = deque()
-        self._rescued: Counter[int] = Counter()  # entries of `_freed` to skip: a hit took the block back
+        self._rescued: Counter[int] = (
+            Counter()
+        )  # entries of `_freed` to skip: a hit took the block back
         self._block_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
         self._holders: dict[int, int] = {}  # of blocks that have a key and are in use

@@ -23,7 +23,9 @@ class Transfer:
     source: int
     held: list[int]  # the source's table, until the KV has landed or is no longer wanted
     target: int = -1
-    from_blocks: list[int] = field(default_factory=list)  # those of `held` that the target does not have cached
+    from_blocks: list[int] = field(
+        default_factory=list
+    )  # those of `held` that the target does not have cached
     to_blocks: list[int] = field(default_factory=list)
 
 
@@ -35,7 +37,9 @@ class Handoffs:
         self.outgoing: list[Sequence] = []  # to be given a decode replica
         self.pulls: list[Transfer] = []  # to be started
         self.lent = 0  # tables held for requests that have moved on
-        self.receiving: dict[Sequence, None] = {}  # each keeps a seat free while its KV is on the way
+        self.receiving: dict[
+            Sequence, None
+        ] = {}  # each keeps a seat free while its KV is on the way
 
     def send_off(self, sequence: Sequence, now: int) -> None:
         roster = self._roster

@@ -12,14 +12,20 @@ from research.errors import InputError, PolicyError
 from research.policy import Policy
 from research.views import Progress, Request
 
-_HOOKS = [name for name, value in vars(Policy).items() if callable(value) and not name.startswith("_")]
+_HOOKS = [
+    name for name, value in vars(Policy).items() if callable(value) and not name.startswith("_")
+]
 
 
 class Hooks:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         # Hooks left at their defaults are never called, so a policy pays only for what it uses.
-        self.own = {name for name in _HOOKS if getattr(getattr(policy, name), "__func__", 0) is not vars(Policy)[name]}
+        self.own = {
+            name
+            for name in _HOOKS
+            if getattr(getattr(policy, name), "__func__", 0) is not vars(Policy)[name]
+        }
         self._every_step = bool(self.own & {"budget", "sit_out"})
         self._on_queue = bool(self.own & {"admit", "displace", "reserve"})
         self._some_rank: Any = None
@@ -34,7 +40,11 @@ class Hooks:
     def call(self, hook: str, *args: Any) -> Any:
         try:
             answer = getattr(self.policy, hook)(*args)
-            return list(answer) if hook in ("sit_out", "displace") and isinstance(answer, Iterable) else answer
+            return (
+                list(answer)
+                if hook in ("sit_out", "displace") and isinstance(answer, Iterable)
+                else answer
+            )
         except InputError:
             raise
         except Exception as error:
@@ -52,7 +62,9 @@ class Hooks:
         if "rank" in self.own:
             rank = self.call("rank", sequence.view, now / NS_PER_S)
             if not _is_orderable(rank, rank if self._some_rank is None else self._some_rank):
-                self.fail(f"rank() must return numbers or tuples that compare with each other, not {rank!r}")
+                self.fail(
+                    f"rank() must return numbers or tuples that compare with each other, not {rank!r}"
+                )
             self._some_rank = rank
         sequence.place = rank, sequence.order
 
@@ -70,21 +82,31 @@ class Hooks:
         if "admit" not in self.own:
             return heads[0]
         answer = self.call("admit", [head.view for head in heads], now / NS_PER_S)
-        return None if answer is None else self._one_of(heads, answer, "admit() must return one of the heads or None")
+        return (
+            None
+            if answer is None
+            else self._one_of(heads, answer, "admit() must return one of the heads or None")
+        )
 
     def wake_ns(self, now: int) -> int:
         answer = self.call("wake_at", now / NS_PER_S) if "wake_at" in self.own else None
         if answer is None or answer == math.inf:
             return NEVER
         if not isinstance(answer, Real) or not now / NS_PER_S < float(answer) < NEVER / NS_PER_S:
-            self.fail(f"wake_at() must return None or a time after now ({now / NS_PER_S}), not {answer!r}")
+            self.fail(
+                f"wake_at() must return None or a time after now ({now / NS_PER_S}), not {answer!r}"
+            )
         wake = to_ns(float(answer))
-        return wake if wake / NS_PER_S >= float(answer) else wake + 1  # never early, whatever the rounding
+        return (
+            wake if wake / NS_PER_S >= float(answer) else wake + 1
+        )  # never early, whatever the rounding
 
     def budget(self, now: int) -> int:
         most, answer = self.policy.token_budget, self.call("budget", now / NS_PER_S)
         if not isinstance(answer, Integral) or not 1 <= int(answer) <= most:
-            self.fail(f"budget() must return a whole number from 1 to token_budget ({most}), not {answer!r}")
+            self.fail(
+                f"budget() must return a whole number from 1 to token_budget ({most}), not {answer!r}"
+            )
         return int(answer)
 
     def sit_out(self, running: Collection[Sequence], now: int) -> Collection[Sequence]:
@@ -98,10 +120,14 @@ class Hooks:
             self.fail(f"reserve() must return a whole number of tokens, not {answer!r}")
         return int(answer)
 
-    def displace(self, sequence: Sequence, running: Collection[Sequence], now: int) -> Collection[Sequence]:
+    def displace(
+        self, sequence: Sequence, running: Collection[Sequence], now: int
+    ) -> Collection[Sequence]:
         if "displace" not in self.own:
             return ()
-        return self._some_of(running, self.call("displace", sequence.view, now / NS_PER_S), "displace")
+        return self._some_of(
+            running, self.call("displace", sequence.view, now / NS_PER_S), "displace"
+        )
 
     def victim(self, candidates: Collection[Sequence], now: int) -> Sequence:
         if "victim" not in self.own:
@@ -115,7 +141,9 @@ class Hooks:
             self.fail(f"{rule}, not {answer!r}")
         return answer._sequence
 
-    def _some_of(self, running: Collection[Sequence], answer: Any, hook: str) -> dict[Sequence, None]:
+    def _some_of(
+        self, running: Collection[Sequence], answer: Any, hook: str
+    ) -> dict[Sequence, None]:
         rule = f"{hook}() must return a list of running requests"
         if not isinstance(answer, list):
             self.fail(f"{rule}, not {answer!r}")

@@ -23,7 +23,9 @@ class Intake:
         """A new request, or one that a prefill replica has handed off. Nobody overtakes in the front end."""
         roster, job = self._roster, sequence.job
         if job.prompt_tokens < 1 or job.output_tokens < 1:
-            raise InputError(f"request {job.id!r} needs a prompt and an output of at least one token each")
+            raise InputError(
+                f"request {job.id!r} needs a prompt and an output of at least one token each"
+            )
         roster.by_id[job.id] = sequence
         if not sequence.transfer:
             if roster.record.keeps_sequences:
@@ -33,7 +35,9 @@ class Intake:
                 return
             if roster.limits.queue_timeout_ns is not None:
                 self._deadlines.append((now + roster.limits.queue_timeout_ns, sequence))
-            now = sequence.received_ns = max(now + frontend_ns, roster.arriving[-1][0] if roster.arriving else now)
+            now = sequence.received_ns = max(
+                now + frontend_ns, roster.arriving[-1][0] if roster.arriving else now
+            )
         roster.arriving.append((now, sequence))
 
     def land(self, sequence: Sequence, now: int, failure: str = "") -> None:
@@ -45,7 +49,9 @@ class Intake:
     def abort(self, request_id: str, now: int) -> None:
         if sequence := self._roster.by_id.pop(request_id, None):
             sequence.cancelled_ns = now
-            if sequence.status != "receiving":  # a transfer is writing its blocks, so that waits until it lands
+            if (
+                sequence.status != "receiving"
+            ):  # a transfer is writing its blocks, so that waits until it lands
                 self._cancelled.append(sequence)
 
     def settle(self, now: int, horizon: int) -> None:

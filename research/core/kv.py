@@ -42,14 +42,24 @@ class KVTables:
     def cached_prefix(self, sequence: Sequence) -> list[int]:
         """Blocks that a waiting sequence need not compute. Its last token must run, to yield the next."""
         job = sequence.job
-        if not self._caching or sequence.blocks or not (job.token_ids or job.hashes or sequence.preemptions):
+        if (
+            not self._caching
+            or sequence.blocks
+            or not (job.token_ids or job.hashes or sequence.preemptions)
+        ):
             return []
         count = (sequence.known - 1) // self.block_size
         if not sequence.preemptions:
             count = min(count, shareable_blocks(sequence, self.block_size))
-        return self.pool.find(islice(block_keys(sequence, count, self.block_size), count)) if count else []
+        return (
+            self.pool.find(islice(block_keys(sequence, count, self.block_size), count))
+            if count
+            else []
+        )
 
-    def fits(self, sequence: Sequence, tokens: int, hits: list[int], without: Collection[Sequence] = ()) -> bool:
+    def fits(
+        self, sequence: Sequence, tokens: int, hits: list[int], without: Collection[Sequence] = ()
+    ) -> bool:
         """Whether `attach` would find its blocks, once the sequences in `without` had released theirs."""
         needed = self.missing(sequence, tokens) - len(hits)
         if not hits and needed <= self.pool.free:
@@ -80,7 +90,10 @@ class KVTables:
         job = sequence.job
         if not (self._caching and (for_itself or job.token_ids or job.hashes)):
             return
-        first, count = sequence.published, min(sequence.computed // self.block_size, len(sequence.blocks))
+        first, count = (
+            sequence.published,
+            min(sequence.computed // self.block_size, len(sequence.blocks)),
+        )
         if for_itself:
             first = 0
         else:

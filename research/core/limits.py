@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from research.clock import NEVER
-from research.job import Job
+from research.workloads.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from itertools import accumulate, chain
 
 from research.core.kv import KVTables
 from research.core.sequence import Sequence
-from research.record import Activity, Record
+from research.results.record import Activity, Record
 
 
 class Lockstep:
@@ -21,8 +21,12 @@ class Lockstep:
         self._record = record
         self._offset_sum = 0
         self._longest_offset = 0
-        self._finishes: list[tuple[int, int, int, Sequence]] = []  # a heap of (step, order, joined, sequence)
-        self._growers: list[dict[Sequence, None]] = [{} for _ in range(kv.block_size)]  # by step, modulo that
+        self._finishes: list[
+            tuple[int, int, int, Sequence]
+        ] = []  # a heap of (step, order, joined, sequence)
+        self._growers: list[dict[Sequence, None]] = [
+            {} for _ in range(kv.block_size)
+        ]  # by step, modulo that
 
     def join(self, sequence: Sequence) -> bool:
         """Takes on a decoding sequence, unless it is still using up a partial reservation."""
@@ -60,7 +64,9 @@ class Lockstep:
     def contexts(self) -> tuple[int, int]:
         """The members' summed context, and the longest."""
         step = self._record.steps
-        return self._offset_sum + step * len(self.members), self._longest_offset + step if self.members else 0
+        return self._offset_sum + step * len(
+            self.members
+        ), self._longest_offset + step if self.members else 0
 
     def growers(self) -> dict[Sequence, None]:
         """The members that need one more block for the coming step."""

@@ -23,7 +23,9 @@ class Planner:
         if resting:
             roster.leave_lockstep(resting)
         ran_short = self._grow(step, resting)
-        self._budget = hooks.budget(step.start_ns) if "budget" in hooks.own else self.policy.token_budget
+        self._budget = (
+            hooks.budget(step.start_ns) if "budget" in hooks.own else self.policy.token_budget
+        )
         if len(roster.running) > self._budget:
             roster.leave_lockstep(roster.running)  # there may not be a token for each
         self._left = self._budget - len(roster.lockstep.members)
@@ -45,7 +47,10 @@ class Planner:
             # Admission covered all but the newest token, so nobody is short of more than one block.
             growers = [*roster.lockstep.growers()]
             for sequence in roster.stepwise:
-                if sequence.known > len(sequence.blocks) * kv.block_size and sequence not in resting:
+                if (
+                    sequence.known > len(sequence.blocks) * kv.block_size
+                    and sequence not in resting
+                ):
                     growers.append(sequence)
             if len(growers) <= kv.pool.free:
                 break
@@ -78,7 +83,12 @@ class Planner:
     def _add_drafts(self, sequence: Sequence, grant: Grant) -> None:
         """Drafts use spare tokens and blocks only: a guess is not worth a preemption."""
         slots = (len(sequence.blocks) + self.kv.pool.free) * self.kv.block_size
-        grant.drafts = min(self.roster.limits.draft_tokens, sequence.remaining - 1, self._left, slots - sequence.known)
+        grant.drafts = min(
+            self.roster.limits.draft_tokens,
+            sequence.remaining - 1,
+            self._left,
+            slots - sequence.known,
+        )
         self._left -= grant.drafts
         self.kv.grow(sequence, sequence.known + grant.drafts)
 
@@ -99,7 +109,11 @@ class Planner:
             victims = self._victims(sequence, slots, hits, step)
             if not victims:
                 return False
-        left = self._left + sum(self._planned_tokens(victim, step) for victim in victims) if victims else self._left
+        left = (
+            self._left + sum(self._planned_tokens(victim, step) for victim in victims)
+            if victims
+            else self._left
+        )
         tokens = self._chunk(owed, left, step)
         if not tokens:
             return False
@@ -113,7 +127,9 @@ class Planner:
             self._grant(sequence, tokens, step)
         return True
 
-    def _victims(self, sequence: Sequence, slots: int, hits: list[int], step: Step) -> dict[Sequence, bool]:
+    def _victims(
+        self, sequence: Sequence, slots: int, hits: list[int], step: Step
+    ) -> dict[Sequence, bool]:
         """The fewest who make room for `sequence`, and whether each keeps its KV. Empty if there is no way."""
         roster = self.roster
         offered = iter(self.hooks.displace(sequence, roster.running, step.start_ns))
@@ -123,7 +139,9 @@ class Planner:
                 return {}
             unseated.append(victim)
         pausing, evicted = (unseated, []) if self.policy.pause_displaced else ([], unseated)
-        paused = sorted((other for other in roster.paused if other is not sequence), key=by_place, reverse=True)
+        paused = sorted(
+            (other for other in roster.paused if other is not sequence), key=by_place, reverse=True
+        )
         holders = chain(paused, pausing, offered)
         while not self.kv.fits(sequence, slots, hits, evicted):
             if (victim := next(holders, None)) is None:
@@ -143,8 +161,14 @@ class Planner:
         if owed <= left or self.policy.chunk_prefill:
             return min(owed, left)
         # A whole prompt that no step could hold runs as its step's only prefill.
-        return owed if owed > self._budget and all(sequence.decoding for sequence in step.grants) else 0
+        return (
+            owed
+            if owed > self._budget and all(sequence.decoding for sequence in step.grants)
+            else 0
+        )
 
     def _grant(self, sequence: Sequence, tokens: int, step: Step) -> None:
-        step.grants[sequence] = Grant(sequence.computed, tokens, sequence.computed + tokens == sequence.known)
+        step.grants[sequence] = Grant(
+            sequence.computed, tokens, sequence.computed + tokens == sequence.known
+        )
         self._left -= tokens

@@ -22,11 +22,21 @@ def block_keys(sequence: Sequence, count: int, block_size: int) -> list[Hashable
     if missing and job.token_ids is not None:
         ids = (*job.token_ids, *sequence.output_ids)
         for index in missing:
-            keys.append(_chain(keys[-1] if keys else b"", ids[index * block_size : (index + 1) * block_size]))
+            keys.append(
+                _chain(
+                    keys[-1] if keys else b"", ids[index * block_size : (index + 1) * block_size]
+                )
+            )
     elif missing and job.hashes is not None:
         # A trace's blocks need not be the pool's size: go by the trace block in which ours ends.
-        chained, (tokens, per_values) = chain_hashes(job.hashes.values), job.hashes.block_tokens.as_integer_ratio()
-        keys += [(chained[((index + 1) * block_size * per_values - 1) // tokens], index) for index in missing]
+        chained, (tokens, per_values) = (
+            chain_hashes(job.hashes.values),
+            job.hashes.block_tokens.as_integer_ratio(),
+        )
+        keys += [
+            (chained[((index + 1) * block_size * per_values - 1) // tokens], index)
+            for index in missing
+        ]
     # Blocks of unknown content can only be found by the same request, after a preemption.
     keys += [(sequence.order, index) for index in range(len(keys), count)]
     return keys

@@ -17,7 +17,7 @@ from research.core.queue import Queue
 from research.core.sequence import Sequence
 from research.core.step import Step
 from research.costs import Costs, Shape
-from research.record import Ending, Record
+from research.results.record import Ending, Record
 
 
 class Roster:
@@ -28,7 +28,9 @@ class Roster:
         self.lockstep = Lockstep(self.kv, self.record)
         self.queue = Queue()
         self.handoffs = Handoffs(self)
-        self.arriving: deque[tuple[int, Sequence]] = deque()  # in order, with when each is through the front end
+        self.arriving: deque[tuple[int, Sequence]] = (
+            deque()
+        )  # in order, with when each is through the front end
         # Dicts serve as sets that keep their order.
         self.running: dict[Sequence, None] = {}
         self.stepwise: dict[Sequence, None] = {}  # running, and not in lockstep
@@ -45,7 +47,9 @@ class Roster:
     def has_seat(self, sequence: Sequence, without: Collection[Sequence] = ()) -> bool:
         cap = min(self.hooks.policy.max_batch_size, sequence.job.tier.max_batch_size or NEVER)
         if self._batch_caps:
-            cap = min([cap, *(limit for other, limit in self._batch_caps.items() if other not in without)])
+            cap = min(
+                [cap, *(limit for other, limit in self._batch_caps.items() if other not in without)]
+            )
         return len(self.running) + len(self.handoffs.receiving) - len(without) < cap
 
     def slots_to_admit(self, sequence: Sequence) -> int:
@@ -56,7 +60,9 @@ class Roster:
         if not self.has_seat(sequence):
             return False
         paused = [other for other in self.paused if other is not sequence]
-        return self.kv.fits(sequence, self.slots_to_admit(sequence), self.kv.cached_prefix(sequence), paused)
+        return self.kv.fits(
+            sequence, self.slots_to_admit(sequence), self.kv.cached_prefix(sequence), paused
+        )
 
     def enqueue(self, sequence: Sequence, now: int) -> None:
         sequence.status = "waiting"
@@ -95,12 +101,20 @@ class Roster:
 
     def preempt(self, sequence: Sequence, step: Step, *, keep_kv: bool = False) -> None:
         """Sends a running sequence back to the queue with its output, or takes the KV of a paused one."""
-        now, mode, was_running = step.start_ns, self.hooks.policy.preemption, sequence in self.running
+        now, mode, was_running = (
+            step.start_ns,
+            self.hooks.policy.preemption,
+            sequence in self.running,
+        )
         self.unseat(sequence)
         if keep_kv:
             self.paused[sequence] = None
         elif mode != "drop":
-            self.kv.evict(sequence, step, swap=mode == "swap" or (mode == "auto" and self._swap_is_cheaper(sequence)))
+            self.kv.evict(
+                sequence,
+                step,
+                swap=mode == "swap" or (mode == "auto" and self._swap_is_cheaper(sequence)),
+            )
         if was_running:
             sequence.preemptions += 1
             step.preempted.append(sequence)
@@ -108,7 +122,9 @@ class Roster:
         if mode == "drop" and not keep_kv:
             self.end(sequence, "failed", now, "it was preempted, and policy.preemption is drop")
             return
-        self.record.left(sequence, "paused" if keep_kv else "swapped" if sequence.host_blocks else "evicted", now)
+        self.record.left(
+            sequence, "paused" if keep_kv else "swapped" if sequence.host_blocks else "evicted", now
+        )
         if was_running:
             self.enqueue(sequence, now)
 
@@ -127,15 +143,25 @@ class Roster:
         self.ended.append(sequence)
         if seen_by_policy:
             self.hooks.notify("on_end", sequence, now)
-        del sequence.view  # they refer to each other, which would keep both until a garbage collection
+        del (
+            sequence.view
+        )  # they refer to each other, which would keep both until a garbage collection
 
     def unseat(self, sequence: Sequence) -> None:
         if sequence.lockstep:
             self.lockstep.leave(sequence)
-        for group in (self.running, self.stepwise, self.paused, self._batch_caps, self.handoffs.receiving):
+        for group in (
+            self.running,
+            self.stepwise,
+            self.paused,
+            self._batch_caps,
+            self.handoffs.receiving,
+        ):
             group.pop(sequence, None)
 
     def _swap_is_cheaper(self, sequence: Sequence) -> bool:
         # Recomputation rides in a step that would read the weights anyway, so it costs only what it adds.
-        recompute_s = self.costs.step_s(Shape([(sequence.computed, 0)])) - self.costs.step_s(Shape(decodes=1))
+        recompute_s = self.costs.step_s(Shape([(sequence.computed, 0)])) - self.costs.step_s(
+            Shape(decodes=1)
+        )
         return 2 * self.costs.swap_s(sequence.computed) <= recompute_s

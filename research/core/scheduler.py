@@ -14,19 +14,23 @@ from research.core.sequence import Sequence
 from research.core.step import Grant, Result, Step
 from research.costs import Costs
 from research.policy import Policy
-from research.record import Activity
+from research.results.record import Activity
 from research.settings import check_attributes
 from research.views import Progress, Replica
 
 ONE_TOKEN = Result()
-PREFILL, DECODE, RECOMPUTE, PADDING = map(int, Activity)  # plain numbers are quicker to log and compare
+PREFILL, DECODE, RECOMPUTE, PADDING = map(
+    int, Activity
+)  # plain numbers are quicker to log and compare
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 
 
 class Scheduler:
     """Times are integer nanoseconds. `lockstep` turns on the shortcut of `lockstep.py`."""
 
-    def __init__(self, policy: Policy, limits: Limits, costs: Costs, *, lockstep: bool = False) -> None:
+    def __init__(
+        self, policy: Policy, limits: Limits, costs: Costs, *, lockstep: bool = False
+    ) -> None:
         check_attributes(policy, "policy")
         if policy.padded:
             limits = replace(limits, prefix_cache=False, draft_tokens=0)
@@ -35,7 +39,9 @@ class Scheduler:
         self.record = self.roster.record
         self.intake = Intake(self.roster)
         self._planner = (PaddedPlanner if policy.padded else Planner)(self.roster)
-        self._lockstep = lockstep and not (policy.padded or limits.draft_tokens or "on_step" in self.hooks.own)
+        self._lockstep = lockstep and not (
+            policy.padded or limits.draft_tokens or "on_step" in self.hooks.own
+        )
         self._horizon: int | None = None  # when planning ahead: the start of the step before
         self._fruitless_plans = 0
         policy.replica = Replica(self.roster)
@@ -68,7 +74,9 @@ class Scheduler:
         step.measure(len(lockstep.members), *lockstep.contexts())
         if step.preempted:
             self._count_fruitless_plan()
-        elif not (step.grants or step.copies or self.hooks.has_a_say(len(self.roster.queue.waiting))):
+        elif not (
+            step.grants or step.copies or self.hooks.has_a_say(len(self.roster.queue.waiting))
+        ):
             step.max_repeats = lockstep.max_repeats()
         if self.hooks.policy.plan_ahead:
             self._horizon = now
@@ -80,7 +88,10 @@ class Scheduler:
 
     def wake_ns(self, now: int) -> int:
         """After `schedule` gave None: when to call it again, if no message comes first."""
-        roster, wake = self.roster, min(self.intake.next_timeout_ns(), self.intake.next_arrival_ns())
+        roster, wake = (
+            self.roster,
+            min(self.intake.next_timeout_ns(), self.intake.next_arrival_ns()),
+        )
         if not (roster.queue.waiting or roster.running):
             return wake
         self._count_fruitless_plan()
@@ -99,11 +110,18 @@ class Scheduler:
         if self._horizon is not None:
             self._horizon = end_ns[-1]
 
-    def commit(self, step: Step, now: int, results: Mapping[Sequence, Result] | None = None) -> None:
+    def commit(
+        self, step: Step, now: int, results: Mapping[Sequence, Result] | None = None
+    ) -> None:
         """The step has ended. A sampling row with no entry in `results` yielded one token."""
         roster, lockstep, pool = self.roster, self.roster.lockstep, self.roster.kv.pool
         self.record.step(
-            step, now, pool.total - pool.free, len(roster.running), len(roster.queue.waiting), len(lockstep.members)
+            step,
+            now,
+            pool.total - pool.free,
+            len(roster.running),
+            len(roster.queue.waiting),
+            len(lockstep.members),
         )
         if step.shape.logits:
             self._fruitless_plans = 0
@@ -111,7 +129,9 @@ class Scheduler:
         done = lockstep.pop_finished()
         progress, leaving = [], []
         for sequence, grant in step.grants.items():
-            emitted = self._advance(sequence, grant, results.get(sequence, ONE_TOKEN) if results else ONE_TOKEN)
+            emitted = self._advance(
+                sequence, grant, results.get(sequence, ONE_TOKEN) if results else ONE_TOKEN
+            )
             if "on_step" in self.hooks.own:
                 progress.append(Progress(sequence.view, grant.tokens + grant.drafts, emitted))
             if emitted and sequence.complete:
@@ -135,13 +155,20 @@ class Scheduler:
         self.hooks.own.clear()  # the policy may be what failed
         roster, arriving = self.roster, [sequence for _, sequence in self.roster.arriving]
         roster.arriving.clear()
-        for sequence in (*roster.running, *roster.queue.waiting, *roster.handoffs.receiving, *arriving):
+        for sequence in (
+            *roster.running,
+            *roster.queue.waiting,
+            *roster.handoffs.receiving,
+            *arriving,
+        ):
             roster.end(sequence, "failed", now, reason)
 
     def _try_again(self, step: Step) -> None:
         """Before idling: those who were to run may be preempted, in transfer, or too new for a plan made ahead."""
         seen, pulls, now = 0, self.roster.handoffs.pulls, step.start_ns
-        while not step.grants and (len(step.preempted) + len(pulls) > seen or self.intake.next_arrival_ns() <= now):
+        while not step.grants and (
+            len(step.preempted) + len(pulls) > seen or self.intake.next_arrival_ns() <= now
+        ):
             seen = len(step.preempted) + len(pulls)
             self.intake.settle(now, now)
             self._planner.plan(step)
@@ -156,7 +183,9 @@ class Scheduler:
         if grant.samples:
             emitted = result.tokens
             sequence.known += emitted
-            sequence.computed = sequence.known - 1  # accepted drafts have their KV; the rest are rolled back
+            sequence.computed = (
+                sequence.known - 1
+            )  # accepted drafts have their KV; the rest are rolled back
             sequence.complete = result.stopped or not sequence.remaining
         else:
             sequence.computed += grant.tokens
@@ -164,10 +193,14 @@ class Scheduler:
             self.roster.kv.trim(sequence, max(sequence.computed, sequence.reserved))
         if activity != DECODE:
             self.roster.kv.publish(sequence)
-        self.record.ran(sequence, activity, self.record.steps - 1, 1, grant.tokens + grant.drafts, emitted)
+        self.record.ran(
+            sequence, activity, self.record.steps - 1, 1, grant.tokens + grant.drafts, emitted
+        )
         return emitted
 
     def _count_fruitless_plan(self) -> None:
         self._fruitless_plans += 1
         if self._fruitless_plans > MAX_FRUITLESS_PLANS:
-            self.hooks.fail(f"it idled or preempted {MAX_FRUITLESS_PLANS:,} times in a row without yielding a token")
+            self.hooks.fail(
+                f"it idled or preempted {MAX_FRUITLESS_PLANS:,} times in a row without yielding a token"
+            )

@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from research.job import Job
-from research.record import Ending
+from research.results.record import Ending
 from research.views import Request
+from research.workloads.job import Job
 
 if TYPE_CHECKING:
     from research.core.handoff import Transfer
@@ -33,7 +33,9 @@ class Sequence:
     status: Status = "arriving"
     reason: str = ""
     place: tuple[Any, int] = (0, 0)  # (rank, order): lower goes first
-    output_ids: list[int] = field(default_factory=list)  # filled by a backend that makes real tokens
+    output_ids: list[int] = field(
+        default_factory=list
+    )  # filled by a backend that makes real tokens
 
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)

@@ -37,7 +37,9 @@ class Step:
         self.grants: dict[Sequence, Grant] = {}
         self.copies: list[Copy] = []
         self.preempted: list[Sequence] = []
-        self.max_repeats = 0  # how many more times the same step would be planned if no message came
+        self.max_repeats = (
+            0  # how many more times the same step would be planned if no message came
+        )
 
     def measure(self, decodes: int = 0, context: int = 0, longest: int = 0) -> None:
         """Sets `shape` from the grants, on top of the given decodes."""
@@ -51,7 +53,9 @@ class Step:
                 context += grant.start
                 if grant.start > longest:
                     longest = grant.start
-        self.shape = tuple.__new__(Shape, (chunks, decodes, context, longest, logits))  # half the time of `Shape()`
+        self.shape = tuple.__new__(
+            Shape, (chunks, decodes, context, longest, logits)
+        )  # half the time of `Shape()`
 
 
 class Result(NamedTuple):

@@ -12,7 +12,9 @@ class Dynamic(Static):
     window_s: NonNegative = 0.05
 
     def ready_to_leave(self, oldest: Request, now: float) -> bool:
-        return self.replica.waiting >= self.max_batch_size or now >= oldest.arrival_s + self.window_s
+        return (
+            self.replica.waiting >= self.max_batch_size or now >= oldest.arrival_s + self.window_s
+        )
 
     def wake_at(self, now: float) -> float:
         return self.replica.heads[0].arrival_s + self.window_s

@@ -38,7 +38,10 @@ class EDF(Policy):
         slack_s = min(map(deadline_s, decodes)) - now
         contexts = [request.known_tokens - 1 for request in decodes]
         rest = len(decodes), sum(contexts), max(contexts), len(decodes) + 1
-        done = max((other.known_tokens - other.owed_tokens for other in running if not other.decoding), default=0)
+        done = max(
+            (other.known_tokens - other.owed_tokens for other in running if not other.decoding),
+            default=0,
+        )
 
         def step_s(chunk: int) -> float:
             return self.replica.costs.step_s(Shape([(chunk, done)], *rest))

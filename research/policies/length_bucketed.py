@@ -6,7 +6,9 @@ from research import Policy, Request
 Bounds = Annotated[
     list[int] | tuple[int, ...],
     "a rising list of token counts",
-    lambda bounds: all(isinstance(bound, int) for bound in bounds) and list(bounds) == sorted(set(bounds)),
+    lambda bounds: (
+        all(isinstance(bound, int) for bound in bounds) and list(bounds) == sorted(set(bounds))
+    ),
 ]
 
 
@@ -28,7 +30,9 @@ class LengthBucketed(Policy):
         running = self.replica.running
         ready = running + [head for head in self.replica.heads if self.replica.has_room_for(head)]
         buckets = {self.bucket(request) for request in ready}
-        self._turn = min((bucket for bucket in buckets if bucket > self._turn), default=min(buckets, default=-1))
+        self._turn = min(
+            (bucket for bucket in buckets if bucket > self._turn), default=min(buckets, default=-1)
+        )
         return [request for request in running if self.bucket(request) != self._turn]
 
     def admit(self, heads: list[Request], now: float) -> Request | None:

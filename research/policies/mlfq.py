@@ -20,7 +20,9 @@ class MLFQ(Policy):
     """
 
     levels: Count = 12  # the first level's quantum is one decode step, and each next one doubles
-    starvation_s: Duration | None = None  # promote a request that has not run for this long; re-ranks the queue
+    starvation_s: Duration | None = (
+        None  # promote a request that has not run for this long; re-ranks the queue
+    )
     pause_displaced = True
 
     def start(self) -> None:
@@ -31,7 +33,9 @@ class MLFQ(Policy):
 
     def on_arrival(self, request: Request, now: float) -> None:
         prefill_s = self.replica.costs.step_s(Shape([(request.prompt_tokens, 0)], logits=1))
-        level = next((n for n in range(self.levels) if self._quantum_s * 2**n >= prefill_s), self.levels - 1)
+        level = next(
+            (n for n in range(self.levels) if self._quantum_s * 2**n >= prefill_s), self.levels - 1
+        )
         self._standing[request] = Standing(level, now, now)
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:

@@ -10,5 +10,7 @@ class PrefillFirst(Policy):
     def sit_out(self, now: float) -> list[Request]:
         running, heads = self.replica.running, self.replica.heads
         decodes = [request for request in running if request.decoding]
-        prompt_to_run = len(decodes) < len(running) or (heads and self.replica.has_room_for(heads[0]))
+        prompt_to_run = len(decodes) < len(running) or (
+            heads and self.replica.has_room_for(heads[0])
+        )
         return decodes if prompt_to_run else []

@@ -19,5 +19,9 @@ class Priority(Policy):
         if not self.displacement:
             return []
         priority, rank = request.priority, request.rank
-        lesser = [other for other in self.replica.running if other.priority > priority and other.rank > rank]
+        lesser = [
+            other
+            for other in self.replica.running
+            if other.priority > priority and other.rank > rank
+        ]
         return sorted(lesser, key=lambda other: (other.rank, other.arrival_s))[::-1]

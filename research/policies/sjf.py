@@ -31,4 +31,8 @@ class SJF(Policy):
 
     def size(self, request: Request, prefill_tokens: float, output_tokens: float) -> float:
         # Everyone ages at one rate, so charging for lateness gives the same order and never needs re-ranking.
-        return prefill_tokens / self.token_budget + output_tokens + self.ageing_per_s * request.arrival_s
+        return (
+            prefill_tokens / self.token_budget
+            + output_tokens
+            + self.ageing_per_s * request.arrival_s
+        )

@@ -10,8 +10,12 @@ MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 100_000_000
 MAX_SPAN_S = 1e9
 
-Requests = Annotated[int, f"a whole number from 1 to {MAX_REQUESTS:,}", lambda value: 1 <= value <= MAX_REQUESTS]
-Tokens = Annotated[int, f"a whole number from 1 to {MAX_TOKENS:,}", lambda value: 1 <= value <= MAX_TOKENS]
+Requests = Annotated[
+    int, f"a whole number from 1 to {MAX_REQUESTS:,}", lambda value: 1 <= value <= MAX_REQUESTS
+]
+Tokens = Annotated[
+    int, f"a whole number from 1 to {MAX_TOKENS:,}", lambda value: 1 <= value <= MAX_TOKENS
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +29,9 @@ class Traffic:
     burstiness: Positive = 2.0  # of gamma arrivals: the gaps' standard deviation over their mean
     end_rate: Positive | None = None  # ramp from `rate` to this
     length_scale: Positive = 1.0
-    clip: bool = False  # shorten what exceeds the model's context, instead of letting it be rejected
+    clip: bool = (
+        False  # shorten what exceeds the model's context, instead of letting it be rejected
+    )
     tenants: dict[str, Any] | None = None  # name: share of the traffic
     cancel_after_s: Duration | None = None
     think_s: NonNegative = 0.0  # between the turns of a conversation

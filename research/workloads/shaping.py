@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from research.client import Workload
 from research.clock import NS_PER_S, to_ns
 from research.errors import InputError
-from research.job import DEFAULT_TIER, BlockHashes, Job, Tier
 from research.settings import Positive, check
+from research.workloads.client import Workload
+from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
 from research.workloads.settings import MAX_SPAN_S, MAX_TOKENS, Traffic
 from research.workloads.synthetic import stream
 
@@ -42,10 +42,18 @@ def shape_workload(
         own_s = np.array([job.arrival_ns for job in openers]) / NS_PER_S if timed else None
         arrival_s = _arrivals(len(openers), traffic, own_s, seed)
         if (span_s := float(arrival_s.max())) > MAX_SPAN_S:
-            raise InputError(f"the arrivals would span more than {MAX_SPAN_S:g} s; raise workload.rate or .speedup")
-        for job, arrival_ns in zip(openers, np.rint(arrival_s * NS_PER_S).astype(np.int64).tolist(), strict=True):
+            raise InputError(
+                f"the arrivals would span more than {MAX_SPAN_S:g} s; raise workload.rate or .speedup"
+            )
+        for job, arrival_ns in zip(
+            openers, np.rint(arrival_s * NS_PER_S).astype(np.int64).tolist(), strict=True
+        ):
             job.arrival_ns = arrival_ns
-        pace = f"over {span_s:,.1f} s ({(len(openers) - 1) / span_s:.3g}/s)" if span_s else "all at once"
+        pace = (
+            f"over {span_s:,.1f} s ({(len(openers) - 1) / span_s:.3g}/s)"
+            if span_s
+            else "all at once"
+        )
 
     def percentiles(lengths: list[int]) -> str:
         return "/".join(f"{value:,.0f}" for value in np.percentile(lengths, [50, 90, 99, 100]))
@@ -54,11 +62,17 @@ def shape_workload(
         percentiles([job.prompt_tokens for job in jobs]),
         percentiles([job.output_tokens for job in jobs]),
     )
-    parts = [f"{source}: {len(jobs):,} requests, {pace}", f"p50/p90/p99/max prompt {prompts}, output {outputs}", *notes]
+    parts = [
+        f"{source}: {len(jobs):,} requests, {pace}",
+        f"p50/p90/p99/max prompt {prompts}, output {outputs}",
+        *notes,
+    ]
     return Workload(jobs, traffic.concurrency, "; ".join(parts))
 
 
-def _arrivals(count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, seed: int) -> NDArray[np.float64]:
+def _arrivals(
+    count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, seed: int
+) -> NDArray[np.float64]:
     """A trace keeps its own pattern, stretched to any `rate`, unless `arrivals` names another."""
     rate = traffic.rate
     if own_s is not None and own_s.max() > 0:
@@ -66,7 +80,9 @@ def _arrivals(count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, s
         if traffic.arrivals is None and traffic.end_rate is None:
             return own_s if rate is None else own_s * (own_rate / rate)
         rate = rate or own_rate
-    if traffic.arrivals == "all_at_once" or (rate is None and traffic.arrivals is None and traffic.end_rate is None):
+    if traffic.arrivals == "all_at_once" or (
+        rate is None and traffic.arrivals is None and traffic.end_rate is None
+    ):
         return np.zeros(count)
     if rate is None:
         raise InputError("workload.rate must be set for these arrivals")
@@ -92,9 +108,17 @@ def _label(jobs: list[Job], traffic: Traffic, tiers: Sequence[Tier], seed: int) 
     names = [str(name) for name in tenants]
 
     def draw(purpose: str, shares: list[float]) -> list[int]:
-        return stream(seed, purpose).choice(len(shares), len(jobs), p=np.divide(shares, sum(shares))).tolist()  # type: ignore[no-any-return]
+        return (
+            stream(seed, purpose)
+            .choice(len(shares), len(jobs), p=np.divide(shares, sum(shares)))
+            .tolist()
+        )  # type: ignore[no-any-return]
 
-    drawn = zip(draw("tiers", [tier.share for tier in tiers]), draw("tenants", list(tenants.values())), strict=True)
+    drawn = zip(
+        draw("tiers", [tier.share for tier in tiers]),
+        draw("tenants", list(tenants.values())),
+        strict=True,
+    )
     tier, tenant = 0, 0
     for job, labels in zip(jobs, drawn, strict=True):
         if job.follows is None:
@@ -112,10 +136,15 @@ def _scale(job: Job, factor: float) -> None:
         return min(max(1, round(tokens * factor)), MAX_TOKENS)
 
     if job.token_ids is not None and factor > 1:
-        raise InputError("workload.length_scale cannot be above 1 for prompts given as text or token ids")
+        raise InputError(
+            "workload.length_scale cannot be above 1 for prompts given as text or token ids"
+        )
     described, prompt = job.hashes, job.prompt_tokens
     # Scale the total, so that a later turn's prompt still holds all of this one.
-    job.prompt_tokens, job.output_tokens = scaled(prompt), max(1, scaled(prompt + job.output_tokens) - scaled(prompt))
+    job.prompt_tokens, job.output_tokens = (
+        scaled(prompt),
+        max(1, scaled(prompt + job.output_tokens) - scaled(prompt)),
+    )
     job.token_ids = job.token_ids and job.token_ids[: job.prompt_tokens]
     if described:
         size = described.block_tokens * Fraction(str(factor))
@@ -127,8 +156,12 @@ def _clip(job: Job, context_tokens: int) -> bool:
     """Cuts the end off the prompt, and the output too if that takes more than half the context."""
     if job.prompt_tokens + job.output_tokens <= context_tokens:
         return False
-    job.output_tokens = min(job.output_tokens, max(context_tokens // 2, context_tokens - job.prompt_tokens))
+    job.output_tokens = min(
+        job.output_tokens, max(context_tokens // 2, context_tokens - job.prompt_tokens)
+    )
     job.prompt_tokens = context_tokens - job.output_tokens
     job.token_ids = job.token_ids and job.token_ids[: job.prompt_tokens]
-    job.hashes = job.hashes and job.hashes._replace(tokens=min(job.hashes.tokens, job.prompt_tokens))
+    job.hashes = job.hashes and job.hashes._replace(
+        tokens=min(job.hashes.tokens, job.prompt_tokens)
+    )
     return True

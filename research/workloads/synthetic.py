@@ -6,7 +6,7 @@ import numpy as np
 
 from research.clock import to_ns
 from research.errors import InputError
-from research.job import BlockHashes, Job
+from research.workloads.job import BlockHashes, Job
 from research.workloads.settings import MAX_TOKENS, Synthetic
 
 HASH_BLOCK_TOKENS = 16
@@ -20,16 +20,26 @@ def stream(seed: int, purpose: str) -> np.random.Generator:
 def generate(settings: Synthetic, seed: int) -> list[Job]:
     if (count := settings.requests) is None:
         raise InputError("workload.requests must be set for a synthetic workload")
-    scale = np.where(stream(seed, "long").random(count) < settings.long_share, settings.long_scale, 1.0)
+    scale = np.where(
+        stream(seed, "long").random(count) < settings.long_share, settings.long_scale, 1.0
+    )
 
     def lengths(kind: str, median: int, sigma: float, most: int | None) -> list[int]:
         # The cut-off is for the tail: it never overrides a median that was set above it.
-        tokens = np.minimum(median * stream(seed, kind).lognormal(0, sigma, count), max(most or MAX_TOKENS, median))
-        spread = stream(seed, f"{kind} spread").uniform(-settings.length_spread, settings.length_spread, count)
+        tokens = np.minimum(
+            median * stream(seed, kind).lognormal(0, sigma, count), max(most or MAX_TOKENS, median)
+        )
+        spread = stream(seed, f"{kind} spread").uniform(
+            -settings.length_spread, settings.length_spread, count
+        )
         return np.clip(np.rint(tokens * (1 + spread) * scale), 1, MAX_TOKENS).astype(int).tolist()  # type: ignore[no-any-return]
 
-    prompts = lengths("prompt", settings.prompt_tokens, settings.prompt_sigma, settings.max_prompt_tokens)
-    outputs = lengths("output", settings.output_tokens, settings.output_sigma, settings.max_output_tokens)
+    prompts = lengths(
+        "prompt", settings.prompt_tokens, settings.prompt_sigma, settings.max_prompt_tokens
+    )
+    outputs = lengths(
+        "output", settings.output_tokens, settings.output_sigma, settings.max_output_tokens
+    )
     jobs = list(map(Job, map(str, range(count)), prompts, outputs))
     if settings.system_prompt_tokens or settings.turns > 1:
         _share_prefixes(jobs, settings, seed)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simulator.profile import Curve
+from simulator.cost.profile import Curve
 
 Curves = dict[str, Curve]
 Floats = NDArray[np.float64]
@@ -35,11 +35,17 @@ def fit(
     """
     sizes = [len(curve.x) for curve in blank.values()]
     parts = np.split(np.eye(sum(sizes)), np.cumsum(sizes)[:-1])
-    units = {name: Curve(curve.x, part, curve.scales) for (name, curve), part in zip(blank.items(), parts, strict=True)}
+    units = {
+        name: Curve(curve.x, part, curve.scales)
+        for (name, curve), part in zip(blank.items(), parts, strict=True)
+    }
     design, measured = np.array(list(predict(units))), np.asarray(seconds, dtype=float)
     weights = 1 / np.maximum(measured if expected_s is None else expected_s, floor_s)
 
-    _, group = np.unique(np.arange(len(measured)) if groups is None else [str(g) for g in groups], return_inverse=True)
+    _, group = np.unique(
+        np.arange(len(measured)) if groups is None else [str(g) for g in groups],
+        return_inverse=True,
+    )
     fold = np.random.default_rng(0).permutation(group.max() + 1)[group] % FOLDS
     held_out = np.empty_like(measured)
     for k in np.unique(fold):
@@ -51,9 +57,13 @@ def fit(
     fitted = {}
     for (name, curve), part in zip(blank.items(), parts, strict=True):
         # A knot with no measurement near it is dropped, and its neighbours span the gap.
-        kept = [(x, y) for x, y, seen in zip(curve.x, part @ values, part @ used, strict=True) if seen]
+        kept = [
+            (x, y) for x, y, seen in zip(curve.x, part @ values, part @ used, strict=True) if seen
+        ]
         if any(y for _, y in kept):
-            fitted[name] = Curve([x for x, _ in kept], [float(f"{y:.4g}") for _, y in kept], curve.scales)
+            fitted[name] = Curve(
+                [x for x, _ in kept], [float(f"{y:.4g}") for _, y in kept], curve.scales
+            )
     return fitted, round(float(np.mean(np.abs(held_out / measured - 1))), 4)
 
 
@@ -63,6 +73,8 @@ def _solve(design: Floats, measured: Floats, weights: Floats) -> Floats:
     system = np.column_stack([design, measured]) * weights[:, None]
     norms = np.linalg.norm(system, axis=0)
     norms[norms == 0] = 1
-    reduced: Any = np.linalg.qr(system / norms, mode="r")  # the same problem, with one row per unknown
+    reduced: Any = np.linalg.qr(
+        system / norms, mode="r"
+    )  # the same problem, with one row per unknown
     solution: Floats = nnls(reduced[:, :-1], reduced[:, -1], maxiter=100 * len(norms))[0]
     return np.asarray(solution * norms[-1] / norms[:-1])

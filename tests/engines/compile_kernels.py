@@ -12,14 +12,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from engines.batch import Batch, Row
+from engines.executor.batch import Batch, Row
+from engines.executor.kv_cache import KVCache
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import Norm
-from engines.kv_cache import KVCache
-from research.model import ModelShape
+from research.models.shape import ModelShape
 
 SHARED_BYTES = 99 * 1024  # what the smallest GPUs from sm_80 on offer
-TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
+TYPES = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+}
 problems = []
 
 
@@ -28,10 +33,18 @@ def compile_launch(kernel, grid, *args, num_warps=4, num_stages=3, **constants):
         name: TYPES[arg.dtype] if torch.is_tensor(arg) else "fp32"
         for name, arg in zip(kernel.arg_names, args, strict=False)
     }
-    aligned = {(index,): [["tt.divisibility", 16]] for index, arg in enumerate(args) if torch.is_tensor(arg)}
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, arg in enumerate(args)
+        if torch.is_tensor(arg)
+    }
+    source = ASTSource(
+        kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+    )
     built = triton.compile(
-        source, GPUTarget("cuda", int(sys.argv[1]), 32), {"num_warps": num_warps, "num_stages": num_stages}
+        source,
+        GPUTarget("cuda", int(sys.argv[1]), 32),
+        {"num_warps": num_warps, "num_stages": num_stages},
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(built.asm["cubin"])
@@ -40,7 +53,10 @@ def compile_launch(kernel, grid, *args, num_warps=4, num_stages=3, **constants):
             [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name], text=True
         )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    line = f"{kernel.__name__} {args[0].dtype} {constants}: " + f"{registers=} {stack=} {built.metadata.shared=}"
+    line = (
+        f"{kernel.__name__} {args[0].dtype} {constants}: "
+        + f"{registers=} {stack=} {built.metadata.shared=}"
+    )
     print(line)
     if stack or built.metadata.shared > SHARED_BYTES:
         problems.append(line)
@@ -64,16 +80,25 @@ for family, heads, kv_heads, head_dim, dtype in [
         vocab=9,
         context_tokens=99,
     )
-    with patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(multi_processor_count=132)):
+    with patch(
+        "torch.cuda.get_device_properties", return_value=SimpleNamespace(multi_processor_count=132)
+    ):
         kernels = TritonKernels(shape, 16, torch.device("cuda"), dtype)
     kernels.device, kernels.launch = torch.device("cpu"), compile_launch
     x, norm = torch.empty(1, hidden, dtype=dtype), Norm(torch.empty(hidden, dtype=dtype), 1e-6)
     kernels.add_norm(x, x, norm)
     kernels.silu_gate(x)
     cache = KVCache(kernels, 2, 0).layers[0]
-    for counts in ([1, 20], [1] * 100):  # split decodes with a chunk, then enough decodes to need no split
-        inputs = kernels.load(Batch.pack([Row([0] * count, 0, [0, 1], range(0)) for count in counts], 16))
+    for counts in (
+        [1, 20],
+        [1] * 100,
+    ):  # split decodes with a chunk, then enough decodes to need no split
+        inputs = kernels.load(
+            Batch.pack([Row([0] * count, 0, [0, 1], range(0)) for count in counts], 16)
+        )
         qkv = torch.empty(sum(counts), (heads + 2 * kv_heads) * head_dim, dtype=dtype)
         kernels.attention(qkv, cache, inputs)
-    kernels.rotate_and_store(qkv, cache, inputs, torch.empty(99, head_dim), (norm, norm) if shape.qk_norm else None)
+    kernels.rotate_and_store(
+        qkv, cache, inputs, torch.empty(99, head_dim), (norm, norm) if shape.qk_norm else None
+    )
 sys.exit("\n".join(problems) or 0)

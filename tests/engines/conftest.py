@@ -25,8 +25,14 @@ LLAMA3_ROPE = {
 }
 CONFIGS = {
     "llama": ("llama", SMALL),
-    "llama3": ("llama", SMALL | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "mlp_bias": True}),
-    "linear_rope": ("llama", SMALL | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}),
+    "llama3": (
+        "llama",
+        SMALL | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "mlp_bias": True},
+    ),
+    "linear_rope": (
+        "llama",
+        SMALL | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}},
+    ),
     "mistral": ("mistral", SMALL | {"sliding_window": 100}),
     "qwen2": ("qwen2", SMALL),
     "qwen3": ("qwen3", SMALL | {"head_dim": 20}),
@@ -47,7 +53,9 @@ def tiny(tmp_path_factory):
                 family, vocab_size=101, bos_token_id=None, eos_token_id=None, **sizes
             )
             model = transformers.AutoModelForCausalLM.from_config(config).eval()
-            for parameter in model.parameters():  # biases and norms too, or leaving them out would go unnoticed
+            for (
+                parameter
+            ) in model.parameters():  # biases and norms too, or leaving them out would go unnoticed
                 parameter.data.add_(0.15 * torch.randn_like(parameter))
             folder = tmp_path_factory.mktemp(name)
             model.save_pretrained(folder, max_shard_size="50KB")

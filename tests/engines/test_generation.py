@@ -8,15 +8,15 @@ import torch
 import transformers
 
 from engines import Engine
-from engines.output import Output
-from engines.sampler import sample
-from engines.speculation import look_up
-from engines.text import TextStream, Tokenizer
+from engines.executor.drafts import look_up
+from engines.executor.sampler import sample
+from engines.models.text import TextStream, Tokenizer
+from engines.runtime.output import Output
 from research import HeadwayError, InputError
 from research.core.sequence import Sequence
 from research.core.step import Result
-from research.job import Job, Sampling
 from research.policies import FCFS
+from research.workloads.job import Job, Sampling
 from tests.engines.support import GPU, SMOLLM2
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -25,7 +25,10 @@ DEVICE = "cuda" if GPU else "cpu"
 def draws(probabilities, count, **settings):
     logits = torch.tensor(probabilities, device=DEVICE).log().repeat(count, 1)
     return np.array(
-        sample(logits, [(Sampling(**{"temperature": 1.0} | settings), position) for position in range(count)])
+        sample(
+            logits,
+            [(Sampling(**{"temperature": 1.0} | settings), position) for position in range(count)],
+        )
     )
 
 
@@ -43,9 +46,14 @@ def test_drafts_leave_the_distribution_alone():
 def test_sampling_follows_transformers_warpers(temperature, top_k, top_p):
     probabilities = [0.05, 0.4, 0.1, 0.3, 0.15]
     scores = torch.tensor([probabilities]).log() / temperature
-    scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k or 5)(None, scores))
+    scores = transformers.TopPLogitsWarper(top_p)(
+        None, transformers.TopKLogitsWarper(top_k or 5)(None, scores)
+    )
     seen = (
-        np.bincount(draws(probabilities, 10_000, temperature=temperature, top_k=top_k, top_p=top_p), minlength=5)
+        np.bincount(
+            draws(probabilities, 10_000, temperature=temperature, top_k=top_k, top_p=top_p),
+            minlength=5,
+        )
         / 10_000
     )
     np.testing.assert_allclose(seen, scores.softmax(1)[0], atol=0.02)
@@ -56,7 +64,9 @@ def test_a_tiny_temperature_is_greedy():
     assert set(draws([0.3, 0.4, 0.3], 50, temperature=1e-9)) == {1}
 
 
-@pytest.mark.parametrize("limit, kept, result", [(9, [5, 2], Result(2, True)), (1, [5], Result(1, False))])
+@pytest.mark.parametrize(
+    "limit, kept, result", [(9, [5, 2], Result(2, True)), (1, [5], Result(1, False))]
+)
 def test_accepted_drafts_stop_at_eos_and_at_the_limit(limit, kept, result):
     """Fault 16."""
     sequence = Sequence(Job("x", 1, limit, stop_at_eos=True), 0, 0, 1)
@@ -71,7 +81,10 @@ def test_ngram_lookup_proposes_what_followed_the_latest_longest_match():
 
 
 def stream(pieces, stop=()):
-    text, out = TextStream(lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), stop), []
+    text, out = (
+        TextStream(lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), stop),
+        [],
+    )
     for index in range(len(pieces)):
         out.append(text.push(index, last=index == len(pieces) - 1))
         if text.stopped:
@@ -99,9 +112,14 @@ def test_no_part_of_a_stop_string_leaks():
 
 @pytest.mark.downloads
 def test_streamed_text_equals_unstreamed_text_with_a_real_tokenizer():
-    tokenizer, text = Tokenizer(SMOLLM2), "na\u00efve \U0001f9d1\u200d\U0001f680 \u65e5\u672c\u8a9e  x\n"
+    tokenizer, text = (
+        Tokenizer(SMOLLM2),
+        "na\u00efve \U0001f9d1\u200d\U0001f680 \u65e5\u672c\u8a9e  x\n",
+    )
     ids, streamed = tokenizer.encode(text), TextStream(tokenizer.decode)
-    assert "".join(streamed.push(token, last=n == len(ids)) for n, token in enumerate(ids, 1)) == text
+    assert (
+        "".join(streamed.push(token, last=n == len(ids)) for n, token in enumerate(ids, 1)) == text
+    )
 
 
 async def text_of(tokens):
@@ -115,7 +133,9 @@ def test_the_api_streams_stops_refuses_and_frees():
             chat = [{"role": "user", "content": "What is the capital of France?"}]
             tokens = [token async for token in engine.generate(chat)]
             assert "".join(token.text for token in tokens) == "The capital of France is Paris."
-            assert [token.finish_reason for token in tokens] == [None] * (len(tokens) - 1) + ["stop"]
+            assert [token.finish_reason for token in tokens] == [None] * (len(tokens) - 1) + [
+                "stop"
+            ]
             assert await text_of(engine.generate(chat, stop="nce is")) == "The capital of Fra"
 
             for prompt, options, message in [
@@ -129,7 +149,9 @@ def test_the_api_streams_stops_refuses_and_frees():
                 await text_of(engine.generate("a", max_tokens=600))
 
             roster = engine._running[0].service.cluster.schedulers[0].roster
-            consumer = asyncio.create_task(text_of(engine.generate("Once", max_tokens=400, ignore_eos=True)))
+            consumer = asyncio.create_task(
+                text_of(engine.generate("Once", max_tokens=400, ignore_eos=True))
+            )
             while not roster.running:
                 await asyncio.sleep(0.001)
             consumer.cancel()
@@ -144,9 +166,16 @@ def test_the_api_streams_stops_refuses_and_frees():
 def test_when_the_model_raises_everyone_gets_an_error_at_once(monkeypatch):
     async def main():
         async with Engine(policy=FCFS(max_batch_size=2), kv={"blocks": 32}) as engine:
-            monkeypatch.setattr(engine._running[0].service.devices.network, "logits", lambda rows: 1 / 0)
-            answers = await asyncio.gather(*(text_of(engine.generate("a")) for _ in range(3)), return_exceptions=True)
-            assert all("division by zero" in str(answer) and isinstance(answer, HeadwayError) for answer in answers)
+            monkeypatch.setattr(
+                engine._running[0].service.devices.model, "logits", lambda rows: 1 / 0
+            )
+            answers = await asyncio.gather(
+                *(text_of(engine.generate("a")) for _ in range(3)), return_exceptions=True
+            )
+            assert all(
+                "division by zero" in str(answer) and isinstance(answer, HeadwayError)
+                for answer in answers
+            )
             with pytest.raises(HeadwayError, match="has stopped"):
                 await text_of(engine.generate("a"))
 

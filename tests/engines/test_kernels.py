@@ -9,32 +9,48 @@ import numpy as np
 import pytest
 import torch
 
-from engines.batch import Batch, Row, split_rows
+from engines.executor.batch import Batch, Row, split_rows
+from engines.executor.kv_cache import KVCache
 from engines.kernels import choose_kernels
 from engines.kernels.reference import Kernels, Norm
-from engines.kv_cache import KVCache
 from research.core.step import Copy
-from research.model import ModelShape
+from research.models.shape import ModelShape
 from tests.engines.support import GPU, needs_triton, settings
 
 SHAPE = ModelShape(
-    family="llama", layers=1, hidden=70, mlp=1100, heads=6, kv_heads=2, head_dim=16, vocab=9, context_tokens=999
+    family="llama",
+    layers=1,
+    hidden=70,
+    mlp=1100,
+    heads=6,
+    kv_heads=2,
+    head_dim=16,
+    vocab=9,
+    context_tokens=999,
 )
 # The interpreter has no bfloat16.
 TRITON_DTYPES = ("float32", "float16", "bfloat16") if GPU else ("float32", "float16")
-TUNED = [("simd", "float32"), *(pytest.param("triton", dtype, marks=needs_triton) for dtype in TRITON_DTYPES)]
+TUNED = [
+    ("simd", "float32"),
+    *(pytest.param("triton", dtype, marks=needs_triton) for dtype in TRITON_DTYPES),
+]
 TOLERANCE = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 6e-2}
 
 
 def assert_close(got, want, dtype="float32"):
-    torch.testing.assert_close(got.float().cpu(), want.float(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    torch.testing.assert_close(
+        got.float().cpu(), want.float(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype]
+    )
 
 
 @pytest.mark.parametrize("name, dtype", TUNED)
 @pytest.mark.parametrize(
-    "heads, kv_heads, head_dim, block_size", [(6, 2, 16, 16), (2, 2, 10, 3), (7, 1, 80, 1), (4, 1, 128, 40)]
+    "heads, kv_heads, head_dim, block_size",
+    [(6, 2, 16, 16), (2, 2, 10, 3), (7, 1, 80, 1), (4, 1, 128, 40)],
 )
-def test_attention_over_scattered_blocks_in_a_pool_of_nan(name, dtype, heads, kv_heads, head_dim, block_size):
+def test_attention_over_scattered_blocks_in_a_pool_of_nan(
+    name, dtype, heads, kv_heads, head_dim, block_size
+):
     """Fault 12 too: a masked slot times zero would still be NaN."""
     torch.manual_seed(0)
     shape = replace(SHAPE, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
@@ -44,14 +60,21 @@ def test_attention_over_scattered_blocks_in_a_pool_of_nan(name, dtype, heads, kv
     tables = torch.randperm(3 * each).reshape(3, each).tolist()
     angles, scales = torch.rand(150, head_dim // 2) * 6, 1 + 0.2 * torch.randn(2, head_dim)
     rope = torch.cat([angles.cos(), angles.sin()], 1)
-    caches = {kernels: KVCache(kernels, 3 * each, 0).layers[0].fill_(torch.nan) for kernels in (tuned, plain)}
+    caches = {
+        kernels: KVCache(kernels, 3 * each, 0).layers[0].fill_(torch.nan)
+        for kernels in (tuned, plain)
+    }
 
     starts = [0, 0, 0]
     for counts in [(70, 1, 5), (1, 37, 2), (66, 1, 1), (1, 1, 1)]:
         rows = [
-            Row([0] * count, start, table, range(0)) for count, start, table in zip(counts, starts, tables, strict=True)
+            Row([0] * count, start, table, range(0))
+            for count, start, table in zip(counts, starts, tables, strict=True)
         ]
-        qkv, results = torch.randn(sum(counts), (heads + 2 * kv_heads) * head_dim).to(tuned.dtype), []
+        qkv, results = (
+            torch.randn(sum(counts), (heads + 2 * kv_heads) * head_dim).to(tuned.dtype),
+            [],
+        )
         for kernels, cache in caches.items():
             inputs, own = kernels.load(Batch.pack(rows, block_size)), kernels.vector(qkv)
             norms = tuple(Norm(kernels.vector(scale), 1e-6) for scale in scales)
@@ -80,7 +103,9 @@ def test_norm_and_activation(name, dtype):
     )
 
 
-@pytest.mark.parametrize("stored, value_bytes", [(torch.float32, 4), (torch.bfloat16, 2), (torch.float16, 2)])
+@pytest.mark.parametrize(
+    "stored, value_bytes", [(torch.float32, 4), (torch.bfloat16, 2), (torch.float16, 2)]
+)
 def test_simd_gemm_is_exact_for_any_shape_and_narrows_only_what_loses_nothing(stored, value_bytes):
     from engines.kernels.cpu.simd import HAS_FLOAT16
 
@@ -106,7 +131,11 @@ def test_simd_exp():
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the instruction sets are x86's")
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""])
 def test_simd_kernels_on_older_cpus(features, tmp_path):
-    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    env = os.environ | {
+        "NUMBA_CPU_NAME": "x86-64",
+        "NUMBA_CPU_FEATURES": features,
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
     command = [
         sys.executable,
         "-m",
@@ -123,9 +152,15 @@ def test_simd_kernels_on_older_cpus(features, tmp_path):
 
 
 def test_swap_really_moves_blocks():
-    cache = KVCache(choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, ""), 200, 150)
+    cache = KVCache(
+        choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, ""), 200, 150
+    )
     original = cache.device.normal_().clone()
-    source, host, target = list(range(199, 99, -1)), [*range(70, 150), *range(39, -1, -2)], list(range(100))
+    source, host, target = (
+        list(range(199, 99, -1)),
+        [*range(70, 150), *range(39, -1, -2)],
+        list(range(100)),
+    )
     cache.copy(Copy(True, source, host))
     cache.device.fill_(torch.nan)
     cache.copy(Copy(False, target, host))

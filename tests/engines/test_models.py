@@ -1,23 +1,30 @@
 """Our forward passes against transformers'."""
 
 import json
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 import transformers
 
-from engines.batch import Row
-from engines.checkpoint import Checkpoint
-from engines.network import Network
-from engines.play import play
+from engines.clients.local import play
+from engines.executor.batch import Row
+from engines.executor.paged_model import PagedModel
+from engines.models.checkpoint import Checkpoint
 from research import InputError
-from research.client import Workload
-from research.model import ModelShape
+from research.models.shape import ModelShape
 from research.policies import ChunkedPrefill
+from research.workloads.client import Workload
 from tests.engines.conftest import CONFIGS
-from tests.engines.support import ALL_KERNELS, SMOLLM2, deploy, generated_by_transformers, mixed_jobs, outputs, settings
+from tests.engines.support import (
+    ALL_KERNELS,
+    SMOLLM2,
+    deploy,
+    generated_by_transformers,
+    mixed_jobs,
+    outputs,
+    settings,
+)
 from tests.support import PRESETS
 
 
@@ -26,16 +33,18 @@ from tests.support import PRESETS
 def test_logits_match_transformers(tiny, name, kernels):
     """Two requests in ragged batches, in a pool of NaN (fault 12). Triton runs through the graphs' padded buffers."""
     model, folder = tiny(name)
-    network = Network(Checkpoint.open(folder), settings(kernels), 4)
-    network.allocate(24, 0)
-    network.cache.device.fill_(torch.nan)
+    paged = PagedModel(Checkpoint.open(folder), settings(kernels), 4)
+    paged.allocate(24, 0)
+    paged.cache.device.fill_(torch.nan)
     ids = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
     tables, cuts = [list(range(0, 24, 2)), list(range(23, 0, -2))], [[0, 33, 38, 39], [0, 1, 2, 3]]
     want = model(ids).logits.detach()
     for spans in zip(*map(pairwise, cuts), strict=True):
-        rows = [Row(ids[r, a:b].tolist(), a, tables[r], range(b - a)) for r, (a, b) in enumerate(spans)]
+        rows = [
+            Row(ids[r, a:b].tolist(), a, tables[r], range(b - a)) for r, (a, b) in enumerate(spans)
+        ]
         expected = torch.cat([want[r, a:b] for r, (a, b) in enumerate(spans)])
-        torch.testing.assert_close(network.logits(rows).cpu(), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(paged.logits(rows).cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -48,12 +57,22 @@ def test_the_weight_count_matches_transformers(tiny, name):
 @pytest.mark.downloads
 @pytest.mark.parametrize("path", [SMOLLM2, "openai-community/gpt2"])
 def test_real_weights_give_transformers_tokens_through_preemption_and_swap(path):
-    jobs = [replace(job, output_tokens=20) for job in mixed_jobs(count=4, vocab=40_000, gap_ns=0)]
-    want = generated_by_transformers(transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), jobs)
+    jobs = [job.replace(output_tokens=20) for job in mixed_jobs(count=4, vocab=40_000, gap_ns=0)]
+    want = generated_by_transformers(
+        transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), jobs
+    )
     with deploy(path, blocks=14, prefix_cache=False) as deployment:
-        for preset in ("fcfs", "priority", "sjf", "chunked_prefill") if path == SMOLLM2 else ("chunked_prefill",):
+        for preset in (
+            ("fcfs", "priority", "sjf", "chunked_prefill")
+            if path == SMOLLM2
+            else ("chunked_prefill",)
+        ):
             for preemption, how in (("recompute", "evicted"), ("swap", "swapped")):
-                record, _ = play(deployment, Workload(jobs), PRESETS[preset](preemption=preemption, token_budget=16))
+                record, _ = play(
+                    deployment,
+                    Workload(jobs),
+                    PRESETS[preset](preemption=preemption, token_budget=16),
+                )
                 assert outputs(record) == want
                 assert {absence[1] for absence in record.absences} == {how}
 
@@ -73,7 +92,7 @@ def test_real_weights_give_transformers_tokens_through_preemption_and_swap(path)
 def test_what_would_run_wrongly_is_refused_by_name(tiny, change, named):
     good = Checkpoint.open(tiny()[1])
     with pytest.raises(InputError, match=named):
-        Network(Checkpoint(good.path, {**good.config, **change}), settings(), 4)
+        PagedModel(Checkpoint(good.path, {**good.config, **change}), settings(), 4)
 
 
 def test_a_request_past_the_sliding_window_is_rejected_by_name(tiny):
@@ -88,7 +107,7 @@ def test_a_request_past_the_sliding_window_is_rejected_by_name(tiny):
 def test_random_weights_need_only_a_config(tiny, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(Checkpoint.open(tiny()[1]).config))
     with pytest.raises(InputError, match=r"model\.weights=random"):
-        Network(Checkpoint.open(str(tmp_path)), settings(), 4)
-    network = Network(Checkpoint.open(str(tmp_path), random_weights=True), settings(), 4)
-    network.allocate(1, 0)
-    assert network.logits([Row([1, 2], 0, [0], range(2))]).std() > 0
+        PagedModel(Checkpoint.open(str(tmp_path)), settings(), 4)
+    paged = PagedModel(Checkpoint.open(str(tmp_path), random_weights=True), settings(), 4)
+    paged.allocate(1, 0)
+    assert paged.logits([Row([1, 2], 0, [0], range(2))]).std() > 0

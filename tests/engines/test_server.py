@@ -14,16 +14,16 @@ import pytest
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from engines import journal
-from engines.frontend import Frontend
+from engines.runtime import journal
+from engines.runtime.frontend import Frontend
+from engines.runtime.service import Service
 from engines.server.app import Endpoint
-from engines.service import Service
-from research.client import Workload
-from research.cluster import Fleet
+from research.cluster.cluster import Fleet
 from research.core.sequence import Sequence
-from research.metrics import summarize
 from research.policies import FCFS
-from research.results import Results
+from research.results.metrics import summarize
+from research.results.tables import Results
+from research.workloads.client import Workload
 from tests.engines.support import deploy, generated_by_transformers, mixed_jobs
 
 
@@ -35,7 +35,7 @@ class Rig:
         self.roster = self.service.cluster.schedulers[0].roster
         self.journal = journal.Journal(self.service.cluster, file)
         self.endpoint = Endpoint(Frontend(self.service, None, self.journal), ["tiny"], "", 10_000)
-        self.gate, self.fault, logits = threading.Event(), None, deployment.network.logits
+        self.gate, self.fault, logits = threading.Event(), None, deployment.model.logits
         self.gate.set()
 
         def gated(rows):
@@ -44,10 +44,12 @@ class Rig:
                 raise self.fault
             return logits(rows)
 
-        deployment.network.logits = gated
+        deployment.model.logits = gated
 
     def post(self, **body):
-        return self.session.post("/v1/completions", json={"prompt": [1, 2, 3], "temperature": 0} | body)
+        return self.session.post(
+            "/v1/completions", json={"prompt": [1, 2, 3], "temperature": 0} | body
+        )
 
     async def ask(self, **body):
         async with self.post(**body) as reply:
@@ -61,7 +63,11 @@ class Rig:
     async def metrics(self):
         async with self.session.get("/metrics") as reply:
             families = text_string_to_metric_families(await reply.text())
-        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        return {
+            (each.name, *each.labels.values()): each.value
+            for family in families
+            for each in family.samples
+        }
 
 
 @asynccontextmanager
@@ -72,7 +78,9 @@ async def serving(path, policy=None, **settings):
         tempfile.TemporaryFile() as file,
     ):
         rig = Rig(deployment, policy or FCFS(), file)
-        server = uvicorn.Server(uvicorn.Config(rig.endpoint.app, log_level="warning", lifespan="off"))
+        server = uvicorn.Server(
+            uvicorn.Config(rig.endpoint.app, log_level="warning", lifespan="off")
+        )
         tasks = asyncio.gather(rig.service.run(), server.serve([listener]))
         rig.address = listener.getsockname()
         try:
@@ -105,7 +113,13 @@ def test_22_a_client_that_leaves_is_aborted_and_freed(tiny, state):
             rig.gate.set()
             await rig.until(lambda: sequence.ended_ns)
             assert sequence.status == "aborted"
-            assert sum(sequence.cancelled_ns < end < sequence.ended_ns for end in rig.roster.record.end_ns) <= 1
+            assert (
+                sum(
+                    sequence.cancelled_ns < end < sequence.ended_ns
+                    for end in rig.roster.record.end_ns
+                )
+                <= 1
+            )
             assert [reply.status for reply, _ in await asyncio.gather(*ahead)] == [200] * len(ahead)
             assert rig.roster.kv.pool.free == 200
 
@@ -144,12 +158,24 @@ def test_23_bad_requests_are_refused_and_touch_nobody(tiny):
                 hear(*ended),
             )
             rig.gate.clear()
-            good = {"prompt": job.token_ids, "max_tokens": job.output_tokens, "n": 1, "echo": False, "stop": None}
+            good = {
+                "prompt": job.token_ids,
+                "max_tokens": job.output_tokens,
+                "n": 1,
+                "echo": False,
+                "stop": None,
+            }
             bystander = asyncio.create_task(rig.ask(**good, temperature=1e-9, stream=True))
             for body, status, message in BAD:
                 reply, text = await rig.ask(**body)
-                assert (reply.status, message in json.loads(text)["error"]["message"]) == (status, True), text
-            for route, data, status in [("/v1/completions", b"[" * 9000, 400), ("/v1/embeddings", b"{}", 404)]:
+                assert (reply.status, message in json.loads(text)["error"]["message"]) == (
+                    status,
+                    True,
+                ), text
+            for route, data, status in [
+                ("/v1/completions", b"[" * 9000, 400),
+                ("/v1/embeddings", b"{}", 404),
+            ]:
                 async with rig.session.post(route, data=data) as reply:
                     assert reply.status == status and "message" in (await reply.json())["error"]
             rig.gate.set()
@@ -163,11 +189,20 @@ def test_24_when_the_model_raises_everyone_gets_an_error_and_health_says_503(tin
     async def main():
         async with serving(tiny()[1], FCFS(max_batch_size=2)) as rig:
             asks = [asyncio.create_task(rig.ask(max_tokens=250, stream=True)) for _ in range(3)]
-            await rig.until(lambda: len(rig.roster.queue.waiting) == 1 and all(s.generated for s in rig.roster.running))
+            await rig.until(
+                lambda: (
+                    len(rig.roster.queue.waiting) == 1
+                    and all(s.generated for s in rig.roster.running)
+                )
+            )
             assert (await rig.session.get("/health")).status == 200
             rig.fault = RuntimeError("out of memory")
             answers = await asyncio.gather(*asks)
-            assert sorted(reply.status for reply, _ in answers) == [200, 200, 500]  # two streams had begun
+            assert sorted(reply.status for reply, _ in answers) == [
+                200,
+                200,
+                500,
+            ]  # two streams had begun
             assert all('"error"' in text and "out of memory" in text for _, text in answers)
             assert (await rig.session.get("/health")).status == (await rig.ask())[0].status == 503
 
@@ -176,7 +211,9 @@ def test_24_when_the_model_raises_everyone_gets_an_error_and_health_says_503(tin
 
 def test_a_full_queue_and_a_timeout_give_503_with_retry_after(tiny):
     async def main():
-        async with serving(tiny()[1], FCFS(max_batch_size=1), admission={"max_queue": 1, "timeout_s": 0.05}) as rig:
+        async with serving(
+            tiny()[1], FCFS(max_batch_size=1), admission={"max_queue": 1, "timeout_s": 0.05}
+        ) as rig:
             rig.gate.clear()
             running = asyncio.create_task(rig.ask())
             await rig.until(lambda: rig.roster.running)
@@ -185,8 +222,14 @@ def test_a_full_queue_and_a_timeout_give_503_with_retry_after(tiny):
             turned_away = await rig.ask(stream=True)
             await asyncio.sleep(0.06)
             rig.gate.set()
-            for (reply, text), code in zip([turned_away, await queued], ["rejected", "timed_out"], strict=True):
-                assert (reply.status, reply.headers["Retry-After"], json.loads(text)["error"]["code"]) == (
+            for (reply, text), code in zip(
+                [turned_away, await queued], ["rejected", "timed_out"], strict=True
+            ):
+                assert (
+                    reply.status,
+                    reply.headers["Retry-After"],
+                    json.loads(text)["error"]["code"],
+                ) == (
                     503,
                     "1",
                     code,
@@ -201,14 +244,22 @@ def test_a_reader_that_has_stopped_holds_up_nobody(tiny):
         async with serving(tiny()[1]) as rig:
             stalled = asyncio.Event()
 
-            async def receive(messages=[{"type": "http.request", "body": b'{"prompt":[1],"stream":true}'}]):  # noqa: B006
+            async def receive(
+                messages=[{"type": "http.request", "body": b'{"prompt":[1],"stream":true}'}],
+            ):  # noqa: B006
                 return messages.pop() if messages else await asyncio.Future()
 
             async def send(message):  # as a server's does when the socket's buffers are full
                 stalled.set()
                 await asyncio.Future()
 
-            scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
+            scope = {
+                "type": "http",
+                "method": "POST",
+                "path": "/v1/completions",
+                "headers": [],
+                "query_string": b"",
+            }
             reader = asyncio.create_task(rig.endpoint.app(scope, receive, send))
             await stalled.wait()
             assert json.loads((await rig.ask(max_tokens=40))[1])["usage"]["completion_tokens"] == 40
@@ -222,7 +273,9 @@ def test_500_clients_a_fifth_of_them_leaving_each_end_once_in_bounded_memory(tin
 
     async def client(rig, index):
         leaves = index % 5 == 0
-        async with rig.post(prompt=[index % 101] * 9, max_tokens=240 if leaves else 6, stream=True) as reply:
+        async with rig.post(
+            prompt=[index % 101] * 9, max_tokens=240 if leaves else 6, stream=True
+        ) as reply:
             await (reply.content.readline() if leaves else reply.read())
 
     def sequences_alive():
@@ -240,10 +293,14 @@ def test_500_clients_a_fifth_of_them_leaving_each_end_once_in_bounded_memory(tin
         results = Results(record, Workload(record.jobs))
         assert sorted(map(int, results.requests["id"])) == list(range(500))
         assert Counter(results.requests["status"]) == {"finished": 400, "aborted": 100}
-        assert [metrics["headway_requests_total", status] for status in ("finished", "aborted")] == [400, 100]
+        assert [
+            metrics["headway_requests_total", status] for status in ("finished", "aborted")
+        ] == [400, 100]
         assert metrics["headway_kv_usage_ratio", "0"] == 0
         timeline = next(results.timeline())
         assert timeline["emitted"] @ timeline["steps"] == metrics["headway_tokens_total", "output"]
-        assert summarize(results)["e2e_s"]["mean"] == pytest.approx(metrics["headway_e2e_seconds_sum",] / 400)
+        assert summarize(results)["e2e_s"]["mean"] == pytest.approx(
+            metrics["headway_e2e_seconds_sum",] / 400
+        )
 
     asyncio.run(main())

@@ -1,24 +1,28 @@
 """The schedule must never change the tokens, and the simulator must make the engine's decisions."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from engines.play import play
-from engines.prompts import prompt_ids
-from research.client import Workload
+from engines.clients.local import play
+from engines.clients.prompts import prompt_ids
 from research.core.limits import Limits
-from research.job import BlockHashes, Job, Sampling, Tier
 from research.policies import FCFS, ChunkedPrefill, Sequential, Static
-from research.results import Results
+from research.results.tables import Results
+from research.workloads.client import Workload
+from research.workloads.job import BlockHashes, Job, Sampling, Tier
 from research.workloads.settings import Synthetic
 from research.workloads.shaping import shape_workload
 from research.workloads.synthetic import generate
 from simulator.actors import simulate
-from simulator.cost import ConstantCost
+from simulator.cost.step import ConstantCost
 from simulator.replay import Recording, replay
-from tests.engines.support import deploy, generated_by_transformers, mixed_jobs, needs_triton, outputs
+from tests.engines.support import (
+    deploy,
+    generated_by_transformers,
+    mixed_jobs,
+    needs_triton,
+    outputs,
+)
 from tests.support import PRESETS
 
 JOBS = mixed_jobs()
@@ -37,12 +41,17 @@ def squeezed(request, tiny):
 
 
 def make(preset, preemption):
-    return PRESETS[preset](preemption=preemption, token_budget=12, max_batch_size=4, **SMALL_BUCKETS.get(preset, {}))
+    return PRESETS[preset](
+        preemption=preemption, token_budget=12, max_batch_size=4, **SMALL_BUCKETS.get(preset, {})
+    )
 
 
 def decisions(record, workload):
     """Who ran, how much, and who was preempted in every step."""
-    timeline, steps = next(Results(record, workload).timeline()), next(Results(record, workload).steps())
+    timeline, steps = (
+        next(Results(record, workload).timeline()),
+        next(Results(record, workload).steps()),
+    )
     return {name: values.tolist() for table in (timeline, steps) for name, values in table.items()}
 
 
@@ -50,23 +59,33 @@ def decisions(record, workload):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_greedy_tokens_are_transformers_under_every_preset(squeezed, want, preset, preemption):
     """Fault 13 too: prompts are chunked beside decodes, and every row must go to its own request."""
-    record, _ = play(squeezed, Workload([replace(job, arrival_ns=0) for job in JOBS]), make(preset, preemption))
+    record, _ = play(
+        squeezed, Workload([job.replace(arrival_ns=0) for job in JOBS]), make(preset, preemption)
+    )
     assert outputs(record) == want
     if preset not in ("sequential", "static", "dynamic", "orca"):
-        assert {"recompute": "evicted", "swap": "swapped"}[preemption] in {absence[1] for absence in record.absences}
+        assert {"recompute": "evicted", "swap": "swapped"}[preemption] in {
+            absence[1] for absence in record.absences
+        }
     hits = sum(sequence.cached_tokens for sequence in record.sequences)
     assert (hits > 0) == (squeezed.limits.prefix_cache and not PRESETS[preset].padded)
 
 
-@pytest.mark.parametrize("preemption, concurrency", [("recompute", None), ("swap", 5), ("auto", None)])
+@pytest.mark.parametrize(
+    "preemption, concurrency", [("recompute", None), ("swap", 5), ("auto", None)]
+)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_simulator_makes_the_same_decisions(squeezed, preset, preemption, concurrency):
-    jobs = [replace(job, cancel_after_ns=6_000_000 if job.id == "3" else None) for job in JOBS]
+    jobs = [job.replace(cancel_after_ns=6_000_000 if job.id == "3" else None) for job in JOBS]
     workload = Workload(jobs, concurrency)
     record, _ = play(squeezed, workload, make(preset, preemption))
     results = Results(record, workload)
     recording = Recording.of(
-        jobs, results.requests, next(results.steps()), outputs(record), closed_loop=bool(concurrency)
+        jobs,
+        results.requests,
+        next(results.steps()),
+        outputs(record),
+        closed_loop=bool(concurrency),
     )
     replayed = replay(recording, make(preset, preemption), squeezed.limits, squeezed.roofline)
     assert decisions(replayed, workload) == decisions(record, workload)
@@ -75,16 +94,20 @@ def test_the_simulator_makes_the_same_decisions(squeezed, preset, preemption, co
 def test_the_replay_can_tell_a_different_policy(squeezed):
     record, _ = play(squeezed, workload := Workload(JOBS), make("fcfs", "swap"))
     results = Results(record, workload)
-    recording = Recording.of(JOBS, results.requests, next(results.steps()), outputs(record), closed_loop=False)
+    recording = Recording.of(
+        JOBS, results.requests, next(results.steps()), outputs(record), closed_loop=False
+    )
     other = replay(recording, make("chunked_prefill", "swap"), squeezed.limits, squeezed.roofline)
     assert decisions(other, workload)["tokens"] != decisions(record, workload)["tokens"]
 
 
 def test_padding_goes_through_the_model(tiny, monkeypatch):
     with deploy(tiny()[1]) as deployment:
-        run, widths = deployment.network.logits, []
+        run, widths = deployment.model.logits, []
         monkeypatch.setattr(
-            deployment.network, "logits", lambda rows: widths.append([len(r.token_ids) for r in rows]) or run(rows)
+            deployment.model,
+            "logits",
+            lambda rows: widths.append([len(r.token_ids) for r in rows]) or run(rows),
         )
         play(deployment, Workload([Job("0", 2, 3), Job("1", 7, 1)]), Static())
     assert widths == [[7, 7], [1, 1], [1, 1]]
@@ -92,17 +115,22 @@ def test_padding_goes_through_the_model(tiny, monkeypatch):
 
 @needs_triton
 def test_triton_end_to_end_with_swap(tiny, want):
-    jobs = [replace(job, arrival_ns=0, output_tokens=6) for job in JOBS[:3]]
+    jobs = [job.replace(arrival_ns=0, output_tokens=6) for job in JOBS[:3]]
     blocks = sum(-(-job.prompt_tokens // 4) for job in jobs[:2])
     with deploy(tiny()[1], "triton", blocks=blocks + 1, prefix_cache=False) as deployment:
-        record, _ = play(deployment, Workload(jobs), ChunkedPrefill(token_budget=13, preemption="swap"))
+        record, _ = play(
+            deployment, Workload(jobs), ChunkedPrefill(token_budget=13, preemption="swap")
+        )
     assert outputs(record) == [tokens[:6] for tokens in want[:3]]
     assert record.absences
 
 
 def test_seeded_sampling_does_not_depend_on_the_schedule(squeezed, want):
     """Fault 14: alone, chunked, and in the squeeze."""
-    jobs = [replace(job, arrival_ns=0, sampling=Sampling(temperature=1.0, top_p=0.9, seed=int(job.id))) for job in JOBS]
+    jobs = [
+        job.replace(arrival_ns=0, sampling=Sampling(temperature=1.0, top_p=0.9, seed=int(job.id)))
+        for job in JOBS
+    ]
     alone, *others = (
         outputs(play(squeezed, Workload(jobs), policy)[0])
         for policy in (Sequential(), ChunkedPrefill(token_budget=3), FCFS())
@@ -115,14 +143,18 @@ def test_seeded_sampling_does_not_depend_on_the_schedule(squeezed, want):
 @pytest.mark.parametrize("draft", [None, "llama", "qwen2"], ids=["ngram", "itself", "another"])
 def test_speculation_changes_no_token(tiny, draft, temperature):
     jobs = [
-        replace(job, arrival_ns=0, output_tokens=30, sampling=Sampling(temperature=temperature, top_k=2))
+        job.replace(
+            arrival_ns=0, output_tokens=30, sampling=Sampling(temperature=temperature, top_k=2)
+        )
         for job in JOBS
     ]
     policy = ChunkedPrefill(token_budget=12, preemption="swap")
     with deploy(tiny()[1], blocks=22) as deployment:
         plain, _ = play(deployment, workload := Workload(jobs), policy)
     with deploy(
-        tiny()[1], blocks=22, speculation={"draft_tokens": 3, "draft_model": draft and tiny(draft)[1]}
+        tiny()[1],
+        blocks=22,
+        speculation={"draft_tokens": 3, "draft_model": draft and tiny(draft)[1]},
     ) as deployment:
         record, _ = play(deployment, workload, policy)
     assert outputs(record) == outputs(plain)
@@ -131,12 +163,16 @@ def test_speculation_changes_no_token(tiny, draft, temperature):
     drafted = (timeline["activity"] == "decode") & (timeline["tokens"] > 1)
     accepted = timeline["emitted"][drafted] == timeline["tokens"][drafted]
     assert drafted.any()
-    assert accepted.all() == (draft == "llama")  # a model always agrees with itself, through swaps and cache hits
+    assert accepted.all() == (
+        draft == "llama"
+    )  # a model always agrees with itself, through swaps and cache hits
 
 
 def test_seeded_ids_share_exactly_the_prefixes_that_the_hashes_describe():
     def ids(name, values, length):
-        return np.array(prompt_ids(Job(name, length, 1, hashes=BlockHashes(values, 4, length)), 50_000, seed=0))
+        return np.array(
+            prompt_ids(Job(name, length, 1, hashes=BlockHashes(values, 4, length)), 50_000, seed=0)
+        )
 
     first, second, third = ids("a", (1, 2, 3), 10), ids("b", (1, 2, 4), 10), ids("c", (9, 2, 3), 10)
     assert (first == second).tolist() == [True] * 8 + [False] * 2
@@ -144,7 +180,10 @@ def test_seeded_ids_share_exactly_the_prefixes_that_the_hashes_describe():
 
 
 def test_a_later_turn_reuses_the_real_output_of_the_one_before(tiny):
-    jobs = generate(Synthetic(requests=3, prompt_tokens=9, output_tokens=20, turns=3, system_prompt_tokens=16), 0)
+    jobs = generate(
+        Synthetic(requests=3, prompt_tokens=9, output_tokens=20, turns=3, system_prompt_tokens=16),
+        0,
+    )
     records = []
     for cache in (True, False):
         with deploy(tiny()[1], prefix_cache=cache) as deployment:
@@ -170,5 +209,10 @@ def test_scaled_conversations_hit_only_what_they_really_share(tiny, scale):
         with deploy(tiny()[1], prefix_cache=cache, block_size=1, blocks=2000) as deployment:
             records.append(play(deployment, workload, FCFS())[0])
     assert outputs(records[0]) == outputs(records[1])
-    simulated = simulate(workload, FCFS(), Limits(blocks=2000, block_size=1), ConstantCost(seconds=1))
-    assert Results(simulated, workload).requests["cached_tokens"][[6, 9]].tolist() == [int(512 * scale)] * 2
+    simulated = simulate(
+        workload, FCFS(), Limits(blocks=2000, block_size=1), ConstantCost(seconds=1)
+    )
+    assert (
+        Results(simulated, workload).requests["cached_tokens"][[6, 9]].tolist()
+        == [int(512 * scale)] * 2
+    )

@@ -5,29 +5,30 @@ import multiprocessing.connection
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 
 import psutil
 import pytest
 
-from engines.checkpoint import Checkpoint
-from engines.play import play
-from engines.service import Service
-from engines.workers import Workers
+from engines.clients.local import play
+from engines.executor.workers import Workers
+from engines.models.checkpoint import Checkpoint
+from engines.runtime.service import Service
 from research import Router
-from research.client import Workload
-from research.cluster import Fleet
+from research.cluster.cluster import Fleet
+from research.cluster.settings import KV, ServingSettings, Speculation
 from research.policies import ChunkedPrefill
-from research.results import Results
+from research.results.tables import Results
 from research.routers import RoundRobin
-from research.serving import KV, Serving, Speculation
+from research.workloads.client import Workload
 from tests.engines.support import deploy, generated_by_transformers, mixed_jobs, outputs, settings
 
-JOBS = [replace(job, arrival_ns=0) for job in mixed_jobs()]
+JOBS = [job.replace(arrival_ns=0) for job in mixed_jobs()]
 
 
 def workers(path, count, kernels="auto", **speculation):
-    serving = Serving(KV(block_size=4, blocks=14, swap_blocks=64), speculation=Speculation(**speculation))
+    serving = ServingSettings(
+        KV(block_size=4, blocks=14, swap_blocks=64), speculation=Speculation(**speculation)
+    )
     return closing(
         Workers(
             Checkpoint.open(path),
@@ -51,13 +52,17 @@ def test_prefill_and_decode_workers_give_transformers_tokens_through_decode_side
         for preemption, how in (("recompute", "evicted"), ("swap", "swapped")):
             record, _ = play(pair, Workload(JOBS), fleet(2, preemption=preemption))
             assert outputs(record) == want
-            on_decode = [absence.how for absence in record.absences if absence.step >= record.replica_steps[0]]
+            on_decode = [
+                absence.how
+                for absence in record.absences
+                if absence.step >= record.replica_steps[0]
+            ]
             assert on_decode.count("transfer") == len(JOBS) and how in on_decode
     assert not any(psutil.pid_exists(process.pid) for process in pair.processes)
 
 
 def test_a_dead_workers_requests_fail_with_a_reason_and_the_others_go_on(tiny):
-    jobs = [replace(job, arrival_ns=0, output_tokens=20) for job in mixed_jobs(24)]
+    jobs = [job.replace(arrival_ns=0, output_tokens=20) for job in mixed_jobs(24)]
     want = generated_by_transformers(tiny()[0], jobs)
     with workers(tiny()[1], 3, "reference") as three:
 
@@ -65,12 +70,20 @@ def test_a_dead_workers_requests_fail_with_a_reason_and_the_others_go_on(tiny):
             endings = iter(range(1, 100))
             return lambda ended: next(endings) == count and three.processes[victim].kill()
 
-        record, _ = play(three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=2))
+        record, _ = play(
+            three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=2)
+        )
         failed = [sequence for sequence in record.sequences if sequence.status == "failed"]
-        assert 1 <= len(failed) <= 4 and all(each.replica == 2 and "worker" in each.reason for each in failed)
-        assert sum(ours == theirs for ours, theirs in zip(outputs(record), want, strict=True)) == 24 - len(failed)
+        assert 1 <= len(failed) <= 4 and all(
+            each.replica == 2 and "worker" in each.reason for each in failed
+        )
+        assert sum(
+            ours == theirs for ours, theirs in zip(outputs(record), want, strict=True)
+        ) == 24 - len(failed)
 
-        record, _ = play(three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=0))
+        record, _ = play(
+            three, Workload(jobs, concurrency=4), fleet(3), progress=kill_after(5, victim=0)
+        )
         assert {sequence.status for sequence in record.sequences} == {"finished", "failed"}
         assert record.sequences[-1].reason == "the worker of replica 0 died"
     assert not any(psutil.pid_exists(process.pid) for process in three.processes)
@@ -78,11 +91,15 @@ def test_a_dead_workers_requests_fail_with_a_reason_and_the_others_go_on(tiny):
 
 def test_a_decode_worker_that_dies_while_idle_gets_no_more_requests(tiny):
     with workers(tiny()[1], 3, "reference") as three:
-        three.processes[2].terminate()  # as a whole process group gets it, and which must not end a drain
+        three.processes[
+            2
+        ].terminate()  # as a whole process group gets it, and which must not end a drain
         three.processes[1].kill()
         multiprocessing.connection.wait([three.sentinels[1]])
         record, _ = play(three, Workload(JOBS), fleet(3))
-    assert {(sequence.status, sequence.replica) for sequence in record.sequences} == {("finished", 2)}
+    assert {(sequence.status, sequence.replica) for sequence in record.sequences} == {
+        ("finished", 2)
+    }
 
 
 @pytest.mark.parametrize("prefill", [0, 1])
@@ -97,8 +114,12 @@ def test_a_router_that_raises_leaves_nobody_waiting_and_the_record_whole(tiny, p
             service.add(job, list(job.token_ids))
         await serving
 
-    with deploy(tiny()[1]) as deployment:  # one model serves all three, since no KV gets as far as moving
-        service = Service(deployment, Fleet([ChunkedPrefill() for _ in range(3)], prefill, Broken()))
+    with deploy(
+        tiny()[1]
+    ) as deployment:  # one model serves all three, since no KV gets as far as moving
+        service = Service(
+            deployment, Fleet([ChunkedPrefill() for _ in range(3)], prefill, Broken())
+        )
         asyncio.run(main(service))
     table = Results(service.cluster.record(), Workload(JOBS[:2])).requests
     assert (
@@ -116,9 +137,14 @@ with workers({tiny()[1]!r}, 2, "reference"):
     print(flush=True)
     time.sleep(100)
 """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as parent:
         parent.stdout.readline()
         children = psutil.Process(parent.pid).children()
         parent.kill()
     _, alive = psutil.wait_procs(children, timeout=30)
-    assert len(children) >= 2 and [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert (
+        len(children) >= 2
+        and [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    )

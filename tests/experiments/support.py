@@ -15,9 +15,13 @@ def command(name, folder, *overrides, ok=True, env=None):
         cwd=folder,
         capture_output=True,
         text=True,
-        env=os.environ | {"WANDB_DATA_DIR": str(folder), "WANDB_CACHE_DIR": str(folder)} | (env or {}),
+        env=os.environ
+        | {"WANDB_DATA_DIR": str(folder), "WANDB_CACHE_DIR": str(folder)}
+        | (env or {}),
     )
-    assert (process.returncode == 0) == ok and "Traceback" not in process.stderr, process.stdout + process.stderr
+    assert (process.returncode == 0) == ok and "Traceback" not in process.stderr, (
+        process.stdout + process.stderr
+    )
     return process
 
 

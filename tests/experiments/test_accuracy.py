@@ -6,7 +6,7 @@ import pytest
 
 from experiments.accuracy.measurements import read_measurements
 from experiments.accuracy.scores import mean_errors
-from simulator.profile import Overheads, Profile
+from simulator.cost.profile import Overheads, Profile
 from tests.experiments.support import QUIET, command, read
 
 ONE_SEAT = (
@@ -54,7 +54,12 @@ def test_a_benchmark_log_corrects_a_profile_to_a_slower_server(tmp_path):
     fitted = Profile.load(str(tmp_path / "out/profile.json")).overheads
     assert (fitted.kernel_scale, fitted.frontend_s) == pytest.approx((1.3, 0.08), rel=0.02)
 
-    process = command("validate", tmp_path, "validate.runs=[fit.csv,other.csv]", "hardware.profile=out/profile.json")
+    process = command(
+        "validate",
+        tmp_path,
+        "validate.runs=[fit.csv,other.csv]",
+        "hardware.profile=out/profile.json",
+    )
     runs = read(tmp_path / "out/validation.json")["runs"]
     assert [run["used_in_fit"] for run in runs] == [True, False]
     assert process.stdout.count("used to fit") == 1
@@ -62,12 +67,17 @@ def test_a_benchmark_log_corrects_a_profile_to_a_slower_server(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "gpu, ttft_s, tpot_s, e2e_s", [("RTX4090", 65.457, 0.03245, 86.578), ("RTXPRO6000", 7.097, 0.03246, 28.201)]
+    "gpu, ttft_s, tpot_s, e2e_s",
+    [("RTX4090", 65.457, 0.03245, 86.578), ("RTXPRO6000", 7.097, 0.03246, 28.201)],
 )
 def test_real_vllm_runs_from_operator_timings_alone(data, gpu, ttft_s, tpot_s, e2e_s):
     """No constant is fitted to any run here. The bounds guard the errors in docs/accuracy.md; they are not targets."""
-    (run,) = read_measurements(str(data / "measured/llmservingsim/bench/examples" / gpu / "Llama-3.1-8B"))
-    assert [values.mean() for values in run.measured.values()] == pytest.approx([ttft_s, tpot_s, e2e_s], rel=2e-4)
+    (run,) = read_measurements(
+        str(data / "measured/llmservingsim/bench/examples" / gpu / "Llama-3.1-8B")
+    )
+    assert [values.mean() for values in run.measured.values()] == pytest.approx(
+        [ttft_s, tpot_s, e2e_s], rel=2e-4
+    )
     errors = mean_errors([run], replace(run.profile(), overheads=Overheads()))
     assert errors["ttft_s"] < 0.06 and errors["tpot_s"] < 0.035 and errors["e2e_s"] < 0.035
     assert run.fingerprint in run.profile().fitted_runs

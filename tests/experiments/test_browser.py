@@ -29,7 +29,12 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in (*flags.split(), "disable-sync", "window-size=1280,900", "host-resolver-rules=MAP * ~NOTFOUND"):
+    for flag in (
+        *flags.split(),
+        "disable-sync",
+        "window-size=1280,900",
+        "host-resolver-rules=MAP * ~NOTFOUND",
+    ):
         options.add_argument(f"--{flag}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         options.add_argument("--no-sandbox")
@@ -45,11 +50,16 @@ def sweep(tmp_path_factory):
     return folder / "out"
 
 
-@pytest.mark.parametrize("page, figures", [("report.html", 2), ("0/report.html", 4), ("7/report.html", 4)])
+@pytest.mark.parametrize(
+    "page, figures", [("report.html", 2), ("0/report.html", 4), ("7/report.html", 4)]
+)
 def test_figures_load_and_no_text_overlaps_or_is_cut_off(browser, sweep, page, figures):
     browser.get((sweep / page).as_uri())
     assert (
-        browser.execute_script("return [...document.images].filter(each => each.naturalWidth > 500).length") == figures
+        browser.execute_script(
+            "return [...document.images].filter(each => each.naturalWidth > 500).length"
+        )
+        == figures
     )
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.execute_script(
@@ -58,6 +68,14 @@ def test_figures_load_and_no_text_overlaps_or_is_cut_off(browser, sweep, page, f
     for (left, top, right, bottom), texts in browser.execute_script(TEXT_BOXES):
         assert any(text.endswith("(s)") for text, _ in texts)
         for text, box in texts:
-            assert box[0] >= left - 1 and box[1] >= top - 1 and box[2] <= right + 1 and box[3] <= bottom + 1, text
+            assert (
+                box[0] >= left - 1
+                and box[1] >= top - 1
+                and box[2] <= right + 1
+                and box[3] <= bottom + 1
+            ), text
         for (one, a), (other, b) in combinations(texts, 2):
-            assert min(a[2], b[2]) - max(a[0], b[0]) < 1 or min(a[3], b[3]) - max(a[1], b[1]) < 2, (one, other)
+            assert min(a[2], b[2]) - max(a[0], b[0]) < 1 or min(a[3], b[3]) - max(a[1], b[1]) < 2, (
+                one,
+                other,
+            )

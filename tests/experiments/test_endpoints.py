@@ -24,9 +24,18 @@ CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 @contextmanager
 def served(folder, *overrides):
-    arguments = [sys.executable, "-m", "experiments.serve", "server.port=0", "hydra.run.dir=served", *overrides]
+    arguments = [
+        sys.executable,
+        "-m",
+        "experiments.serve",
+        "server.port=0",
+        "hydra.run.dir=served",
+        *overrides,
+    ]
     env = os.environ | {"HEADWAY_API_KEY": KEY}
-    with subprocess.Popen([*arguments, *QUIET], cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*arguments, *QUIET], cwd=folder, env=env, stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process, process.stdout.readline().split()[-1]
         finally:
@@ -52,14 +61,18 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
             "extra_body": {"ignore_eos": True},
         }
         whole = client.completions.create(**sampled)
-        *chunks, last = client.completions.create(**sampled, stream=True, stream_options={"include_usage": True})
+        *chunks, last = client.completions.create(
+            **sampled, stream=True, stream_options={"include_usage": True}
+        )
         assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
         assert last.usage.completion_tokens == whole.usage.completion_tokens == 24
         assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
 
         async def stream():
             async with openai.AsyncOpenAI(base_url=url, api_key=KEY) as other:
-                parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
+                parts = [
+                    {"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}
+                ]
                 chunks = await other.chat.completions.create(
                     model=model, messages=parts, temperature=0, stop="nce is", stream=True
                 )
@@ -76,19 +89,24 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
         assert len(list(in_flight)) == 60
         assert process.wait(60) == 0
 
-    summary, traffic = read(tmp_path / "served/summary.json"), (tmp_path / "served/traffic.jsonl").read_text()
+    summary, traffic = (
+        read(tmp_path / "served/summary.json"),
+        (tmp_path / "served/traffic.jsonl").read_text(),
+    )
     assert summary["requests"]["finished"] == summary["requests"]["submitted"] == 5
     assert "prompt_token_ids" not in traffic
     command("run", tmp_path, "workload=trace", "workload.path=served/traffic.jsonl", *QUIET)
-    assert [read(tmp_path / "out/summary.json")["tokens"][kind] for kind in ("prompt", "output")] == [
-        summary["tokens"][kind] for kind in ("prompt", "output")
-    ]
+    assert [
+        read(tmp_path / "out/summary.json")["tokens"][kind] for kind in ("prompt", "output")
+    ] == [summary["tokens"][kind] for kind in ("prompt", "output")]
 
 
 def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
     model = f"model.path={tiny()[1]}"
     with served(tmp_path, model, "kv.blocks=400") as (process, url):
-        (tmp_path / "work.csv").write_text("prompt_tokens,output_tokens\n" + "20,12\n" * 30 + "250,50\n")
+        (tmp_path / "work.csv").write_text(
+            "prompt_tokens,output_tokens\n" + "20,12\n" * 30 + "250,50\n"
+        )
         remote = (
             "backend=remote",
             f"backend.url={url}",
@@ -106,7 +124,10 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
         assert process.wait(60) == 0
     (tmp_path / "out").rename(tmp_path / "remote")
     ours, theirs = (read(tmp_path / name / "summary.json") for name in ("remote", "served"))
-    assert ours["requests"] == theirs["requests"] and (ours["requests"]["finished"], ours["requests"]["rejected"]) == (
+    assert ours["requests"] == theirs["requests"] and (
+        ours["requests"]["finished"],
+        ours["requests"]["rejected"],
+    ) == (
         30,
         1,
     )
@@ -114,7 +135,9 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
     assert ours["ttft_s"]["mean"] > theirs["ttft_s"]["mean"] and ours["steps"] is None
     assert "exceed the model's context" in read(tmp_path / "remote/requests.csv")[-1]["reason"]
     assert (tmp_path / "remote/report.html").exists()
-    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
+    ]
 
     command("calibrate", tmp_path, "calibrate.runs=remote")
     (tmp_path / "out/profile.json").rename(tmp_path / "profile.json")
@@ -125,7 +148,9 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
 
 @pytest.mark.downloads
 def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
-    with served(tmp_path, "model=gpt2", "model.weights=random", "kv.blocks=70", "server.drain_s=0.01") as (
+    with served(
+        tmp_path, "model=gpt2", "model.weights=random", "kv.blocks=70", "server.drain_s=0.01"
+    ) as (
         process,
         url,
     ):
@@ -137,7 +162,10 @@ def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
             list(chunks)
         assert process.wait(60) == 0
     assert read(tmp_path / "served/requests.csv")[0]["reason"] == "the server shut down"
-    assert "no request finished" in command("validate", tmp_path, "validate.runs=served", ok=False).stderr
+    assert (
+        "no request finished"
+        in command("validate", tmp_path, "validate.runs=served", ok=False).stderr
+    )
 
 
 @contextmanager
@@ -154,7 +182,14 @@ def other_server(handler):
     def play(*overrides):
         url = "backend.url=http://{}:{}".format(*runner.addresses[0])
         setup = compose_setup(
-            ["backend=remote", url, "backend.model=m", "workload=fixed", "workload.arrivals=all_at_once", *overrides]
+            [
+                "backend=remote",
+                url,
+                "backend.model=m",
+                "workload=fixed",
+                "workload.arrivals=all_at_once",
+                *overrides,
+            ]
         )
         return RemoteBackend(setup).run(setup.workload())
 
@@ -167,7 +202,9 @@ def other_server(handler):
 
 
 def events(*contents):
-    return web.Response(text="".join(f"data: {json.dumps(content)}\r\n\r\n" for content in contents))
+    return web.Response(
+        text="".join(f"data: {json.dumps(content)}\r\n\r\n" for content in contents)
+    )
 
 
 TEXT, END = {"choices": [{"text": "ab"}]}, {"choices": [{"text": "", "finish_reason": "length"}]}
@@ -182,7 +219,11 @@ def test_25_there_is_no_hidden_connection_limit_and_tokens_are_counted_from_usag
 
     with other_server(handler) as play:
         summary = play("workload.requests=150", "backend.timeout_s=30").summary
-    assert (summary["requests"]["finished"], summary["tokens"]["output"], summary["itl_s"]["p90"]) == (
+    assert (
+        summary["requests"]["finished"],
+        summary["tokens"]["output"],
+        summary["itl_s"]["p90"],
+    ) == (
         150,
         150 * 128,
         0,
@@ -207,12 +248,25 @@ def test_each_failure_is_recorded_with_its_request_and_without_the_key(monkeypat
         run = play("workload.requests=7", "workload.concurrency=1", "backend.timeout_s=1")
         left = play("workload.requests=1", "workload.cancel_after_s=0.05")
     table = run.results.requests
-    assert table["status"].tolist() == ["failed", "rejected", "failed", "failed", "failed", "finished", "failed"]
+    assert table["status"].tolist() == [
+        "failed",
+        "rejected",
+        "failed",
+        "failed",
+        "failed",
+        "finished",
+        "failed",
+    ]
     for reason, part in zip(
-        table["reason"], ["bad Bearer [key]", "503", "finish_reason", "lost", "JSON", "", "Timeout"], strict=True
+        table["reason"],
+        ["bad Bearer [key]", "503", "finish_reason", "lost", "JSON", "", "Timeout"],
+        strict=True,
     ):
         assert part in reason
-    assert all(any(part in notice for notice in run.summary["run"]["notices"]) for part in ("no usage", "ignore_eos"))
+    assert all(
+        any(part in notice for notice in run.summary["run"]["notices"])
+        for part in ("no usage", "ignore_eos")
+    )
     assert left.summary["requests"]["aborted"] == 1
 
 

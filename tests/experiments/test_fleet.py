@@ -29,7 +29,9 @@ def test_a_users_router_and_a_prefill_pool_with_its_own_settings(tmp_path):
         "    def route(self, request, replicas, now):\n"
         "        return replicas[request.prompt_tokens > self.cut]\n"
     )
-    cluster = "cluster.replicas=2 cluster.prefill_replicas=1 cluster.prefill_policy.token_budget=4096"
+    cluster = (
+        "cluster.replicas=2 cluster.prefill_replicas=1 cluster.prefill_policy.token_budget=4096"
+    )
     command(
         "run",
         tmp_path,
@@ -43,26 +45,38 @@ def test_a_users_router_and_a_prefill_pool_with_its_own_settings(tmp_path):
     table, steps, summary = run.requests(), run.all_steps(), run.summary
     handed = table["output_tokens"] > 1
     assert (table["replica"][handed] == 1 + (table["prompt_tokens"][handed] > 1000)).all()
-    assert 512 < steps["prefill_tokens"].max() <= 4096 and set(steps["replica"][steps["prefill_tokens"] > 0]) == {0}
-    assert summary["kv_transfers"] == handed.sum() == (run.timeline()["activity"] == "transfer").sum()
+    assert 512 < steps["prefill_tokens"].max() <= 4096 and set(
+        steps["replica"][steps["prefill_tokens"] > 0]
+    ) == {0}
+    assert (
+        summary["kv_transfers"] == handed.sum() == (run.timeline()["activity"] == "transfer").sum()
+    )
     # 32 layers of 8 heads of 128, keys and values, in 2 bytes, at 50 GB/s
     first = table["prompt_tokens"][0] + -table["prompt_tokens"][0] % 16
     assert table["transfer_s"][0] == pytest.approx(first * 32 * 8 * 128 * 2 * 2 / 50e9 + 1e-4)
     series = time_series(run, table)
-    assert {name: series[name].mean() for name in summary["utilization"]} == pytest.approx(summary["utilization"])
-    assert sum(each["busy"] for each in summary["replicas"].values()) / 3 == pytest.approx(series["busy"].mean())
+    assert {name: series[name].mean() for name in summary["utilization"]} == pytest.approx(
+        summary["utilization"]
+    )
+    assert sum(each["busy"] for each in summary["replicas"].values()) / 3 == pytest.approx(
+        series["busy"].mean()
+    )
 
 
 def test_one_replica_is_the_same_under_any_router():
     alone, routed = (
-        simulate("workload.requests=80", *more) for more in ([], ["cluster.replicas=1", "cluster.router=prefix"])
+        simulate("workload.requests=80", *more)
+        for more in ([], ["cluster.replicas=1", "cluster.router=prefix"])
     )
     assert alone.results.requests["e2e_s"].tolist() == routed.results.requests["e2e_s"].tolist()
 
 
 def test_prefix_routing_beats_round_robin_on_hit_rate():
     settings = "workload=multi_turn", "workload.requests=400", "cluster.replicas=4"
-    turns, sticky = (simulate(*settings, f"cluster.router={router}").summary for router in ("round_robin", "prefix"))
+    turns, sticky = (
+        simulate(*settings, f"cluster.router={router}").summary
+        for router in ("round_robin", "prefix")
+    )
     assert sticky["cache_hit_rate"] > turns["cache_hit_rate"] + 0.1
 
 
@@ -83,16 +97,30 @@ def test_a_bad_cluster_setting_is_named(override, message):
 
 
 def test_a_plans_advice_holds_when_it_is_run_and_one_replica_fewer_does_not(tmp_path):
-    search = "plan.tensor_parallel=[1,2]", "plan.sample_requests=200", "plan.prices.h100=3", "plan.prices.a100=1"
-    command("plan", tmp_path, "workload.requests=600", "workload.rate=30", "slo.tpot_s=0.03", *search)
+    search = (
+        "plan.tensor_parallel=[1,2]",
+        "plan.sample_requests=200",
+        "plan.prices.h100=3",
+        "plan.prices.a100=1",
+    )
+    command(
+        "plan", tmp_path, "workload.requests=600", "workload.rate=30", "slo.tpot_s=0.03", *search
+    )
     setups = read(tmp_path / "out/plan.json")["setups"]
     assert {each["gpu"] for each in setups} == {"h100", "a100"}
-    assert [each["cost_per_hour"] for each in setups] == sorted(each["cost_per_hour"] for each in setups)
+    assert [each["cost_per_hour"] for each in setups] == sorted(
+        each["cost_per_hour"] for each in setups
+    )
     for each in setups:
         summary = simulate(*each["overrides"]).summary
         assert summary["slo_attainment"] == each["slo_attainment"] >= 0.9
-        hours, tokens = summary["duration_s"] / 3600, summary["tokens"]["prompt"] + summary["tokens"]["output"]
-        assert each["cost_per_million_tokens"] * tokens / 1e6 == pytest.approx(each["cost_per_hour"] * hours)
+        hours, tokens = (
+            summary["duration_s"] / 3600,
+            summary["tokens"]["prompt"] + summary["tokens"]["output"],
+        )
+        assert each["cost_per_million_tokens"] * tokens / 1e6 == pytest.approx(
+            each["cost_per_hour"] * hours
+        )
         assert f"--max-num-seqs {each['max_batch_size']} " in each["vllm"]
     best = setups[0]
     fewer = simulate(*best["overrides"], f"cluster.replicas={best['replicas'] - 1}").summary
@@ -102,13 +130,21 @@ def test_a_plans_advice_holds_when_it_is_run_and_one_replica_fewer_does_not(tmp_
 
 def test_a_plan_says_why_a_gpu_will_not_do_and_has_no_default_prices(tmp_path):
     assert "plan.prices must give" in command("plan", tmp_path, ok=False).stderr
-    settings = "model=llama3_70b plan.prices.rtx4090=1 plan.prices.h100=1 plan.max_gpus=4 slo.ttft_s=0.001"
+    settings = (
+        "model=llama3_70b plan.prices.rtx4090=1 plan.prices.h100=1 plan.max_gpus=4 slo.ttft_s=0.001"
+    )
     command("plan", tmp_path, *settings.split(), "workload.requests=20")
     result = read(tmp_path / "out/plan.json")
-    assert result["setups"] == [] and "slo.ttft_s" in result["none"][0] and "does not fit" in result["none"][1]
+    assert (
+        result["setups"] == []
+        and "slo.ttft_s" in result["none"][0]
+        and "does not fit" in result["none"][1]
+    )
 
 
-@pytest.mark.parametrize("odd", ["model=llama3_70b plan.max_gpus=1", "workload=fixed workload.output_tokens=1"])
+@pytest.mark.parametrize(
+    "odd", ["model=llama3_70b plan.max_gpus=1", "workload=fixed workload.output_tokens=1"]
+)
 def test_a_plan_with_nothing_to_plot_still_gets_its_report(tmp_path, odd):
     command("plan", tmp_path, "plan.prices.h100=3", "workload.requests=20", *odd.split())
     assert (tmp_path / "out/report.html").exists()
@@ -116,12 +152,15 @@ def test_a_plan_with_nothing_to_plot_still_gets_its_report(tmp_path, odd):
 
 def test_a_plan_does_not_take_a_bad_setting_for_a_gpu_that_will_not_do(tmp_path):
     assert (
-        "hardware.profile" in command("plan", tmp_path, "plan.prices.a100=3", "hardware.profile=none", ok=False).stderr
+        "hardware.profile"
+        in command("plan", tmp_path, "plan.prices.a100=3", "hardware.profile=none", ok=False).stderr
     )
 
 
 def test_a_sample_keeps_the_pace_and_whole_conversations():
-    workload = compose_setup(["workload=multi_turn", "workload.requests=8000", "workload.rate=10"]).workload()
+    workload = compose_setup(
+        ["workload=multi_turn", "workload.requests=8000", "workload.rate=10"]
+    ).workload()
     jobs = sample_of(workload, 2000).jobs
     assert len(jobs) == 2000 and {job.follows for job in jobs} <= {None, *(job.id for job in jobs)}
     assert 500 / max(job.arrival_ns / 1e9 for job in jobs) == pytest.approx(10, rel=0.15)
@@ -131,14 +170,23 @@ def test_a_sample_keeps_the_pace_and_whole_conversations():
     "name", sorted(path.stem for path in Path(conf.__file__).parent.glob("experiment/[a-z]*.yaml"))
 )
 def test_an_experiments_findings_name_runs_and_metrics_that_it_has(name):
-    swept = yaml.safe_load((Path(conf.__file__).parent / f"experiment/{name}.yaml").read_text())["hydra"]["sweeper"][
-        "params"
-    ]
+    swept = yaml.safe_load((Path(conf.__file__).parent / f"experiment/{name}.yaml").read_text())[
+        "hydra"
+    ]["sweeper"]["params"]
     values = {key: text.split(",") for key, text in swept.items()}
-    setup = compose_setup([f"experiment={name}", *(f"{key}={each[-1]}" for key, each in values.items())])
+    setup = compose_setup(
+        [f"experiment={name}", *(f"{key}={each[-1]}" for key, each in values.items())]
+    )
     claim = Claim.of(setup.config)
-    assert all(str(value) in values[key] for each in claim.findings for key, value in (each.of | each.over).items())
-    summary = simulate("workload.requests=20", "tiers=three").summary | {"capacity": {"rate_per_s": 1}, "ratio": 1}
+    assert all(
+        str(value) in values[key]
+        for each in claim.findings
+        for key, value in (each.of | each.over).items()
+    )
+    summary = simulate("workload.requests=20", "tiers=three").summary | {
+        "capacity": {"rate_per_s": 1},
+        "ratio": 1,
+    }
     for metric in (*claim.panels, *(each.metric for each in claim.findings)):
         value = summary
         for key in metric.split("."):

@@ -26,12 +26,21 @@ def simulate(*overrides):
 
 
 def test_the_run_folder_of_the_squeeze(tmp_path):
-    (tmp_path / "squeeze.csv").write_text("id,prompt_tokens,output_tokens\nA,4,8\nB,4,8\nhuge,99,1\n")
+    (tmp_path / "squeeze.csv").write_text(
+        "id,prompt_tokens,output_tokens\nA,4,8\nB,4,8\nhuge,99,1\n"
+    )
     settings = (
         "policy=fcfs hardware=constant kv.block_size=4 kv.blocks=4 kv.prefix_cache=false "
         "workload=trace workload.path=squeeze.csv"
     )
-    process = command("run", tmp_path, *settings.split(), "slo.tpot_s=0.012", "perfetto=true", "wandb.mode=disabled")
+    process = command(
+        "run",
+        tmp_path,
+        *settings.split(),
+        "slo.tpot_s=0.012",
+        "perfetto=true",
+        "wandb.mode=disabled",
+    )
     out = tmp_path / "out"
     summary, requests, steps = (
         read(out / "summary.json"),
@@ -47,8 +56,19 @@ def test_the_run_folder_of_the_squeeze(tmp_path):
         "aborted": 0,
         "failed": 0,
     }
-    assert summary["tokens"] == {"prompt": 8, "output": 16, "computed": 30, "cached": 0, "padding": 0}
-    assert (summary["steps"], summary["preemptions"], summary["duration_s"], summary["utilization"]["busy"]) == (
+    assert summary["tokens"] == {
+        "prompt": 8,
+        "output": 16,
+        "computed": 30,
+        "cached": 0,
+        "padding": 0,
+    }
+    assert (
+        summary["steps"],
+        summary["preemptions"],
+        summary["duration_s"],
+        summary["utilization"]["busy"],
+    ) == (
         11,
         1,
         0.11,
@@ -68,18 +88,30 @@ def test_the_run_folder_of_the_squeeze(tmp_path):
     assert steps["kv_blocks"].to_pylist() == [2, 4, 4, 4, 4, 3, 3, 3, 3, 3, 3]
     assert "1 rejected" in process.stdout and "it needs 25 KV blocks" in process.stderr
     spans = [
-        event["name"] for event in read(out / "trace.json")["traceEvents"] if event["tid"] == 2 and event["ph"] == "X"
+        event["name"]
+        for event in read(out / "trace.json")["traceEvents"]
+        if event["tid"] == 2 and event["ph"] == "X"
     ]
     assert spans == ["waiting", "prefill", "decode", "evicted", "recompute", "decode"]
 
 
 def test_every_preset_composes_with_every_preemption_and_sees_the_same_arrivals():
     runs = [
-        simulate(f"policy={preset}", f"policy.preemption={mode}", "workload.requests=25", "kv.blocks=400")
+        simulate(
+            f"policy={preset}", f"policy.preemption={mode}", "workload.requests=25", "kv.blocks=400"
+        )
         for preset in PRESETS
         for mode in PREEMPTIONS
     ]
-    assert len({(*run.results.requests["arrival_s"], *run.results.requests["prompt_tokens"]) for run in runs}) == 1
+    assert (
+        len(
+            {
+                (*run.results.requests["arrival_s"], *run.results.requests["prompt_tokens"])
+                for run in runs
+            }
+        )
+        == 1
+    )
     notices = {
         run.summary["run"]["labels"]["policy"]
         for run in runs
@@ -93,7 +125,9 @@ def test_every_preset_of_the_other_groups_runs(group):
     for path in Path(conf.__file__).parent.glob(f"{group}/[a-z]*.yaml"):
         if path.stem not in ("trace", "local", "datasheet"):
             large = ["hardware.tensor_parallel=4"] * (path.stem in ("llama3_70b",))
-            summary = simulate(f"{group}={path.stem}", "workload.requests=8", "workload.clip=true", *large).summary
+            summary = simulate(
+                f"{group}={path.stem}", "workload.requests=8", "workload.clip=true", *large
+            ).summary
             assert summary["requests"]["finished"] == 8, path
 
 
@@ -110,16 +144,27 @@ def test_results_do_not_depend_on_the_hash_seed(tmp_path):
 
 
 def test_a_simulation_imports_no_torch(tmp_path):
-    process = command("run", tmp_path, *QUIET, "workload.requests=5", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    process = command(
+        "run", tmp_path, *QUIET, "workload.requests=5", env={"PYTHONPROFILEIMPORTTIME": "1"}
+    )
     imported = set(re.findall(r"\| +(\w+)$", process.stderr, re.MULTILINE))
-    assert "simpy" in imported and not imported & {"torch", "transformers", "numba", "wandb", "matplotlib"}
+    assert "simpy" in imported and not imported & {
+        "torch",
+        "transformers",
+        "numba",
+        "wandb",
+        "matplotlib",
+    }
 
 
 @pytest.mark.parametrize(
     "overrides, message",
     [
         ("policy.token_budget=0", "policy.token_budget must be a whole number, 1 or more, not 0"),
-        ("policy.preemption=teleport", "policy.preemption must be one of recompute, swap, auto, drop"),
+        (
+            "policy.preemption=teleport",
+            "policy.preemption must be one of recompute, swap, auto, drop",
+        ),
         ("+policy.typo=1", "policy.typo is not a setting"),
         ("+typo=1", "typo is not a setting"),
         ("+backend.typo=1", "backend.typo is not a setting"),
@@ -164,7 +209,12 @@ def test_a_profile_says_when_it_is_uncalibrated_or_out_of_range():
         "workload.requests=3",
     )
     assert "uncalibrated" in sheet.summary["run"]["notices"][0]
-    far = simulate("hardware=rtx_pro_6000", "workload=fixed", "workload.prompt_tokens=30000", "workload.requests=2")
+    far = simulate(
+        "hardware=rtx_pro_6000",
+        "workload=fixed",
+        "workload.prompt_tokens=30000",
+        "workload.requests=2",
+    )
     assert "outside the range" in far.summary["run"]["notices"][0]
     assert simulate("workload.requests=3").summary["run"]["notices"] == []
 
@@ -222,13 +272,19 @@ def test_the_engine_writes_outputs_and_its_folder_replays(tmp_path, tiny):
         "validate.repeats=2",
     )
     run = RunFolder(tmp_path / "out/engine_0")
-    assert [(row["id"], len(row["token_ids"])) for row in run.outputs()] == [(str(n), 30) for n in range(12)]
+    assert [(row["id"], len(row["token_ids"])) for row in run.outputs()] == [
+        (str(n), 30) for n in range(12)
+    ]
     assert run.summary["preemptions"] > 0 and not run.summary["run"]["simulated"]
-    assert [entry["same_decisions"] for entry in read(tmp_path / "out/validation.json")["runs"]] == [True, True]
+    assert [
+        entry["same_decisions"] for entry in read(tmp_path / "out/validation.json")["runs"]
+    ] == [True, True]
 
 
 def test_the_azure_trace_replays_whole(data):
-    summary = simulate("workload=trace", f"workload.path={data}/traces/azure/AzureLLMInferenceTrace_conv.csv").summary
+    summary = simulate(
+        "workload=trace", f"workload.path={data}/traces/azure/AzureLLMInferenceTrace_conv.csv"
+    ).summary
     assert summary["requests"]["finished"] == summary["requests"]["submitted"] == 19_366
     assert (summary["tokens"]["prompt"], summary["tokens"]["output"]) == (22_361_870, 4_088_665)
 
@@ -244,6 +300,8 @@ def test_mooncake_hits_what_its_hashes_allow(data):
     seen, expected = set(), 0
     for job in run.results.record.jobs:
         prefixes = [job.hashes.values[: n + 1] for n in range(len(job.hashes.values))]
-        expected += min(512 * sum(prefix in seen for prefix in prefixes), job.prompt_tokens - 1) // 16 * 16
+        expected += (
+            min(512 * sum(prefix in seen for prefix in prefixes), job.prompt_tokens - 1) // 16 * 16
+        )
         seen.update(prefixes)
     assert run.summary["tokens"]["cached"] == expected > 0

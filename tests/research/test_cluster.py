@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,17 +10,17 @@ from hypothesis import strategies as st
 
 from research import InputError, PolicyError, Router
 from research.checking.harness import STEP_NS, run_case
-from research.client import Workload
-from research.cluster import Fleet
+from research.cluster.cluster import Fleet
 from research.core.limits import Limits
-from research.job import BlockHashes, Job
-from research.metrics import summarize
 from research.policies import FCFS, VLLM, ChunkedPrefill, Static
-from research.results import LATENCY_PARTS, Results
+from research.results.metrics import summarize
+from research.results.tables import LATENCY_PARTS, Results
 from research.routers import PRESETS as ROUTERS
 from research.routers import LeastLoaded, PowerOfTwo, Prefix, RoundRobin
+from research.workloads.client import Workload
+from research.workloads.job import BlockHashes, Job
 from simulator.actors import simulate
-from simulator.cost import ConstantCost
+from simulator.cost.step import ConstantCost
 from simulator.link import Links
 from tests.research.test_properties import cases, make, tables
 from tests.simulator.support import h100
@@ -43,7 +42,9 @@ def simulated(work, who, timing=TEN_MS, blocks=100_000, **options):
 def chat(count, gap_s, seed=0):
     rng = random.Random(seed)
     arrivals = np.cumsum([round(rng.expovariate(1 / gap_s) * 1e9) for _ in range(count)]).tolist()
-    return [Job(str(n), rng.randint(1, 1500), rng.randint(1, 300), at) for n, at in enumerate(arrivals)]
+    return [
+        Job(str(n), rng.randint(1, 1500), rng.randint(1, 300), at) for n, at in enumerate(arrivals)
+    ]
 
 
 @pytest.mark.parametrize("preset", CONTINUOUS)
@@ -54,13 +55,19 @@ def test_invariants_hold_and_output_is_the_same_through_hand_offs(preset):
     @given(cases, st.integers(1, 2), st.integers(1, 2), st.sampled_from(list(ROUTERS.values())))
     def check(case, replicas, prefill, router):
         record = run_case(fleet(lambda: make(preset, case), replicas, prefill, router), case).record
-        handed = {sequence.order: sequence for sequence in record.sequences if sequence.prefill_replica is not None}
+        handed = {
+            sequence.order: sequence
+            for sequence in record.sequences
+            if sequence.prefill_replica is not None
+        }
         seen.update(sequence.status for sequence in handed.values())
         seen.update(absence.how for absence in record.absences if absence.order in handed)
         assert all(each.prefill_replica < prefill <= each.replica for each in handed.values())
 
     check()
-    expected = ["finished", "aborted", "transfer"] + ["evicted"] * (preset not in ("sequential", "orca"))
+    expected = ["finished", "aborted", "transfer"] + ["evicted"] * (
+        preset not in ("sequential", "orca")
+    )
     assert [event for event in expected if not seen[event]] == []
 
 
@@ -78,17 +85,23 @@ class Roomiest(Router):
     timing=st.sampled_from([TEN_MS, h100()]),
     concurrency=st.sampled_from([None, 3]),
 )
-def test_the_shortcuts_change_nothing_in_a_cluster(preset, case, prefill, router, timing, concurrency):
+def test_the_shortcuts_change_nothing_in_a_cluster(
+    preset, case, prefill, router, timing, concurrency
+):
     workload = Workload(case.jobs, concurrency)
 
     def results(shortcuts):
         who, links = fleet(lambda: make(preset, case), 2, prefill, router), Links(0.0013, 0.0001)
-        return Results(simulate(workload, who, case.limits, timing, links=links, shortcuts=shortcuts), workload)
+        return Results(
+            simulate(workload, who, case.limits, timing, links=links, shortcuts=shortcuts), workload
+        )
 
     fast, naive = results(True), results(False)
     assert tables(fast) == tables(naive)
     table = fast.requests
-    assert sum(table[part] for part in LATENCY_PARTS) == pytest.approx(table["ended_s"] - table["arrival_s"])
+    assert sum(table[part] for part in LATENCY_PARTS) == pytest.approx(
+        table["ended_s"] - table["arrival_s"]
+    )
     assert min(table[part].min() for part in LATENCY_PARTS) >= 0
 
 
@@ -111,19 +124,27 @@ def test_5_a_transfer_starts_only_with_all_its_blocks():
 def test_7_an_abort_at_any_moment_of_a_hand_off_ends_once_and_after_the_transfer():
     ends = set()
     for quarter_steps in range(48):
-        workload = jobs("A(8,3) B(8,3) C(1,2)@9", B={"cancel_after_ns": quarter_steps * STEP_NS // 4})
+        workload = jobs(
+            "A(8,3) B(8,3) C(1,2)@9", B={"cancel_after_ns": quarter_steps * STEP_NS // 4}
+        )
         record = run(fleet(FCFS, prefill=2), workload, N=4, cache=True).record
         b, c = by_id(record)["B"], by_id(record)["C"]
         assert c.status == "finished"
         for transfer in (absence for absence in record.absences if absence.order == b.order):
             assert transfer.to_ns - transfer.from_ns == 15_000_000 and b.ended_ns >= transfer.to_ns
-            ends.add("in transfer" if transfer.from_ns < (b.cancelled_ns or 0) < transfer.to_ns else b.status)
+            ends.add(
+                "in transfer"
+                if transfer.from_ns < (b.cancelled_ns or 0) < transfer.to_ns
+                else b.status
+            )
     assert ends == {"in transfer", "aborted", "finished"}
 
 
 def test_a_full_decode_pool_pushes_back_on_prefill():
     work = [Job(str(n), 32, 20) for n in range(4)]
-    table = simulated(work, fleet(FCFS, prefill=1), blocks=4).requests  # the prefill replica can hold two prompts
+    table = simulated(
+        work, fleet(FCFS, prefill=1), blocks=4
+    ).requests  # the prefill replica can hold two prompts
     assert table["first_token_s"] == pytest.approx([0.01, 0.01, 0.02, 0.21])
     assert table["finished_s"] == pytest.approx([0.2, 0.39, 0.58, 0.77])
     assert table["stall_s"] == pytest.approx([0, 0.19, 0.37, 0.37])
@@ -131,7 +152,12 @@ def test_a_full_decode_pool_pushes_back_on_prefill():
 
 def test_transfers_share_a_link_and_skip_cached_blocks():
     same = BlockHashes((1, 2), 80, 160)
-    work = [Job("a", 160, 2, hashes=same), Job("b", 160, 2), Job("c", 165, 2, 10**9, hashes=same), Job("d", 9, 1)]
+    work = [
+        Job("a", 160, 2, hashes=same),
+        Job("b", 160, 2),
+        Job("c", 165, 2, 10**9, hashes=same),
+        Job("d", 9, 1),
+    ]
     results = simulated(work, fleet(FCFS, prefill=1), links=Links(block_s=0.003, latency_s=0.001))
     assert results.requests["transfer_s"] == pytest.approx([0.031, 0.061, 0.004, 0])
     summary = summarize(results)
@@ -140,13 +166,17 @@ def test_transfers_share_a_link_and_skip_cached_blocks():
     assert [each["requests"]["finished"] for each in summary["replicas"].values()] == [4, 3]
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "static"])  # it waits for the whole run's end
+@pytest.mark.parametrize(
+    "preset", [name for name in PRESETS if name != "static"]
+)  # it waits for the whole run's end
 def test_round_robin_replicas_equal_separate_runs_over_the_split_trace(preset):
     work = chat(90, 0.03)
     together = simulated(work, fleet(PRESETS[preset], 3), h100(), blocks=400).requests
     for replica in range(3):
         rows = np.arange(replica, 90, 3)
-        alone = simulated([work[row] for row in rows], PRESETS[preset](), h100(), blocks=400).requests
+        alone = simulated(
+            [work[row] for row in rows], PRESETS[preset](), h100(), blocks=400
+        ).requests
         assert set(together["replica"][rows]) == {replica}
         for name in ("ttft_s", "e2e_s", "preemptions", *LATENCY_PARTS):
             assert together[name][rows].tolist() == alone[name].tolist()
@@ -155,7 +185,9 @@ def test_round_robin_replicas_equal_separate_runs_over_the_split_trace(preset):
 def test_the_front_end_keeps_requests_in_order_whatever_their_lengths():
     work = [Job(str(n), prompt, 1) for n, prompt in enumerate([4000, 50, 1000, 200])]
     table = simulated(work, Static(max_batch_size=2), h100()).requests
-    assert table["scheduled_s"][0] == table["scheduled_s"][1] == pytest.approx(h100().frontend_s(4000))
+    assert (
+        table["scheduled_s"][0] == table["scheduled_s"][1] == pytest.approx(h100().frontend_s(4000))
+    )
     assert table["scheduled_s"][2] == table["scheduled_s"][3] > table["scheduled_s"][0]
 
 
@@ -170,7 +202,9 @@ def test_routers_that_look_at_load_queue_less():
     arrivals = np.cumsum(rng.exponential(0.2 / 16 / 0.9, 4000) * 1e9).astype(int).tolist()
     work = [Job(str(n), 1, int(rng.geometric(1 / 20)), at) for n, at in enumerate(arrivals)]
     waits = [
-        simulated(work, fleet(lambda: FCFS(max_batch_size=1), 16, router=router)).requests["queue_s"].mean()
+        simulated(work, fleet(lambda: FCFS(max_batch_size=1), 16, router=router))
+        .requests["queue_s"]
+        .mean()
         for router in (LeastLoaded, PowerOfTwo, RoundRobin)
     ]
     assert 1.5 * waits[0] < waits[1] < waits[2] / 1.5
@@ -178,20 +212,25 @@ def test_routers_that_look_at_load_queue_less():
 
 def test_the_prefix_router_follows_the_cache_until_that_replica_is_too_busy():
     work = [Job(str(n), 65, 500, n * 10**8, hashes=BlockHashes((7,), 64, 64)) for n in range(5)]
-    table = simulated(work, fleet(ChunkedPrefill, 2, router=lambda: Prefix(slack_requests=2))).requests
+    table = simulated(
+        work, fleet(ChunkedPrefill, 2, router=lambda: Prefix(slack_requests=2))
+    ).requests
     assert table["replica"].tolist() == [0, 0, 0, 1, 1]
     assert table["cached_tokens"].tolist() == [0, 64, 64, 0, 64]
 
 
 def test_simulation_work_does_not_grow_with_idle_replicas():
-    work = [replace(job, arrival_ns=n * 10**10) for n, job in enumerate(chat(40, 1))]
+    work = [job.replace(arrival_ns=n * 10**10) for n, job in enumerate(chat(40, 1))]
     few, many = (simulated(work, fleet(ChunkedPrefill, count), h100()) for count in (2, 256))
     assert len(many.record.plans) == len(few.record.plans)
 
 
 @pytest.mark.parametrize(
     "route, message",
-    [(lambda *_: 0, "must return one of the replicas, not 0"), (lambda *_: 1 / 0, "ZeroDivisionError")],
+    [
+        (lambda *_: 0, "must return one of the replicas, not 0"),
+        (lambda *_: 1 / 0, "ZeroDivisionError"),
+    ],
 )
 def test_a_broken_router_is_named(route, message):
     with pytest.raises(PolicyError, match=f"router Mine: .*{message}"):

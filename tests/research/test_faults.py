@@ -1,23 +1,23 @@
 """Faults that other systems shipped, each kept as a case."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from research import InputError
 from research.checking.harness import STEP_NS
-from research.cluster import Cluster, Fleet
+from research.cluster.cluster import Cluster, Fleet
 from research.core.limits import Limits
-from research.job import Job
 from research.policies import FCFS, MLFQ, SJF, SRPT, ChunkedPrefill, Priority, Sequential
-from simulator.cost import ConstantCost
+from research.workloads.job import Job
+from simulator.cost.step import ConstantCost
 from tests.support import PRESETS, by_id, jobs, run
 
 
 def prompts(*token_lists, output=1):
     return [
-        Job(chr(65 + n), len(ids), output, 10 * n * STEP_NS, token_ids=tuple(ids)) for n, ids in enumerate(token_lists)
+        Job(chr(65 + n), len(ids), output, 10 * n * STEP_NS, token_ids=tuple(ids))
+        for n, ids in enumerate(token_lists)
     ]
 
 
@@ -32,7 +32,9 @@ def test_1_what_can_never_fit_is_rejected_on_arrival():
 @pytest.mark.parametrize("preset", PRESETS)
 def test_2_capacity_is_exact(preset, drafts):
     for output, status in [(2, "finished"), (3, "finished"), (4, "rejected")]:
-        (sequence,) = run(PRESETS[preset](), f"A(6,{output})", N=2, draft_tokens=drafts).record.sequences
+        (sequence,) = run(
+            PRESETS[preset](), f"A(6,{output})", N=2, draft_tokens=drafts
+        ).record.sequences
         assert (sequence.status, sequence.preemptions) == (status, 0)
 
 
@@ -43,7 +45,11 @@ def test_3_admission_needs_room_for_the_whole_prompt():
 
 
 def test_6_a_hit_block_is_not_also_free():
-    workload = jobs("A(8,1) B(5,4)@1 C(12,1)@2", A={"token_ids": tuple(range(8))}, C={"token_ids": tuple(range(12))})
+    workload = jobs(
+        "A(8,1) B(5,4)@1 C(12,1)@2",
+        A={"token_ids": tuple(range(8))},
+        C={"token_ids": tuple(range(12))},
+    )
     assert run(FCFS(), workload, N=4, cache=True).schedule == "A8 | B5 | B1 | B1 | B1 | C4"
 
 
@@ -71,8 +77,12 @@ def test_7_abort_at_every_moment(policy):
 
 
 def test_7_blocks_stay_held_while_a_step_may_write_them_and_19_an_aborted_id_is_free_at_once():
-    backend = SimpleNamespace(wake=lambda *_: None, catch_up=lambda *_: None, frontend_ns=lambda job: 0)
-    cluster = Cluster(Fleet([FCFS()]), Limits(blocks=4, block_size=4), ConstantCost(seconds=1), backend)
+    backend = SimpleNamespace(
+        wake=lambda *_: None, catch_up=lambda *_: None, frontend_ns=lambda job: 0
+    )
+    cluster = Cluster(
+        Fleet([FCFS()]), Limits(blocks=4, block_size=4), ConstantCost(seconds=1), backend
+    )
     (scheduler,) = cluster.schedulers
     first = cluster.add(Job("x", 8, 5), 0)
     with pytest.raises(InputError, match="already in use"):
@@ -86,19 +96,30 @@ def test_7_blocks_stay_held_while_a_step_may_write_them_and_19_an_aborted_id_is_
     scheduler.commit(scheduler.schedule(2), 3)
     cluster.collect(0, 3)
     assert cluster.take_ended() == [first, second]
-    assert (first.status, second.status, scheduler.roster.kv.pool.free) == ("aborted", "finished", 4)
+    assert (first.status, second.status, scheduler.roster.kv.pool.free) == (
+        "aborted",
+        "finished",
+        4,
+    )
 
 
 @pytest.mark.parametrize("length, hit, computed", [(8, 4, 4), (9, 8, 1), (4, 0, 4)])
 def test_8_the_last_token_is_always_computed(length, hit, computed):
     outcome = run(FCFS(), prompts(range(length), range(length)), cache=True)
-    assert (by_id(outcome.record)["B"].cached_tokens, outcome.schedule) == (hit, f"A{length} | B{computed}")
+    assert (by_id(outcome.record)["B"].cached_tokens, outcome.schedule) == (
+        hit,
+        f"A{length} | B{computed}",
+    )
 
 
 def test_9_a_grant_taken_back_returns_its_budget_and_publishes_nothing():
     same = tuple(range(16))
-    workload = jobs("L(16,1) H(16,1)@1", L={"priority": 1, "token_ids": same}, H={"token_ids": same})
-    outcome = run(Priority(max_batch_size=1, token_budget=8, chunk_prefill=True), workload, cache=True)
+    workload = jobs(
+        "L(16,1) H(16,1)@1", L={"priority": 1, "token_ids": same}, H={"token_ids": same}
+    )
+    outcome = run(
+        Priority(max_batch_size=1, token_budget=8, chunk_prefill=True), workload, cache=True
+    )
     assert outcome.schedule == "L8 | H8 !L | L4"
     assert by_id(outcome.record)["H"].cached_tokens == 8  # not the 16 that L was about to have
 
@@ -122,20 +143,33 @@ def test_11_a_resumed_requests_own_blocks_are_not_cache_hits():
 
 @pytest.mark.parametrize("ageing", [0.0, 50.0])
 def test_17_equal_priorities_never_displace_each_other(ageing):
-    assert "!" not in run(Priority(max_batch_size=1, ageing_per_s=ageing), "A(2,5) B(2,5)@1 C(2,5)@2").schedule
+    assert (
+        "!"
+        not in run(
+            Priority(max_batch_size=1, ageing_per_s=ageing), "A(2,5) B(2,5)@1 C(2,5)@2"
+        ).schedule
+    )
 
 
 @pytest.mark.parametrize(
     "starving, ageing, bound_steps",
     [
-        (SJF(predictor="oracle"), {"ageing_per_s": 100.0}, 20),  # 19 steps longer, at one step for each step waited
+        (
+            SJF(predictor="oracle"),
+            {"ageing_per_s": 100.0},
+            20,
+        ),  # 19 steps longer, at one step for each step waited
         (Priority(), {"ageing_per_s": 10.0}, 11),  # one level, at a tenth of a level for each step
-        (MLFQ(), {"starvation_s": 0.1}, 16),  # promoted after 10 steps, at the next of the checks every 5
+        (
+            MLFQ(),
+            {"starvation_s": 0.1},
+            16,
+        ),  # promoted after 10 steps, at the next of the checks every 5
     ],
 )
 def test_18_ageing_bounds_the_wait(starving, ageing, bound_steps):
     shorts = [Job(f"s{step}", 1, 1, step * STEP_NS, token_ids=(0,)) for step in range(60)]
-    workload = [shorts[0], replace(jobs("L(30,20)")[0], priority=1), *shorts[1:]]
+    workload = [shorts[0], jobs("L(30,20)")[0].replace(priority=1), *shorts[1:]]
 
     def wait_steps(**settings):
         vars(starving).update(max_batch_size=1, **settings)

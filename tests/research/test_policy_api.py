@@ -22,7 +22,9 @@ def test_a_preset_repeats_its_classs_defaults(preset):
     assert {"max_batch_size", "token_budget", "chunk_prefill", "preemption"} <= set(values)
     for key, value in values.items():
         default = getattr(PRESETS[preset], key)
-        assert value == (list(default) if isinstance(default, tuple) else default) or value.endswith(f",{default}}}")
+        assert value == (
+            list(default) if isinstance(default, tuple) else default
+        ) or value.endswith(f",{default}}}")
 
 
 def test_rank_is_called_on_entering_the_queue_and_again_only_on_request():
@@ -32,7 +34,9 @@ def test_rank_is_called_on_entering_the_queue_and_again_only_on_request():
     assert calls == [("A", 0), ("B", 0), ("B", 0.05)]
 
     flipping = policy_with(
-        rank=lambda self, request, now: (request.id == "B") == (now > 0.02), max_batch_size=1, rerank_every_s=0.03
+        rank=lambda self, request, now: (request.id == "B") == (now > 0.02),
+        max_batch_size=1,
+        rerank_every_s=0.03,
     )
     assert run(flipping, "A(1,4) B(1,1)@1 C(1,1)@1").schedule.endswith("C1 | B1")
 
@@ -48,15 +52,27 @@ def test_a_policy_cannot_see_the_output_length_or_change_a_request():
 @pytest.mark.parametrize(
     "hooks, message",
     [
-        ({"rank": lambda self, request, now: 1 / 0}, r"rank\(\) raised ZeroDivisionError.*test_policy_api.py, line"),
+        (
+            {"rank": lambda self, request, now: 1 / 0},
+            r"rank\(\) raised ZeroDivisionError.*test_policy_api.py, line",
+        ),
         ({"rank": lambda self, request, now: None}, r"rank\(\) must return numbers"),
         ({"rank": lambda self, request, now: math.nan}, r"rank\(\) must return numbers"),
-        ({"rank": lambda self, request, now: {"A": 1, "B": "x"}[request.id]}, "compare with each other"),
+        (
+            {"rank": lambda self, request, now: {"A": 1, "B": "x"}[request.id]},
+            "compare with each other",
+        ),
         ({"budget": lambda self, now: 0}, r"budget\(\) must return a whole number from 1"),
         ({"admit": lambda self, heads, now: "A"}, "one of the heads"),
         ({"admit": lambda self, heads, now: None}, "left 2 requests stranded"),
-        ({"admit": lambda self, heads, now: None, "wake_at": lambda self, now: now}, "a time after now"),
-        ({"admit": lambda self, heads, now: None, "wake_at": lambda self, now: now + 1}, "without yielding a token"),
+        (
+            {"admit": lambda self, heads, now: None, "wake_at": lambda self, now: now},
+            "a time after now",
+        ),
+        (
+            {"admit": lambda self, heads, now: None, "wake_at": lambda self, now: now + 1},
+            "without yielding a token",
+        ),
         ({"sit_out": lambda self, now: self.replica.heads}, "a list of running requests"),
         ({"sit_out": lambda self, now: self.replica.running}, "stranded"),
         ({"victim": lambda self, candidates, now: None}, "one of the candidates"),
@@ -80,9 +96,14 @@ def test_a_broken_rule_names_the_policy_and_the_rule(hooks, message, monkeypatch
 
 
 def test_settings_are_checked():
-    with pytest.raises(InputError, match=r"policy\.token_budgte is not a setting; did you mean policy\.token_budget"):
+    with pytest.raises(
+        InputError,
+        match=r"policy\.token_budgte is not a setting; did you mean policy\.token_budget",
+    ):
         FCFS(token_budgte=1)
-    with pytest.raises(InputError, match=r"policy\.max_batch_size must be a whole number, 1 or more, not 0"):
+    with pytest.raises(
+        InputError, match=r"policy\.max_batch_size must be a whole number, 1 or more, not 0"
+    ):
         run(FCFS(max_batch_size=0), "A(1,1)")
 
 
@@ -95,9 +116,11 @@ def test_check_policy_shows_the_smallest_failing_case():
     with pytest.raises(PolicyError) as caught:
         check_policy(Picky)
     assert "policy Picky: it left 1 requests stranded" in str(caught.value)
-    assert [line.partition(": ")[2] for line in str(caught.value).splitlines() if line.startswith("  request")] == [
-        "prompt 5, output 1, arrives at 0 s"
-    ]
+    assert [
+        line.partition(": ")[2]
+        for line in str(caught.value).splitlines()
+        if line.startswith("  request")
+    ] == ["prompt 5, output 1, arrives at 0 s"]
 
 
 @pytest.mark.parametrize("sabotage", ["skip_a_token", "swap_nothing"])

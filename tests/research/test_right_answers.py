@@ -2,9 +2,6 @@
 
 import pytest
 
-from research.client import Workload
-from research.job import Job, Tier
-from research.metrics import summarize
 from research.policies import (
     EDF,
     FCFS,
@@ -21,7 +18,10 @@ from research.policies import (
     Sequential,
     Static,
 )
-from research.results import Results
+from research.results.metrics import summarize
+from research.results.tables import Results
+from research.workloads.client import Workload
+from research.workloads.job import Job, Tier
 from tests.support import by_id, jobs, run
 
 SQUEEZE = "A(4,8) B(4,8)"
@@ -32,7 +32,9 @@ def summary(outcome):
 
 
 def results(outcome):
-    return Results(outcome.record, Workload([sequence.job for sequence in outcome.record.sequences]))
+    return Results(
+        outcome.record, Workload([sequence.job for sequence in outcome.record.sequences])
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,10 @@ def results(outcome):
         (PrefillFirst(token_budget=16), "A4 | B12 | A1 B1 | A1 | A1 | A1"),
         (Sequential(max_batch_size=8), "A4 | A1 | A1 | A1 | A1 | B12 | B1"),
         (LengthBucketed(bucket_tokens=[10]), "A4 | B12 | A1 | B1 | A1 | A1 | A1"),
-        (FCFS(token_budget=8), "A4 | A1 B12 | A1 B1 | A1 | A1"),  # longer than the budget: its step's only prefill
+        (
+            FCFS(token_budget=8),
+            "A4 | A1 B12 | A1 B1 | A1 | A1",
+        ),  # longer than the budget: its step's only prefill
     ],
 )
 def test_a_long_prompt_meets_a_decode(policy, schedule):
@@ -53,7 +58,9 @@ def test_a_long_prompt_meets_a_decode(policy, schedule):
 
 
 def test_chunks_never_stall_a_decode():
-    steps = run(ChunkedPrefill(token_budget=501), "A(10,20) B(4000,1)@1", K=16, N=300).schedule.split(" | ")
+    steps = run(
+        ChunkedPrefill(token_budget=501), "A(10,20) B(4000,1)@1", K=16, N=300
+    ).schedule.split(" | ")
     assert steps == ["A10"] + ["A1 B500"] * 8 + ["A1"] * 11
 
 
@@ -62,18 +69,33 @@ def test_the_squeeze():
     outcome = run(FCFS(token_budget=16), SQUEEZE, N=4)
     assert outcome.schedule == "A4 B4 | " + "A1 B1 | " * 4 + "A1 !B | A1 | A1 | B9 | B1 | B1"
     table, totals = results(outcome).requests, summary(outcome)
-    assert totals["tokens"] == {"prompt": 8, "output": 16, "computed": 30, "cached": 0, "padding": 0}
+    assert totals["tokens"] == {
+        "prompt": 8,
+        "output": 16,
+        "computed": 30,
+        "cached": 0,
+        "padding": 0,
+    }
     assert (table["ttft_s"][1], totals["itl_s"]["max"], table["e2e_s"][1]) == (0.01, 0.04, 0.11)
-    parts = [table[name][1] for name in ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s")]
+    parts = [
+        table[name][1] for name in ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s")
+    ]
     assert parts == [0, 0.01, 0.06, 0, 0.04]  # three steps away, and one to recompute
 
 
 @pytest.mark.parametrize(
     "preemption, host_blocks, back, computed",
-    [("swap", 2, "B1", 22), ("swap", 1, "B9", 30), ("auto", 2, "B1", 22), ("recompute", 2, "B9", 30)],
+    [
+        ("swap", 2, "B1", 22),
+        ("swap", 1, "B9", 30),
+        ("auto", 2, "B1", 22),
+        ("recompute", 2, "B9", 30),
+    ],
 )
 def test_the_squeeze_with_a_host_pool(preemption, host_blocks, back, computed):
-    outcome = run(FCFS(token_budget=16, preemption=preemption), SQUEEZE, N=4, swap_blocks=host_blocks)
+    outcome = run(
+        FCFS(token_budget=16, preemption=preemption), SQUEEZE, N=4, swap_blocks=host_blocks
+    )
     assert outcome.schedule.split(" | ")[8] == back
     assert summary(outcome)["tokens"]["computed"] == computed
 
@@ -90,7 +112,10 @@ def test_drop_ends_the_victim():
 
 
 def test_nothing_overtakes_a_head_that_lacks_blocks():
-    assert run(FCFS(token_budget=16), "A(8,3) B(12,1)@1 C(1,1)@1", N=4).schedule == "A8 | A1 | A1 | B12 C1"
+    assert (
+        run(FCFS(token_budget=16), "A(8,3) B(12,1)@1 C(1,1)@1", N=4).schedule
+        == "A8 | A1 | A1 | B12 C1"
+    )
 
 
 def test_the_less_urgent_request_is_the_victim():
@@ -98,10 +123,15 @@ def test_the_less_urgent_request_is_the_victim():
     assert outcome.schedule == "L5 | L1 H4 | H1 !L | H1 | L7 | L1 | L1 | L1"
 
 
-@pytest.mark.parametrize("displacement, schedule", [(True, "L2 | H1 !L | L3 | L1"), (False, "L2 | L1 | L1 | H1")])
+@pytest.mark.parametrize(
+    "displacement, schedule", [(True, "L2 | H1 !L | L3 | L1"), (False, "L2 | L1 | L1 | H1")]
+)
 def test_displacement(displacement, schedule):
     assert (
-        run(Priority(max_batch_size=1, displacement=displacement), jobs("L(2,3) H(1,1)@1", L={"priority": 1})).schedule
+        run(
+            Priority(max_batch_size=1, displacement=displacement),
+            jobs("L(2,3) H(1,1)@1", L={"priority": 1}),
+        ).schedule
         == schedule
     )
 
@@ -123,30 +153,48 @@ def test_nobody_is_displaced_in_vain():
 def test_shortest_first(policy, order):
     policy.max_batch_size = 1
     record = run(policy, "A(9,1) B(5,9) C(2,4)").record
-    assert "".join(s.job.id for s in sorted(record.sequences, key=lambda s: s.scheduled_ns)) == order
+    assert (
+        "".join(s.job.id for s in sorted(record.sequences, key=lambda s: s.scheduled_ns)) == order
+    )
     assert record.used_oracle == ("oracle" in getattr(policy, "predictor", ""))
 
 
 def test_the_learned_predictor_learns_that_short_prompts_run_long():
-    record = run(SJF(predictor="learned", max_batch_size=1), "A(2,9) B(16,1) C(2,9)@20 D(16,1)@20").record
-    assert [s.job.id for s in sorted(record.sequences, key=lambda s: s.scheduled_ns)] == list("ABDC")
+    record = run(
+        SJF(predictor="learned", max_batch_size=1), "A(2,9) B(16,1) C(2,9)@20 D(16,1)@20"
+    ).record
+    assert [s.job.id for s in sorted(record.sequences, key=lambda s: s.scheduled_ns)] == list(
+        "ABDC"
+    )
 
 
 @pytest.mark.parametrize("policy", [SRPT(predictor="oracle"), MLFQ()])
 def test_a_short_arrival_pauses_a_long_request_which_resumes_without_recomputing(policy):
     policy.max_batch_size = 1
-    assert run(policy, "A(1,8) B(1,2)@4").schedule == "A1 | A1 | A1 | A1 | B1 !A | B1 | A1 | A1 | A1 | A1"
+    assert (
+        run(policy, "A(1,8) B(1,2)@4").schedule
+        == "A1 | A1 | A1 | A1 | B1 !A | B1 | A1 | A1 | A1 | A1"
+    )
 
 
 def test_edf_orders_by_deadline_and_sizes_the_chunk_to_the_tightest_decode():
     tight, loose = Tier(ttft_s=0.01, tpot_s=0.0165), Tier(ttft_s=9.0, tpot_s=9.0)
-    assert run(EDF(max_batch_size=1), jobs("A(1,1) B(1,1)", A={"tier": loose}, B={"tier": tight})).schedule == "B1 | A1"
+    assert (
+        run(
+            EDF(max_batch_size=1), jobs("A(1,1) B(1,1)", A={"tier": loose}, B={"tier": tight})
+        ).schedule
+        == "B1 | A1"
+    )
     # A step is estimated at 10 ms plus 1 ms a token, and A's second token is due in 16.5 ms.
-    steps = run(EDF(min_chunk_tokens=1), jobs("A(1,3) B(40,1)@1", A={"tier": tight}, B={"tier": loose})).schedule
+    steps = run(
+        EDF(min_chunk_tokens=1), jobs("A(1,3) B(40,1)@1", A={"tier": tight}, B={"tier": loose})
+    ).schedule
     assert steps.startswith("A1 | A1 B5 | ")
 
 
-@pytest.mark.parametrize("reservation, together", [("oracle", 3), ("power_of_two", 2), ("maximum", 1)])
+@pytest.mark.parametrize(
+    "reservation, together", [("oracle", 3), ("power_of_two", 2), ("maximum", 1)]
+)
 def test_orca_reserves_up_front(reservation, together):
     outcome = run(Orca(reservation=reservation), "A(4,5) B(4,5) C(4,5)", N=6, context_tokens=20)
     assert max(len(step.grants) for step in outcome.steps) == together
@@ -156,12 +204,20 @@ def test_orca_reserves_up_front(reservation, together):
 def test_static_seats_stay_taken():
     outcome = run(Static(max_batch_size=3), "A(1,8) B(1,2) C(1,6)")
     totals, table = summary(outcome), results(outcome).requests
-    assert (totals["steps"], totals["tokens"]["computed"], totals["tokens"]["padding"]) == (8, 16, 8)
-    assert (table["first_token_s"].tolist(), table["finished_s"].tolist()) == ([0.01] * 3, [0.08] * 3)
+    assert (totals["steps"], totals["tokens"]["computed"], totals["tokens"]["padding"]) == (
+        8,
+        16,
+        8,
+    )
+    assert (table["first_token_s"].tolist(), table["finished_s"].tolist()) == (
+        [0.01] * 3,
+        [0.08] * 3,
+    )
 
 
 @pytest.mark.parametrize(
-    "prompts, useful, slots", [((400, 50, 200, 30), 680, 1600), ((50, 200, 1000, 4000), 5250, 16000)]
+    "prompts, useful, slots",
+    [((400, 50, 200, 30), 680, 1600), ((50, 200, 1000, 4000), 5250, 16000)],
 )
 def test_static_pads_prompts_to_the_longest(prompts, useful, slots):
     workload = " ".join(f"{name}({prompt},1)" for name, prompt in zip("ABCD", prompts, strict=True))
@@ -170,7 +226,10 @@ def test_static_pads_prompts_to_the_longest(prompts, useful, slots):
 
 
 def test_static_waits_for_a_full_batch_and_takes_the_prefix_that_fits():
-    assert by_id(run(Static(max_batch_size=2), "A(1,1) B(1,1)@7").record)["A"].scheduled_ns == 70_000_000
+    assert (
+        by_id(run(Static(max_batch_size=2), "A(1,1) B(1,1)@7").record)["A"].scheduled_ns
+        == 70_000_000
+    )
     assert run(Static(), "A(2,1) B(8,1) C(1,1)", N=4).schedule == "A2 B8 | C1"
 
 
@@ -187,7 +246,12 @@ def test_a_tier_can_be_held_to_a_smaller_batch_or_context():
 
 def test_admission_control():
     ended = by_id(
-        run(Sequential(), "A(1,9) B(1,1)@1 C(1,1)@2 D(1,1)@8", max_queue=1, queue_timeout_ns=50_000_000).record
+        run(
+            Sequential(),
+            "A(1,9) B(1,1)@1 C(1,1)@2 D(1,1)@8",
+            max_queue=1,
+            queue_timeout_ns=50_000_000,
+        ).record
     )
     assert {name: s.status for name, s in ended.items()} == {
         "A": "finished",
@@ -201,6 +265,12 @@ def test_admission_control():
 
 def test_drafts_share_the_budget_after_every_decode_has_its_token():
     first_decode = run(
-        ChunkedPrefill(token_budget=6), [Job(name, 1, 9, token_ids=(1,)) for name in "ABC"], draft_tokens=2
+        ChunkedPrefill(token_budget=6),
+        [Job(name, 1, 9, token_ids=(1,)) for name in "ABC"],
+        draft_tokens=2,
     ).steps[1]
-    assert [(grant.tokens, grant.drafts) for grant in first_decode.grants.values()] == [(1, 2), (1, 1), (1, 0)]
+    assert [(grant.tokens, grant.drafts) for grant in first_decode.grants.values()] == [
+        (1, 2),
+        (1, 1),
+        (1, 0),
+    ]

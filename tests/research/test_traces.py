@@ -23,7 +23,9 @@ class Words:
     def encode(self, prompt, special_tokens=True):
         return [
             len(word)
-            for word in (prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)).split()
+            for word in (
+                prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)
+            ).split()
         ]
 
 
@@ -40,13 +42,21 @@ def rows(trace):
 
 def table(header, time=str, delimiter=",", data=ROWS):
     return (
-        "\n".join([header.replace(",", delimiter), *(delimiter.join([time(t), str(p), str(o)]) for t, p, o in data)])
+        "\n".join(
+            [
+                header.replace(",", delimiter),
+                *(delimiter.join([time(t), str(p), str(o)]) for t, p, o in data),
+            ]
+        )
         + "\n"
     )
 
 
 def lines(time_key, prompt_key, output_key, scale=1, **more):
-    return "".join(json.dumps({time_key: t * scale, prompt_key: p, output_key: o, **more}) + "\n" for t, p, o in ROWS)
+    return "".join(
+        json.dumps({time_key: t * scale, prompt_key: p, output_key: o, **more}) + "\n"
+        for t, p, o in ROWS
+    )
 
 
 def dated(pattern):
@@ -68,7 +78,9 @@ SAME = {
     "burstgpt": table("Timestamp,Request tokens,Response tokens", lambda t: str(t + 5)),
     "vidur": table("arrived_at,num_prefill_tokens,num_decode_tokens"),
     "mooncake": lines("timestamp", "input_length", "output_length", 1e3, hash_ids=[0]),
-    "bailian": lines("timestamp", "input_length", "output_length", chat_id=1, parent_chat_id=-1, hash_ids=[0]),
+    "bailian": lines(
+        "timestamp", "input_length", "output_length", chat_id=1, parent_chat_id=-1, hash_ids=[0]
+    ),
     "llmservingsim": lines("arrival_time_ns", "input_toks", "output_toks", 1e9),
     "jsonl": JSONL,
     "json": json.dumps(RECORDS, indent=2),
@@ -77,7 +89,9 @@ SAME = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf16": table(NATIVE, delimiter="\t").encode("utf-16"),
     "cp1252": ("Donn\u00e9es\n\n" + CLEAN).encode("cp1252"),
-    "decimal_commas": table(NATIVE, lambda t: str(t).replace(".", ","), ";").replace("1024", "1.024"),
+    "decimal_commas": table(NATIVE, lambda t: str(t).replace(".", ","), ";").replace(
+        "1024", "1.024"
+    ),
     "grouped": CLEAN.replace("1024", '"1,024"').replace("1200", "1200.0"),
     "untidy": "Export,,\n Arrival_S , PROMPT TOKENS,output_tokens,note\n,,,\n"
     + CLEAN.partition("\n")[2].replace("\n", ',"a,b"\n\n'),
@@ -92,11 +106,22 @@ def test_every_form_gives_the_same_requests(tmp_path, name):
 def test_parquet_and_mapped_columns(tmp_path):
     moments = pa.array([int(t * 1e9) for t, _, _ in ROWS], pa.timestamp("ns", "UTC"))
     parquet.write_table(
-        pa.table({"at": moments, "in": [r[1] for r in ROWS], "out": [r[2] for r in ROWS]}), tmp_path / "log"
+        pa.table({"at": moments, "in": [r[1] for r in ROWS], "out": [r[2] for r in ROWS]}),
+        tmp_path / "log",
     )
     columns = {"arrival_s": "at", "prompt_tokens": "in", "output_tokens": "out"}
     assert rows(load(tmp_path / "log", columns=columns)) == ROWS
-    assert rows(load(tmp_path, table("at,in,out", lambda t: str(t * 1e3)), columns=columns, time_unit="ms")) == ROWS
+    assert (
+        rows(
+            load(
+                tmp_path,
+                table("at,in,out", lambda t: str(t * 1e3)),
+                columns=columns,
+                time_unit="ms",
+            )
+        )
+        == ROWS
+    )
 
 
 def test_text_ids_and_labels(tmp_path):
@@ -105,17 +130,30 @@ def test_text_ids_and_labels(tmp_path):
         {"prompt_token_ids": [4, 5, 6], "output_tokens": 1},
     ]
     text, ids = load(tmp_path, "\n".join(map(json.dumps, records))).jobs
-    assert (text.id, text.token_ids, text.stop_at_eos, text.priority, text.tenant) == ("=a", (3, 5), True, -1, "t")
+    assert (text.id, text.token_ids, text.stop_at_eos, text.priority, text.tenant) == (
+        "=a",
+        (3, 5),
+        True,
+        -1,
+        "t",
+    )
     assert (ids.id, ids.token_ids, ids.stop_at_eos) == ("1", (4, 5, 6), False)
 
 
 def test_conversations_and_openai_batches(tmp_path):
     turns = [
-        {"from": who, "value": text} for who, text in [("human", "a b"), ("gpt", "c"), ("human", "d"), ("gpt", "e f")]
+        {"from": who, "value": text}
+        for who, text in [("human", "a b"), ("gpt", "c"), ("human", "d"), ("gpt", "e f")]
     ]
     chat = load(tmp_path, json.dumps([{"id": "x", "conversations": turns}])).jobs
-    assert [(job.prompt_tokens, job.output_tokens, job.follows) for job in chat] == [(2, 1, None), (4, 2, "0")]
-    batch = {"custom_id": "q", "body": {"messages": [{"role": "user", "content": "a b c"}], "max_tokens": 9}}
+    assert [(job.prompt_tokens, job.output_tokens, job.follows) for job in chat] == [
+        (2, 1, None),
+        (4, 2, "0"),
+    ]
+    batch = {
+        "custom_id": "q",
+        "body": {"messages": [{"role": "user", "content": "a b c"}], "max_tokens": 9},
+    }
     (job,) = load(tmp_path, json.dumps(batch)).jobs
     assert (job.id, job.prompt_tokens, job.output_tokens) == ("q", 3, 9)
 
@@ -131,8 +169,14 @@ def test_failed_calls_are_skipped_with_a_count(tmp_path):
     [
         (CLEAN.replace("1200", "-3"), "trace, line 3, column output_tokens: '-3' is negative"),
         (CLEAN.replace(",7,", ",,"), "line 3, column prompt_tokens: the value is missing"),
-        (CLEAN.replace(",7,", ",7.5,"), "line 3, column prompt_tokens: '7.5' is not a whole number"),
-        (CLEAN.replace(",7,", ",0,"), "line 3, column prompt_tokens: a prompt needs at least one token"),
+        (
+            CLEAN.replace(",7,", ",7.5,"),
+            "line 3, column prompt_tokens: '7.5' is not a whole number",
+        ),
+        (
+            CLEAN.replace(",7,", ",0,"),
+            "line 3, column prompt_tokens: a prompt needs at least one token",
+        ),
         (CLEAN.replace("1.25", "nan"), "line 3, column arrival_s: 'nan' is not a number"),
         (CLEAN.replace("1.25", "-1"), "line 3, column arrival_s: -1 is negative"),
         (CLEAN.replace("1024", "1,024"), "line 2 has 4 cells under 3 columns"),
@@ -141,7 +185,10 @@ def test_failed_calls_are_skipped_with_a_count(tmp_path):
         (JSONL.replace("1200", "true"), "line 2, column output_tokens: True is not a number"),
         (JSONL + '{"arrival_s": ', "line 4, column"),
         (json.dumps(RECORDS)[:-1], "bad JSON|not closed"),
-        ("id,prompt_tokens,output_tokens\na,1,1\na,1,1", "line 3, column id: 'a' is also the id on line 2"),
+        (
+            "id,prompt_tokens,output_tokens\na,1,1\na,1,1",
+            "line 3, column id: 'a' is also the id on line 2",
+        ),
         ("id,prompt_tokens,output_tokens\na,1,1\nb,1,1\nTotal,2,2", "line 4 is a 'Total' row"),
         (table(AZURE), "set workload.time_unit"),
         (AZURE + "\n01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1", "set workload.day_first"),
@@ -162,7 +209,9 @@ def test_errors_name_the_place_and_the_cause(tmp_path, content, message):
 @settings(max_examples=150)
 @given(
     data=st.lists(
-        st.tuples(st.integers(0, 400).map(lambda n: n / 4), st.integers(1, 10**6), st.integers(1, 9)),
+        st.tuples(
+            st.integers(0, 400).map(lambda n: n / 4), st.integers(1, 10**6), st.integers(1, 9)
+        ),
         min_size=1,
         max_size=30,
     ),
@@ -171,10 +220,14 @@ def test_errors_name_the_place_and_the_cause(tmp_path, content, message):
     start=st.sampled_from([0, 10]),
     first=st.sampled_from([None, 1, 5]),
 )
-def test_windows_of_unsorted_files_match_filtering_in_memory(tmp_path_factory, data, delimiter, encoding, start, first):
+def test_windows_of_unsorted_files_match_filtering_in_memory(
+    tmp_path_factory, data, delimiter, encoding, start, first
+):
     origin = min(t for t, _, _ in data)
     inside = [index for index, row in enumerate(data) if start <= row[0] - origin < 60]
-    chosen = [data[index] for index in sorted(sorted(inside, key=lambda index: data[index][0])[:first])]
+    chosen = [
+        data[index] for index in sorted(sorted(inside, key=lambda index: data[index][0])[:first])
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "BATCH_ROWS", 4)
         content, options = (
@@ -204,12 +257,16 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, n
     except InputError as error:
         assert "trace" in str(error)
     else:
-        assert all(job.prompt_tokens > 0 and job.output_tokens > 0 and job.arrival_ns >= 0 for job in jobs)
+        assert all(
+            job.prompt_tokens > 0 and job.output_tokens > 0 and job.arrival_ns >= 0 for job in jobs
+        )
 
 
 def test_a_window_does_not_hold_the_file(tmp_path):
     def peak_bytes(count):
-        (path := tmp_path / f"{count}.csv").write_text(table(NATIVE, data=[(n, 100, 10) for n in range(count)]))
+        (path := tmp_path / f"{count}.csv").write_text(
+            table(NATIVE, data=[(n, 100, 10) for n in range(count)])
+        )
         tracemalloc.start()
         assert len(load(path, start_s=100, end_s=200).jobs) == 100
         peak = tracemalloc.get_traced_memory()[1]
@@ -224,7 +281,13 @@ def test_a_window_does_not_hold_the_file(tmp_path):
     [
         ("azure/AzureLLMInferenceTrace_conv.csv", 19_366, 22_361_870, 4_088_665, 3501.721937),
         ("azure/AzureLLMInferenceTrace_code.csv", 8_819, 18_059_974, 245_896, 3435.948056),
-        ("vidur/arxiv_summarization_stats_llama2_tokenizer_filtered_v2.csv", 28_257, 73_131_321, 8_234_948, 0),
+        (
+            "vidur/arxiv_summarization_stats_llama2_tokenizer_filtered_v2.csv",
+            28_257,
+            73_131_321,
+            8_234_948,
+            0,
+        ),
         ("mooncake/conversation_trace.jsonl", 12_031, 144_793_823, 4_122_048, 3536.999),
     ],
 )

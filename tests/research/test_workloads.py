@@ -1,16 +1,24 @@
 import numpy as np
 import pytest
 
-from research.job import Tier
+from research.workloads.job import Tier
 from research.workloads.settings import Synthetic
 from research.workloads.shaping import shape_workload
 from research.workloads.synthetic import generate
 
 
 def make(seed=0, tiers=(Tier(),), context=10**6, **settings):
-    traffic = Synthetic(**{"requests": 20_000, "prompt_tokens": 100, "output_tokens": 10} | settings)
+    traffic = Synthetic(
+        **{"requests": 20_000, "prompt_tokens": 100, "output_tokens": 10} | settings
+    )
     return shape_workload(
-        generate(traffic, seed), traffic, seed=seed, tiers=tiers, context_tokens=context, timed=False, source=""
+        generate(traffic, seed),
+        traffic,
+        seed=seed,
+        tiers=tiers,
+        context_tokens=context,
+        timed=False,
+        source="",
     ).jobs
 
 
@@ -18,7 +26,9 @@ def gaps(jobs):
     return np.diff([job.arrival_ns for job in jobs]) / 1e9
 
 
-@pytest.mark.parametrize("arrivals, variation", [(None, 1), ("poisson", 1), ("gamma", 2), ("uniform", 0)])
+@pytest.mark.parametrize(
+    "arrivals, variation", [(None, 1), ("poisson", 1), ("gamma", 2), ("uniform", 0)]
+)
 def test_arrivals_have_their_rate_and_burstiness(arrivals, variation):
     between = gaps(make(rate=5.0, arrivals=arrivals))
     assert between.mean() == pytest.approx(0.2, rel=0.05)
@@ -36,18 +46,27 @@ def test_lengths_have_their_shape():
     assert (min(spread), max(spread)) == (90, 110)
     lognormal = np.log([job.prompt_tokens for job in make(prompt_sigma=0.5)])
     assert (lognormal.mean(), lognormal.std()) == pytest.approx((np.log(100), 0.5), abs=0.02)
-    assert np.mean([job.output_tokens == 100 for job in make(long_share=0.2)]) == pytest.approx(0.2, abs=0.01)
+    assert np.mean([job.output_tokens == 100 for job in make(long_share=0.2)]) == pytest.approx(
+        0.2, abs=0.01
+    )
 
 
 def test_changing_one_thing_changes_nothing_else():
     def lengths(**settings):
         return [job.prompt_tokens for job in make(prompt_sigma=1.0, **settings)][:50]
 
-    assert lengths(requests=50, rate=1.0) == lengths(requests=99, rate=7.0, tenants={"a": 1, "b": 1}) != lengths(seed=1)
+    assert (
+        lengths(requests=50, rate=1.0)
+        == lengths(requests=99, rate=7.0, tenants={"a": 1, "b": 1})
+        != lengths(seed=1)
+    )
 
 
 def test_tiers_and_tenants_get_their_shares():
-    jobs = make(tiers=[Tier(name="a", share=1), Tier(name="b", share=3, priority=2)], tenants={"x": 9, "y": 1})
+    jobs = make(
+        tiers=[Tier(name="a", share=1), Tier(name="b", share=3, priority=2)],
+        tenants={"x": 9, "y": 1},
+    )
     assert np.mean([job.priority == 2 for job in jobs]) == pytest.approx(0.75, abs=0.02)
     assert np.mean([job.tenant == "y" for job in jobs]) == pytest.approx(0.1, abs=0.01)
 
@@ -57,4 +76,8 @@ def test_clipping_is_opt_in_and_scaling_keeps_the_ratio():
         (job,) = make(requests=1, context=50, **settings)
         return job.prompt_tokens, job.output_tokens
 
-    assert (lengths(), lengths(clip=True), lengths(length_scale=0.1)) == ((100, 10), (40, 10), (10, 1))
+    assert (lengths(), lengths(clip=True), lengths(length_scale=0.1)) == (
+        (100, 10),
+        (40, 10),
+        (10, 1),
+    )

@@ -4,16 +4,18 @@ from pathlib import Path
 import yaml
 
 import conf
-from research.model import ModelShape
-from simulator.cost import CostModel
-from simulator.hardware import GPU
-from simulator.profile import Overheads, Profile
+from research.models.shape import ModelShape
+from simulator.cost.hardware import GPU
+from simulator.cost.profile import Overheads, Profile
+from simulator.cost.step import CostModel
 
 CONF = Path(conf.__file__).parent
 
 
 def model(name="llama3_8b"):
-    return ModelShape.from_config(yaml.safe_load((CONF / "model" / f"{name}.yaml").read_text())["config"])
+    return ModelShape.from_config(
+        yaml.safe_load((CONF / "model" / f"{name}.yaml").read_text())["config"]
+    )
 
 
 def gpu(name="h100", **changes):
@@ -26,4 +28,6 @@ def h100():
 
 
 def kernels_only(name, shape=None, **changes):
-    return CostModel(replace(Profile.load(name), overheads=Overheads()), gpu(name, **changes), shape or model())
+    return CostModel(
+        replace(Profile.load(name), overheads=Overheads()), gpu(name, **changes), shape or model()
+    )

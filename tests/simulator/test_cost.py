@@ -6,12 +6,12 @@ import pytest
 from pyarrow import csv
 
 from research import InputError, Shape
-from research.model import ModelShape
-from simulator.cost import CostModel
+from research.models.shape import ModelShape
+from simulator.cost.profile import Profile
+from simulator.cost.step import CostModel
 from simulator.fitting.curves import fit, knots
 from simulator.fitting.operators import fit_operators
 from simulator.fitting.tables import read_timings
-from simulator.profile import Profile
 from tests.simulator.support import gpu, kernels_only, model
 
 GPUS = ("h100", "h200", "a100", "rtx4090", "rtx_pro_6000")
@@ -67,12 +67,19 @@ def test_no_step_beats_the_datasheet_or_strays_far_above_it(name, preset):
     for cost in (kernels_only(name, shape), CostModel(Profile.from_datasheet(card), card, shape)):
         for count, context in [(1, 100), (32, 2000), (256, 4000)]:
             moved = 2 * (shape.layer_weights + count * context * shape.kv_values_per_token)
-            assert 1 < cost.step_s(decodes(count, context)) / (moved / card.memory_gb_per_s / 1e9) < 2
-        for tokens, context in [(2048, 0), (16384, 0), (2048, 30000)]:
-            flops = 2 * shape.layer_weights * tokens + 4 * shape.layers * shape.heads * shape.head_dim * tokens * (
-                context + tokens / 2
+            assert (
+                1 < cost.step_s(decodes(count, context)) / (moved / card.memory_gb_per_s / 1e9) < 2
             )
-            assert 1 < cost.step_s(Shape([(tokens, context)], logits=1)) / (flops / card.tflops / 1e12) < 2
+        for tokens, context in [(2048, 0), (16384, 0), (2048, 30000)]:
+            flops = (
+                2 * shape.layer_weights * tokens
+                + 4 * shape.layers * shape.heads * shape.head_dim * tokens * (context + tokens / 2)
+            )
+            assert (
+                1
+                < cost.step_s(Shape([(tokens, context)], logits=1)) / (flops / card.tflops / 1e12)
+                < 2
+            )
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -88,7 +95,9 @@ def test_twice_the_work_never_takes_less_time(name):
 
 
 def test_tensor_parallelism_helps_but_less_than_in_proportion():
-    one, two, eight = (kernels_only("h100", tensor_parallel=ways).step_s(decodes(32, 1000)) for ways in (1, 2, 8))
+    one, two, eight = (
+        kernels_only("h100", tensor_parallel=ways).step_s(decodes(32, 1000)) for ways in (1, 2, 8)
+    )
     assert one / 2 < two < one and two / 4 < eight < two
 
 
@@ -97,7 +106,9 @@ def test_the_fit_recovers_a_known_curve_and_its_held_out_error_is_the_noise():
     sizes = rng.uniform(1, 200, 2000)
     truth = np.interp(sizes, [1, 50, 200], [1.0, 1.0, 4.0])
     blank = {"c": knots([1, 50, 200])}
-    curves, error = fit(blank, lambda units: map(units["c"], sizes), truth * rng.uniform(0.96, 1.04, 2000))
+    curves, error = fit(
+        blank, lambda units: map(units["c"], sizes), truth * rng.uniform(0.96, 1.04, 2000)
+    )
     assert curves["c"].y == pytest.approx([1, 1, 4], rel=0.01)
     assert error == pytest.approx(0.02, abs=0.002)
 
@@ -116,7 +127,8 @@ def test_a_profile_survives_saving_and_a_bad_one_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, folder", [("h200", "aiconfigurator/h200_sxm"), ("rtx4090", "llmservingsim/profiler/perf/RTX4090")]
+    "name, folder",
+    [("h200", "aiconfigurator/h200_sxm"), ("rtx4090", "llmservingsim/profiler/perf/RTX4090")],
 )
 def test_the_shipped_curves_are_what_the_tables_give(data, name, folder):
     fitted = fit_operators(name, read_timings(data / "measured" / folder))
@@ -131,7 +143,9 @@ def test_the_gemm_form_carries_over_to_an_unmeasured_model(data):
     root = data / "measured/llmservingsim/profiler/perf/RTXPRO6000"
     timings = read_timings(root / "meta-llama")
     cost = CostModel(
-        fit_operators("", replace(timings, attention=timings.attention[::20])), gpu("rtx_pro_6000"), model("qwen3_32b")
+        fit_operators("", replace(timings, attention=timings.attention[::20])),
+        gpu("rtx_pro_6000"),
+        model("qwen3_32b"),
     )
     table = csv.read_csv(root / "Qwen/Qwen3-32B/bf16/tp1/dense.csv").to_pylist()
     for tokens in (1, 64, 512, 2048):

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from research import HeadwayError
-from research.client import Client, Workload
 from research.core.limits import Limits
-from research.job import Job
-from research.metrics import summarize
 from research.policies import FCFS, SRPT, ChunkedPrefill, Fair, Sequential, Static
-from research.results import Results
+from research.results.metrics import summarize
+from research.results.tables import Results
+from research.workloads.client import Client, Workload
+from research.workloads.job import Job
 from research.workloads.settings import Synthetic
 from research.workloads.synthetic import generate
 from simulator.actors import simulate
-from simulator.cost import ConstantCost
+from simulator.cost.step import ConstantCost
 from simulator.speculation import Acceptance
 from tests.simulator.support import h100
 
@@ -25,12 +25,17 @@ AMPLE = Limits(blocks=10**6)
 
 def run(jobs, policy, limits=AMPLE, concurrency=None, timing=None, **options):
     workload = Workload(jobs, concurrency)
-    return Results(simulate(workload, policy, limits, timing or ConstantCost(seconds=0.01), **options), workload)
+    return Results(
+        simulate(workload, policy, limits, timing or ConstantCost(seconds=0.01), **options),
+        workload,
+    )
 
 
 def poisson(count, rate, grid=1):
     rng = random.Random(0)
-    times = np.cumsum([0] + [round(rng.expovariate(rate) * 1e9 / grid) * grid for _ in range(count - 1)]).tolist()
+    times = np.cumsum(
+        [0] + [round(rng.expovariate(rate) * 1e9 / grid) * grid for _ in range(count - 1)]
+    ).tolist()
     return [Job(str(n), rng.randint(1, 500), rng.randint(1, 40), at) for n, at in enumerate(times)]
 
 
@@ -38,7 +43,9 @@ def test_one_seat_follows_lindleys_recursion_exactly():
     jobs = poisson(3000, 4.4)
     waits = [0]
     for before, job in zip(jobs, jobs[1:], strict=False):  # noqa: RUF007
-        waits.append(max(0, waits[-1] + before.output_tokens * STEP - (job.arrival_ns - before.arrival_ns)))
+        waits.append(
+            max(0, waits[-1] + before.output_tokens * STEP - (job.arrival_ns - before.arrival_ns))
+        )
     assert (run(jobs, Sequential()).requests["queue_s"] == np.array(waits) / 1e9).all()
 
 
@@ -63,15 +70,19 @@ def test_littles_law(policy):
     """Requests in the system, summed over the step log, equal their times in it. Arrivals fall on step boundaries."""
     results = run(poisson(500, 20, grid=STEP), policy, Limits(blocks=120, swap_blocks=50))
     steps = next(results.steps())
-    assert (steps["running"] + steps["waiting"]) @ (steps["end_s"] - steps["start_s"]) == pytest.approx(
-        results.requests["e2e_s"].sum()
-    )
+    assert (steps["running"] + steps["waiting"]) @ (
+        steps["end_s"] - steps["start_s"]
+    ) == pytest.approx(results.requests["e2e_s"].sum())
     assert steps["waiting"].max() > 3
 
 
 def test_an_idle_replica_starts_at_the_arrival_and_a_busy_one_sees_an_arrival_at_a_steps_start():
     jobs = [Job("a", 1, 9, 5), Job("on_time", 1, 1, 5 + 3 * STEP), Job("late", 1, 1, 6 + 3 * STEP)]
-    assert (run(jobs, FCFS()).requests["scheduled_s"] * 1e9).round().tolist() == [0, 3 * STEP, 4 * STEP]
+    assert (run(jobs, FCFS()).requests["scheduled_s"] * 1e9).round().tolist() == [
+        0,
+        3 * STEP,
+        4 * STEP,
+    ]
 
 
 @pytest.mark.parametrize("policy", [FCFS(), Static(max_batch_size=8)])
@@ -82,7 +93,8 @@ def test_closed_loop_clients_send_again_at_once(policy):
 
 
 @pytest.mark.parametrize(
-    "policy, ratio, fairness", [(FCFS(max_batch_size=4), 2.0, 0.9), (Fair(max_batch_size=4), 1.0, 1.0)]
+    "policy, ratio, fairness",
+    [(FCFS(max_batch_size=4), 2.0, 0.9), (Fair(max_batch_size=4), 1.0, 1.0)],
 )
 def test_two_backlogged_tenants(policy, ratio, fairness):
     jobs = [
@@ -103,12 +115,17 @@ def test_a_returning_tenant_cannot_spend_what_it_saved():
         for n in range(60)
     ]
     table = run(jobs, Fair(max_batch_size=1)).requests
-    assert (table["tenant"][(table["scheduled_s"] >= 3) & (table["scheduled_s"] < 5)] == "a").sum() == 10
+    assert (
+        table["tenant"][(table["scheduled_s"] >= 3) & (table["scheduled_s"] < 5)] == "a"
+    ).sum() == 10
 
 
 def test_speculation_yields_the_expected_tokens_a_step():
     results = run(
-        [Job("a", 1, 100_000)], FCFS(), Limits(blocks=10**4, draft_tokens=4), acceptance=Acceptance(0.8, seed=0)
+        [Job("a", 1, 100_000)],
+        FCFS(),
+        Limits(blocks=10**4, draft_tokens=4),
+        acceptance=Acceptance(0.8, seed=0),
     )
     assert 100_000 / results.record.steps == pytest.approx(3.3616, rel=0.01)
 
@@ -127,13 +144,24 @@ def test_padding_and_swapping_cost_time():
             timing=h100(),
         ).steps()
     )
-    (swap,), seconds = np.flatnonzero(steps["swapped_out_blocks"]), steps["end_s"] - steps["start_s"]
+    (swap,), seconds = (
+        np.flatnonzero(steps["swapped_out_blocks"]),
+        steps["end_s"] - steps["start_s"],
+    )
     assert seconds[swap] - seconds[swap + 1] == pytest.approx(110 * 16 * 131_072 / 64e9, rel=1e-3)
 
 
 def test_a_turn_arrives_after_the_last_one_and_reuses_it():
     jobs = generate(
-        Synthetic(requests=4, prompt_tokens=20, output_tokens=30, turns=2, think_s=1.0, system_prompt_tokens=64), 0
+        Synthetic(
+            requests=4,
+            prompt_tokens=20,
+            output_tokens=30,
+            turns=2,
+            think_s=1.0,
+            system_prompt_tokens=64,
+        ),
+        0,
     )
     table = run(jobs, Sequential()).requests
     assert table["arrival_s"][[1, 3]] == pytest.approx(table["finished_s"][[0, 2]] + 1)
@@ -150,4 +178,7 @@ def test_running_out_of_events_is_an_error(monkeypatch):
 @pytest.mark.parametrize("rate, overloaded", [(3.5, False), (5.5, True)])
 def test_overload_is_flagged(rate, overloaded):
     """Capacity is 1 / 0.205 s, or 4.9 requests/s."""
-    assert summarize(run(poisson(2000, rate), Sequential()), open_loop=True)["overloaded"] == overloaded
+    assert (
+        summarize(run(poisson(2000, rate), Sequential()), open_loop=True)["overloaded"]
+        == overloaded
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engines.kernels.cpu import attention, elementwise, gemm
 from engines.kernels.reference import Inputs, Kernels, Norm
-from research.model import ModelShape
+from research.models.shape import ModelShape
 
 if "NUMBA_THREADING_LAYER" not in os.environ:
     # With OpenMP, numba shares torch's threads; another layer's would fight them for the cores.
@@ -29,7 +29,9 @@ class SimdKernels(Kernels):
         self.weight_bytes = 2
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
-        torch.set_num_threads(self._threads)  # numba's first use sets OpenMP's count, which torch reads, to every core
+        torch.set_num_threads(
+            self._threads
+        )  # numba's first use sets OpenMP's count, which torch reads, to every core
 
     def matrix(self, weight: Tensor) -> gemm.Packed:
         packed = gemm.pack(weight, self._narrow)
@@ -59,20 +61,34 @@ class SimdKernels(Kernels):
         return _tensor(out)
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, inputs: Inputs, rope: Tensor | None, norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        inputs: Inputs,
+        rope: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
     ) -> None:
         heads, by_head = self.shape.heads, self._by_head(_array(qkv))
         if norms:
             elementwise.norm_heads(by_head, 0, heads, _array(norms[0].weight), norms[0].eps)
-            elementwise.norm_heads(by_head, heads, heads + self.shape.kv_heads, _array(norms[1].weight), norms[1].eps)
+            elementwise.norm_heads(
+                by_head, heads, heads + self.shape.kv_heads, _array(norms[1].weight), norms[1].eps
+            )
         angles = _NO_ROPE if rope is None else _array(rope)
-        elementwise.rotate_and_store(by_head, _array(cache), _array(inputs.positions), _array(inputs.slots), angles)
+        elementwise.rotate_and_store(
+            by_head, _array(cache), _array(inputs.positions), _array(inputs.slots), angles
+        )
 
     def attention(self, qkv: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
         by_head = self._by_head(_array(qkv))
         out = np.empty((len(by_head), self.shape.heads * self.shape.head_dim), np.float32)
         attention.attention(
-            by_head, _array(cache), inputs.work, _array(inputs.tables), self._by_head(out), self._threads
+            by_head,
+            _array(cache),
+            inputs.work,
+            _array(inputs.tables),
+            self._by_head(out),
+            self._threads,
         )
         return _tensor(out)
 
@@ -91,5 +107,7 @@ def _tensor(values: NDArray[Any]) -> Tensor:
 
 def _array(tensor: Tensor) -> NDArray[Any]:
     if (values := vars(tensor).get("array")) is None:
-        values = vars(tensor)["array"] = tensor.detach().numpy()  # detached, or the two would keep each other alive
+        values = vars(tensor)["array"] = (
+            tensor.detach().numpy()
+        )  # detached, or the two would keep each other alive
     return values

@@ -12,14 +12,18 @@ from engines.kernels.cpu.simd import KEY_WIDTH, PANEL, ROWS, key_product, value_
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def attention(qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Floats, threads: int) -> None:
+def attention(
+    qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Floats, threads: int
+) -> None:
     """`qkv` and `out` are (tokens, heads, head size)."""
     for thread in prange(threads):
         _attend_share(qkv, cache, rows, tables, out, np.int64(thread), threads)
 
 
 @njit(cache=True)
-def _attend_share(qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Floats, thread: int, threads: int) -> None:
+def _attend_share(
+    qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Floats, thread: int, threads: int
+) -> None:
     """Tiles are dealt round the threads like cards, which evens out long and short contexts."""
     _, _, kv_heads, block_size, head_dim = cache.shape
     group, scale = out.shape[1] // kv_heads, f32(head_dim**-0.5)
@@ -27,11 +31,19 @@ def _attend_share(qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Flo
     for row in range(len(rows)):
         longest = max(longest, rows[row, 1] + rows[row, 2])
     queries, mixed = np.empty((ROWS, head_dim), f32), np.empty((ROWS, head_dim), f32)
-    scores, totals = np.empty((ROWS, (longest + block_size) // 16 * 16 + 16), f32), np.empty(ROWS, f32)
+    scores, totals = (
+        np.empty((ROWS, (longest + block_size) // 16 * 16 + 16), f32),
+        np.empty(ROWS, f32),
+    )
 
     dealt = 0
     for row in range(len(rows)):
-        first, count, start, table = rows[row, 0], rows[row, 1], rows[row, 2], tables[rows[row, 3] :]
+        first, count, start, table = (
+            rows[row, 0],
+            rows[row, 1],
+            rows[row, 2],
+            tables[rows[row, 3] :],
+        )
         for kv_head in range(kv_heads):
             for top in range(0, count * group, ROWS):
                 dealt += 1
@@ -55,7 +67,15 @@ def _attend_share(qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Flo
 
 
 @njit(cache=True)
-def _score(queries: Floats, height: int, cache: Floats, table: Ints, kv_head: int, length: int, scores: Floats) -> None:
+def _score(
+    queries: Floats,
+    height: int,
+    cache: Floats,
+    table: Ints,
+    kv_head: int,
+    length: int,
+    scores: Floats,
+) -> None:
     _, _, kv_heads, block_size, head_dim = cache.shape
     size, blocks = block_size * head_dim, (length + block_size - 1) // block_size
     for index in range(blocks):
@@ -86,14 +106,31 @@ def _exponentiate(scores: Floats, visible: int, length: int) -> np.float32:
 
 
 @njit(cache=True)
-def _mix(weights: Floats, height: int, cache: Floats, table: Ints, kv_head: int, length: int, mixed: Floats) -> None:
+def _mix(
+    weights: Floats,
+    height: int,
+    cache: Floats,
+    table: Ints,
+    kv_head: int,
+    length: int,
+    mixed: Floats,
+) -> None:
     _, pool, kv_heads, block_size, head_dim = cache.shape
     size, blocks = block_size * head_dim, (length + block_size - 1) // block_size
     for index in range(blocks):
         here = ((pool + table[index]) * kv_heads + kv_head) * size
         following = ((pool + table[min(index + 1, blocks - 1)]) * kv_heads + kv_head) * size
-        written = min(block_size, length - index * block_size)  # the rest of the block may hold anything, NaN too
+        written = min(
+            block_size, length - index * block_size
+        )  # the rest of the block may hold anything, NaN too
         for column in range(0, head_dim, PANEL):
             a, b = (weights, index * block_size, weights.shape[1]), (cache, here + column, head_dim)
             ahead = np.int64(cache.ctypes.data) + 4 * (following + column), 4 * head_dim
-            value_product(a, b, (mixed, column, head_dim), (height, written, head_dim - column), index > 0, ahead)
+            value_product(
+                a,
+                b,
+                (mixed, column, head_dim),
+                (height, written, head_dim - column),
+                index > 0,
+                ahead,
+            )

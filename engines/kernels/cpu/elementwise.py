@@ -16,7 +16,9 @@ def exp(x: np.float32) -> np.float32:
     """As 2**n * e**r with |r| <= ln(2) / 2, to within 3e-7. Unlike the C library's, it vectorises."""
     x = min(max(x, f32(-87.0)), f32(87.0))
     n = np.floor(x * f32(1.4426950408889634) + f32(0.5))
-    r = x - n * f32(0.693359375) + n * f32(2.12194440e-4)  # ln(2) in two parts, the first exact when multiplied
+    r = (
+        x - n * f32(0.693359375) + n * f32(2.12194440e-4)
+    )  # ln(2) in two parts, the first exact when multiplied
     series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     return f32(series * np.int32((np.int32(n) + 127) << 23).view(np.float32))
@@ -58,7 +60,9 @@ def norm_heads(qkv: Floats, first: int, last: int, weight: Floats, eps: float) -
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def rotate_and_store(qkv: Floats, cache: Floats, positions: Ints, slots: Ints, rope: Floats) -> None:
+def rotate_and_store(
+    qkv: Floats, cache: Floats, positions: Ints, slots: Ints, rope: Floats
+) -> None:
     """`qkv` is (tokens, heads, head size). An empty `rope` rotates nothing. A block's keys are stored transposed."""
     _, blocks, kv_heads, block_size, head_dim = cache.shape
     keys, values = cache[0].reshape(blocks, kv_heads, head_dim, block_size), cache[1]
@@ -69,7 +73,10 @@ def rotate_and_store(qkv: Floats, cache: Floats, positions: Ints, slots: Ints, r
             for head in range(heads + kv_heads):
                 low, high = qkv[token, head, :half], qkv[token, head, half:]
                 for i in range(half):
-                    low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+                    low[i], high[i] = (
+                        low[i] * cos[i] - high[i] * sin[i],
+                        high[i] * cos[i] + low[i] * sin[i],
+                    )
         block, offset = divmod(slots[token], block_size)
         for head in range(kv_heads):
             for i in range(head_dim):

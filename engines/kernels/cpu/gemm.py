@@ -19,7 +19,9 @@ CACHED_VALUES = 1 << 17  # of x, that stay in the L2 cache while the weights go 
 class Packed:
     """A weight cut into panels of PANEL outputs, each laid out in the order it is read."""
 
-    panels: NDArray[Any]  # (panels, inputs, PANEL) of float32 or float16, or (panels, inputs, LANES) of bfloat16 pairs
+    panels: NDArray[
+        Any
+    ]  # (panels, inputs, PANEL) of float32 or float16, or (panels, inputs, LANES) of bfloat16 pairs
     outputs: int
 
     @property
@@ -28,7 +30,9 @@ class Packed:
 
 
 def pack(weight: Tensor, narrow: bool) -> Packed:
-    panels = F.pad(weight, (0, 0, 0, -len(weight) % PANEL)).unflatten(0, (-1, PANEL)).transpose(1, 2)
+    panels = (
+        F.pad(weight, (0, 0, 0, -len(weight) % PANEL)).unflatten(0, (-1, PANEL)).transpose(1, 2)
+    )
     if narrow and _is_exact_in(weight, torch.bfloat16):
         pairs = panels.bfloat16().unflatten(2, (2, LANES)).transpose(2, 3).contiguous()
         return Packed(pairs.view(torch.uint32).squeeze(3).numpy(), len(weight))
@@ -58,7 +62,12 @@ def gemm(x: NDArray[np.float32], panels: NDArray[Any], out: NDArray[np.float32])
             for tile in range(tiles):
                 first, last = top + tile * height // tiles, top + (tile + 1) * height // tiles
                 # Each tile fetches its share of the next panel, so memory stays busy during the arithmetic.
-                ahead = following + tile * panel_bytes // tiles, (panel_bytes // depth + tiles - 1) // tiles
+                ahead = (
+                    following + tile * panel_bytes // tiles,
+                    (panel_bytes // depth + tiles - 1) // tiles,
+                )
                 a, b = (x, first * depth, depth), (panels, panel * depth * width, width)
                 c = out, first * outputs + panel * PANEL, outputs
-                weight_product(a, b, c, (last - first, depth, outputs - panel * PANEL), False, ahead)
+                weight_product(
+                    a, b, c, (last - first, depth, outputs - panel * PANEL), False, ahead
+                )

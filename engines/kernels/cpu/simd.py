@@ -12,7 +12,9 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
+    ","
+)
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 # Two vectors for each row, the two weight vectors and one broadcast must fit in 32 registers, or in 16.
 ROWS = 8 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 6
@@ -30,7 +32,9 @@ class _Vectors:
 
     def splat(self, scalar: Any) -> Any:
         empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
-        return self._builder.shuffle_vector(self._builder.insert_element(empty, scalar, _INT(0)), empty, _INTS(None))
+        return self._builder.shuffle_vector(
+            self._builder.insert_element(empty, scalar, _INT(0)), empty, _INTS(None)
+        )
 
     def lanes_below(self, width: Any, first: int) -> Any:
         lanes = _INTS(list(range(first, first + LANES)))
@@ -40,34 +44,53 @@ class _Vectors:
         return self._builder.load(self._builder.bitcast(pointer, kind.as_pointer()), align=2)
 
     def load_masked(self, pointer: Any, mask: Any) -> Any:
-        return self._call(f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, pointer, _INT(4), mask, _FLOATS(None))
+        return self._call(
+            f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, pointer, _INT(4), mask, _FLOATS(None)
+        )
 
     def store_masked(self, value: Any, pointer: Any, mask: Any) -> None:
-        self._call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, pointer, _INT(4), mask)
+        self._call(
+            f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, pointer, _INT(4), mask
+        )
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._call(f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
 
     def prefetch(self, address: Any) -> None:
         self._call(
-            "llvm.prefetch.p0", ir.VoidType(), self._builder.inttoptr(address, _BYTES), _INT(0), _INT(2), _INT(1)
+            "llvm.prefetch.p0",
+            ir.VoidType(),
+            self._builder.inttoptr(address, _BYTES),
+            _INT(0),
+            _INT(2),
+            _INT(1),
         )
 
     def load_weights(self, pointer: Any, dtype: Any) -> list[Any]:
         """Two vectors of a packed panel, widened to float32."""
         builder = self._builder
-        if dtype == types.uint32:  # a bfloat16 is the top half of a float32, and each word holds one for each vector
+        if (
+            dtype == types.uint32
+        ):  # a bfloat16 is the top half of a float32, and each word holds one for each vector
             pairs = self.load(pointer, _INTS)
-            halves = builder.shl(pairs, self.splat(_INT(16))), builder.and_(pairs, self.splat(_INT(-1 << 16)))
+            halves = (
+                builder.shl(pairs, self.splat(_INT(16))),
+                builder.and_(pairs, self.splat(_INT(-1 << 16))),
+            )
             return [builder.bitcast(half, _FLOATS) for half in halves]
         pointers = pointer, builder.gep(pointer, [_LONG(LANES)])
         if dtype == types.uint16:
-            return [builder.fpext(self.load(at, ir.VectorType(ir.HalfType(), LANES)), _FLOATS) for at in pointers]
+            return [
+                builder.fpext(self.load(at, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+                for at in pointers
+            ]
         return [self.load(at) for at in pointers]
 
     def _call(self, name: str, returns: Any, *args: Any) -> Any:
         kind = ir.FunctionType(returns, [arg.type for arg in args])
-        return self._builder.call(cgutils.get_or_insert_function(self._builder.module, kind, name), args)
+        return self._builder.call(
+            cgutils.get_or_insert_function(self._builder.module, kind, name), args
+        )
 
 
 def _tile_product(vectors: int, *, packed: bool) -> Any:
@@ -105,28 +128,44 @@ def _tile_product(vectors: int, *, packed: bool) -> Any:
             masks = [simd.lanes_below(width, v * LANES) for v in range(vectors)]
 
             def product(count: int) -> None:
-                places = [(r, v, at_c(_LONG(r), _LONG(v * LANES))) for r in range(count) for v in range(vectors)]
-                sums = {(r, v): cgutils.alloca_once_value(builder, _FLOATS(None)) for r, v, _ in places}
+                places = [
+                    (r, v, at_c(_LONG(r), _LONG(v * LANES)))
+                    for r in range(count)
+                    for v in range(vectors)
+                ]
+                sums = {
+                    (r, v): cgutils.alloca_once_value(builder, _FLOATS(None)) for r, v, _ in places
+                }
                 with builder.if_then(args[4]):
                     for r, v, place in places:
                         builder.store(simd.load_masked(place, masks[v]), sums[r, v])
                 with cgutils.for_range(builder, depth) as loop:
                     k = loop.index
                     address = builder.add(prefetch_from, builder.mul(k, prefetch_step))
-                    for line in range(1 if b[0].dtype != types.float32 else max(1, vectors * LANES // 16)):
+                    for line in range(
+                        1 if b[0].dtype != types.float32 else max(1, vectors * LANES // 16)
+                    ):
                         simd.prefetch(builder.add(address, _LONG(64 * line)))
                     if packed:
                         right = simd.load_weights(at_b(k, _LONG(0)), b[0].dtype)
                     else:
-                        right = [simd.load_masked(at_b(k, _LONG(v * LANES)), masks[v]) for v in range(vectors)]
+                        right = [
+                            simd.load_masked(at_b(k, _LONG(v * LANES)), masks[v])
+                            for v in range(vectors)
+                        ]
                     for r in range(count):
                         left = simd.splat(builder.load(at_a(_LONG(r), k)))
                         for v in range(vectors):
-                            builder.store(simd.multiply_add(left, right[v], builder.load(sums[r, v])), sums[r, v])
+                            builder.store(
+                                simd.multiply_add(left, right[v], builder.load(sums[r, v])),
+                                sums[r, v],
+                            )
                 for r, v, place in places:
                     simd.store_masked(builder.load(sums[r, v]), place, masks[v])
 
-            for count in range(1, ROWS + 1):  # registers cannot be indexed, so each row count gets its own loop
+            for count in range(
+                1, ROWS + 1
+            ):  # registers cannot be indexed, so each row count gets its own loop
                 with builder.if_then(builder.icmp_signed("==", rows, _LONG(count))):
                     product(count)
 

@@ -57,7 +57,10 @@ def _rotated(
         low *= scale * tl.load(norm + half, half < DIM // 2).to(tl.float32)
         high *= scale * tl.load(norm + DIM // 2 + half, half < DIM // 2).to(tl.float32)
     if ROPE:
-        cos, sin = tl.load(angles + half, half < DIM // 2), tl.load(angles + DIM // 2 + half, half < DIM // 2)
+        cos, sin = (
+            tl.load(angles + half, half < DIM // 2),
+            tl.load(angles + DIM // 2 + half, half < DIM // 2),
+        )
         low, high = low * cos - high * sin, high * cos + low * sin
     return low, high
 

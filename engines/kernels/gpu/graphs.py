@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.batch import Batch, Ints
+from engines.executor.batch import Batch, Ints
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import Inputs
 
@@ -29,7 +29,9 @@ class Graphs:
         self._capture_stream = torch.cuda.Stream() if on_gpu else None
         # Largest first, so that the smaller ones reuse its memory.
         self._replays = {
-            (size, kind): self._capture(size, kind) for size in reversed(BUCKETS) for kind in (True, False)
+            (size, kind): self._capture(size, kind)
+            for size in reversed(BUCKETS)
+            for kind in (True, False)
         }
 
     def run(self, batch: Batch) -> Tensor:

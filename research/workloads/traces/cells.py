@@ -17,7 +17,9 @@ NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # a thousand and more, or a fraction
 _SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _NUMBER = {
-    mark: re.compile(rf"[+-]?(\d*|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d*)?([eE][+-]?\d+)?")
+    mark: re.compile(
+        rf"[+-]?(\d*|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d*)?([eE][+-]?\d+)?"
+    )
     for mark, other in (".,", ",.")
 }
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d{1,2})[-/.](\d{1,4}),?[ T]*(.*)")
@@ -71,8 +73,15 @@ def number(cell: Any, mark: str | None) -> float:
 
 
 def count(cell: Any, mark: str | None) -> int:
-    if mark == "." and isinstance(cell, str) and re.fullmatch(r"[1-9]\d?\.\d{3}", cell) and not cell.endswith("000"):
-        raise BadCell(f"{cell!r} is not a whole number; if the point marks thousands, set workload.decimal=comma")
+    if (
+        mark == "."
+        and isinstance(cell, str)
+        and re.fullmatch(r"[1-9]\d?\.\d{3}", cell)
+        and not cell.endswith("000")
+    ):
+        raise BadCell(
+            f"{cell!r} is not a whole number; if the point marks thousands, set workload.decimal=comma"
+        )
     value = number(cell, mark)
     if value < 0 or not value.is_integer():
         raise BadCell(f"{_short(cell)} is {'negative' if value < 0 else 'not a whole number'}")
@@ -95,10 +104,16 @@ def plain_counts(cells: Sequence[Any]) -> NDArray[np.int64] | None:
 def integers(cell: Any) -> tuple[int, ...]:
     """A list of ids: a JSON array, or in a text table the same with or without brackets and commas."""
     try:
-        values = json.loads(f"[{','.join(re.findall(r'[^][ ,;]+', cell))}]") if isinstance(cell, str) else cell
+        values = (
+            json.loads(f"[{','.join(re.findall(r'[^][ ,;]+', cell))}]")
+            if isinstance(cell, str)
+            else cell
+        )
         if isinstance(values, list) and set(map(type, values)) - {int}:
             values = [
-                int(value) if isinstance(value, str) or (type(value) is float and value.is_integer()) else None
+                int(value)
+                if isinstance(value, str) or (type(value) is float and value.is_integer())
+                else None
                 for value in values
             ]
         if isinstance(values, list) and None not in values and min(values, default=0) >= 0:
@@ -112,7 +127,12 @@ class Clock:
     """Reads one file's times as nanoseconds. They must be all numbers, all dates with a zone, or all dates without."""
 
     def __init__(
-        self, sample: Sequence[Any], mark: str | None, unit: str | None, usual_unit: str | None, day_first: bool | None
+        self,
+        sample: Sequence[Any],
+        mark: str | None,
+        unit: str | None,
+        usual_unit: str | None,
+        day_first: bool | None,
     ) -> None:
         self._mark, self._unit, self._usual_unit = mark, unit, usual_unit
         self._day_first = day_first if day_first is not None else _day_order(sample)
@@ -125,7 +145,9 @@ class Clock:
         try:
             if self._kind != "a number":
                 epoch = _EPOCH.replace(tzinfo=UTC) if self._kind == "a date with a zone" else _EPOCH
-                moments = cells if isinstance(cells[0], datetime) else map(datetime.fromisoformat, cells)
+                moments = (
+                    cells if isinstance(cells[0], datetime) else map(datetime.fromisoformat, cells)
+                )
                 microseconds = np.array([(moment - epoch) // _MICROSECOND for moment in moments])
                 return microseconds * 1000 if np.abs(microseconds).max() < 9e15 else None
             if self._mark == "." and set(map(type, cells)) <= {str, int, float}:
@@ -135,12 +157,20 @@ class Clock:
         return None
 
     def read(self, cell: Any) -> int:
-        moment = cell if isinstance(cell, datetime) else self._date(cell) if isinstance(cell, str) else None
+        moment = (
+            cell
+            if isinstance(cell, datetime)
+            else self._date(cell)
+            if isinstance(cell, str)
+            else None
+        )
         if moment is None:
             try:
                 value = number(cell, self._mark)
             except BadCell as error:
-                raise BadCell(str(error).replace("not a number", "not a number or a date and time")) from None
+                raise BadCell(
+                    str(error).replace("not a number", "not a number or a date and time")
+                ) from None
             self._expect("a number", cell)
             self._unit = self._unit or self._unit_of(value)
             return int(self._to_ns(np.array([value]))[0])
@@ -151,7 +181,9 @@ class Clock:
 
     def _expect(self, kind: str, cell: Any) -> None:
         if self._kind not in (None, kind):
-            raise BadCell(f"{_short(cell)} is {kind}, but the first time in the file is {self._kind}")
+            raise BadCell(
+                f"{_short(cell)} is {kind}, but the first time in the file is {self._kind}"
+            )
         self._kind = kind
 
     def _unit_of(self, value: float) -> str:
@@ -159,31 +191,43 @@ class Clock:
         epoch = next((unit for unit, ns in NS_PER_UNIT.items() if 9e17 <= value * ns < 5e18), None)
         usual = self._usual_unit
         if epoch and usual and NS_PER_UNIT[epoch] > NS_PER_UNIT[usual]:
-            if usual == "ns":  # seconds into a trace, as nanoseconds, look like an epoch time all too often
+            if (
+                usual == "ns"
+            ):  # seconds into a trace, as nanoseconds, look like an epoch time all too often
                 return usual
             raise BadCell(
                 f"{value:.0f} could be in {usual}, as usual, or an epoch time in {epoch}; set workload.time_unit"
             )
         if unit := epoch or usual:
             return unit
-        raise BadCell(f"the unit of {value:g} is unknown; set workload.time_unit to s, ms, us or ns")
+        raise BadCell(
+            f"the unit of {value:g} is unknown; set workload.time_unit to s, ms, us or ns"
+        )
 
     def _to_ns(self, values: NDArray[np.float64]) -> NDArray[np.int64]:
         scale = NS_PER_UNIT[self._unit or "s"]
         if not 0 <= values.min() <= values.max() < 9e18 / scale:
-            raise BadCell(f"{values[0]:g} is {'negative' if values[0] < 0 else 'too large for a time'}")
+            raise BadCell(
+                f"{values[0]:g} is {'negative' if values[0] < 0 else 'too large for a time'}"
+            )
         # A float cannot hold an epoch time to the nanosecond, so those go to the microsecond.
         coarse = np.rint(values * (scale / 1000)).astype(np.int64) * 1000
         return np.where(coarse > 1e16, coarse, np.rint(values * scale).astype(np.int64))
 
     def _date(self, cell: str) -> datetime | None:
-        if not (date := _DATE.fullmatch(cell.strip())) or (date[2] == "." and not date[5] and len(date[4]) == 3):
+        if not (date := _DATE.fullmatch(cell.strip())) or (
+            date[2] == "." and not date[5] and len(date[4]) == 3
+        ):
             return None
         first, separator, second, third, clock = date.groups()
         if len(first) == 4:
             year, month, day = first, second, third
         else:
-            day_first = self._day_first if self._day_first is not None else separator == "." or self._guess(date)
+            day_first = (
+                self._day_first
+                if self._day_first is not None
+                else separator == "." or self._guess(date)
+            )
             year, month, day = (third, second, first) if day_first else (third, first, second)
         text = f"{int(year) + 2000 * (len(year) == 2):04}-{month:0>2}-{day:0>2}"
         if time := _CLOCK.fullmatch(clock):
@@ -199,13 +243,19 @@ class Clock:
         """Within a single day the order does not matter, since only differences do."""
         self._only_day = self._only_day or date.groups()[:4]
         if date.groups()[:4] != self._only_day:
-            raise BadCell(f"{date[0]!r} could have the day or the month first; set workload.day_first=true or false")
+            raise BadCell(
+                f"{date[0]!r} could have the day or the month first; set workload.day_first=true or false"
+            )
         return True
 
 
 def _day_order(cells: Iterable[Any]) -> bool | None:
     for cell in cells:
-        if not isinstance(cell, str) or not (date := _DATE.fullmatch(cell.strip())) or len(date[1]) == 4:
+        if (
+            not isinstance(cell, str)
+            or not (date := _DATE.fullmatch(cell.strip()))
+            or len(date[1]) == 4
+        ):
             break
         if max(int(date[1]), int(date[3])) > 12:
             return int(date[1]) > 12

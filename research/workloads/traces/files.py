@@ -52,7 +52,9 @@ def read_batches(path: Path, recognise: Recogniser, encoding: str) -> Iterator[B
         with io.TextIOWrapper(raw, _utf16(head) or encoding, newline="") as text:
             lines = _lines(text)
             opening = list(islice(lines, MAX_TITLE_LINES))
-            content = next((line for line in map(str.strip, opening) if line and not _is_comment(line)), "")
+            content = next(
+                (line for line in map(str.strip, opening) if line and not _is_comment(line)), ""
+            )
             if re.match(r"\{|\[\s*($|[{\]])", content):
                 yield from _records(_json_records(chain(opening, lines)), recognise)
             else:
@@ -92,13 +94,21 @@ def _positions(header: Sequence[Any], format: Format) -> dict[str, int]:
     for column in format.columns.values():
         if counts[normal(column)] > 1:
             raise InputError(f"it has {counts[normal(column)]} columns named {column}")
-    return {field: names.index(normal(column)) for field, column in format.columns.items() if counts[normal(column)]}
+    return {
+        field: names.index(normal(column))
+        for field, column in format.columns.items()
+        if counts[normal(column)]
+    }
 
 
 def _table(opening: list[str], rest: Iterator[str], recognise: Recogniser) -> Iterator[Batch]:
     csv.field_size_limit(MAX_LINE_CHARS)
     candidates = (
-        (at, delimiter, next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), []))
+        (
+            at,
+            delimiter,
+            next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), []),
+        )
         for at, line in enumerate(opening)
         for delimiter in ",;\t|"
     )
@@ -111,7 +121,9 @@ def _table(opening: list[str], rest: Iterator[str], recognise: Recogniser) -> It
         raise NoHeader(widest)
 
     positions, width = _positions(header, format), len(header)
-    reader = csv.reader(chain(opening[at + 1 :], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        chain(opening[at + 1 :], rest), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     line, odd_starts = at + 2, {"", header[0], *SUMMARY_LABELS}
     while True:
         rows, lines = [], []
@@ -130,13 +142,21 @@ def _table(opening: list[str], rest: Iterator[str], recognise: Recogniser) -> It
         if not rows:
             return
         yield Batch(
-            format, lines, {field: [row[i] for row in rows] for field, i in positions.items()}, header, delimiter
+            format,
+            lines,
+            {field: [row[i] for row in rows] for field, i in positions.items()},
+            header,
+            delimiter,
         )
 
 
 def _odd_row(row: list[str], header: list[str], line: int) -> list[str]:
     """Pads a short row, and empties one that is blank, a comment or the header again."""
-    if not "".join(row).strip() or row == header or (len(row) < len(header) and _is_comment(row[0])):
+    if (
+        not "".join(row).strip()
+        or row == header
+        or (len(row) < len(header) and _is_comment(row[0]))
+    ):
         return []
     if row[0] in SUMMARY_LABELS:
         raise InputError(f"line {line} is a {row[0]!r} row and not a request; remove it")
@@ -167,7 +187,9 @@ def _json_document(lines: Iterable[str], first_line: int) -> Iterator[tuple[int,
     document = io.StringIO()
     for line in lines:
         if document.write(line) and document.tell() > MAX_DOCUMENT_CHARS:
-            raise InputError(f"it is one JSON document of more than {MAX_DOCUMENT_CHARS:,} characters; use JSON Lines")
+            raise InputError(
+                f"it is one JSON document of more than {MAX_DOCUMENT_CHARS:,} characters; use JSON Lines"
+            )
     text = re.sub(r"\r\n?", "\n", document.getvalue()).rstrip()
     array = text.lstrip().startswith("[")
     between, decoder = re.compile(r"[\s,]*"), json.JSONDecoder()
@@ -193,18 +215,28 @@ def _records(records: Iterator[tuple[int, Any]], recognise: Recogniser) -> Itera
     header = list(first[1]) if isinstance(first[1], dict) else []
     if (format := recognise(header)) is None:
         # An export may wrap its records: {"requests": [...]}.
-        lists = [value for value in (first[1].values() if header else ()) if isinstance(value, list) and value]
+        lists = [
+            value
+            for value in (first[1].values() if header else ())
+            if isinstance(value, list) and value
+        ]
         if len(lists) != 1 or not isinstance(lists[0][0], dict) or next(records, None):
             raise NoHeader(header)
         yield from _records(((first[0], record) for record in lists[0]), recognise)
         return
 
-    rows = ((line, row) for line, record in chain([first], records) for row in _flatten(line, record, format))
+    rows = (
+        (line, row)
+        for line, record in chain([first], records)
+        for row in _flatten(line, record, format)
+    )
     keys = {field: normal(column) for field, column in format.columns.items()}
     while batch := list(islice(rows, BATCH_ROWS // 16)):  # records can be large
         present = set().union(*(row for _, row in batch))
         columns: dict[str, Sequence[Any]] = {
-            field: [row.get(key) for _, row in batch] for field, key in keys.items() if key in present
+            field: [row.get(key) for _, row in batch]
+            for field, key in keys.items()
+            if key in present
         }
         yield Batch(format, [line for line, _ in batch], columns, header)
 
@@ -238,7 +270,8 @@ def _parquet(raw: IO[bytes], recognise: Recogniser) -> Iterator[Batch]:
             raise NoHeader(header)
         if format.unnest:
             yield from _records(
-                enumerate((row for part in file.iter_batches() for row in part.to_pylist()), 1), recognise
+                enumerate((row for part in file.iter_batches() for row in part.to_pylist()), 1),
+                recognise,
             )
             return
         names, row = {field: header[at] for field, at in _positions(header, format).items()}, 1

@@ -37,7 +37,9 @@ class Format:
     columns: Mapping[str, str]  # our field: its column
     time_unit: str | None = None
     hash_block_tokens: int | None = None
-    unnest: Callable[[Row], Iterator[Row]] | None = None  # turns a nested record into rows with our field names
+    unnest: Callable[[Row], Iterator[Row]] | None = (
+        None  # turns a nested record into rows with our field names
+    )
 
 
 def _sharegpt_turns(record: Row) -> Iterator[Row]:
@@ -57,8 +59,15 @@ def _openai_request(record: Row) -> Iterator[Row]:
     body = record["body"]
     prompt = body["messages"] if "messages" in body else body["prompt"]
     ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
-    limit = next((body[key] for key in ("max_completion_tokens", "max_tokens") if body.get(key) is not None), None)
-    yield {"id": record["customid"], "prompt_token_ids" if ids else "prompt": prompt, "output_tokens": limit}
+    limit = next(
+        (body[key] for key in ("max_completion_tokens", "max_tokens") if body.get(key) is not None),
+        None,
+    )
+    yield {
+        "id": record["customid"],
+        "prompt_token_ids" if ids else "prompt": prompt,
+        "output_tokens": limit,
+    }
 
 
 def _timed(arrival: str, prompt: str, output: str, **more: str) -> dict[str, str]:
@@ -70,9 +79,16 @@ _OURS = {field: field for field in FIELDS}
 
 NATIVE = Format("native", ("output_tokens",), _OURS, "s")
 FORMATS = (  # the first that matches
-    Format("Azure", ("ContextTokens", "GeneratedTokens"), _timed("TIMESTAMP", "ContextTokens", "GeneratedTokens")),
     Format(
-        "BurstGPT", ("Request tokens", "Response tokens"), _timed("Timestamp", "Request tokens", "Response tokens"), "s"
+        "Azure",
+        ("ContextTokens", "GeneratedTokens"),
+        _timed("TIMESTAMP", "ContextTokens", "GeneratedTokens"),
+    ),
+    Format(
+        "BurstGPT",
+        ("Request tokens", "Response tokens"),
+        _timed("Timestamp", "Request tokens", "Response tokens"),
+        "s",
     ),
     Format("Bailian", ("chat_id", "input_length", "output_length"), _MOONCAKE, "s", 16),
     Format("Mooncake", ("hash_ids", "input_length", "output_length"), _MOONCAKE, "ms", 512),
@@ -88,10 +104,17 @@ FORMATS = (  # the first that matches
         _timed("arrival_time_ns", "input_toks", "output_toks", prompt_token_ids="input_tok_ids"),
         "ns",
     ),
-    Format("ShareGPT", ("conversations",), _OURS | {"answer": "answer", "follows": "follows"}, unnest=_sharegpt_turns),
+    Format(
+        "ShareGPT",
+        ("conversations",),
+        _OURS | {"answer": "answer", "follows": "follows"},
+        unnest=_sharegpt_turns,
+    ),
     Format("OpenAI batch", ("custom_id", "body"), _OURS, unnest=_openai_request),
     NATIVE,
-    *(Format("native", (field,), _OURS, "s") for field in PROMPT_FIELDS),  # with `workload.output_tokens`
+    *(
+        Format("native", (field,), _OURS, "s") for field in PROMPT_FIELDS
+    ),  # with `workload.output_tokens`
 )
 
 

@@ -1,0 +1,1 @@
+"""Plays a workload against our engine, or against someone else's server."""

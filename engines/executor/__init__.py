@@ -1,0 +1,1 @@
+"""Runs a planned step on a device: its batch, KV tensors, sampling and drafts."""

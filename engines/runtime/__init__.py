@@ -1,0 +1,1 @@
+"""The asyncio actors that drive the scheduler in real time."""

@@ -1,0 +1,1 @@
+"""Replicas behind a router, and the settings that both backends share."""

@@ -1,0 +1,1 @@
+"""A model's dimensions, read from its `config.json`."""

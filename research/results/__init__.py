@@ -1,0 +1,1 @@
+"""What a run leaves: its record, the tables made from that, and their metrics."""

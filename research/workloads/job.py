@@ -1,0 +1,83 @@
+"""What a client asks for. A job never changes; its progress is kept in a `Sequence`."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated, Any, NamedTuple, Self
+
+import msgspec
+
+from research.settings import Count, Duration, Natural, NonNegative, Positive, Share
+
+Stops = Annotated[
+    list[str] | tuple[str, ...],
+    "a list of strings, none empty",
+    lambda stops: all(isinstance(stop, str) and stop for stop in stops),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tier:
+    """A class of service. A limit of None does not apply."""
+
+    name: str = "default"
+    share: Positive = 1.0  # of the traffic, relative to the other tiers
+    priority: float = 0
+    ttft_s: Duration | None = None
+    tpot_s: Duration | None = None
+    max_batch_size: Count | None = None  # its requests only run in batches this small
+    max_context_tokens: Count | None = None  # longer requests are rejected
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How the engine chooses tokens. The defaults are greedy."""
+
+    temperature: NonNegative = 0.0
+    top_k: Count | None = None
+    top_p: Share = 1.0
+    seed: Natural = 0
+    stop: Stops = ()
+
+
+class BlockHashes(NamedTuple):
+    """Content known only by a trace's hashes: equal leading values mean equal leading tokens."""
+
+    values: tuple[int, ...]
+    block_tokens: int | Fraction  # that each value stands for; a fraction once lengths are scaled
+    tokens: int  # described in all: the prompt, and the output too if a later turn repeats it
+
+
+DEFAULT_TIER = Tier()
+GREEDY = Sampling()
+
+
+class Job(msgspec.Struct, gc=False):
+    id: str
+    prompt_tokens: int
+    output_tokens: int  # exactly this many, or at most this many with `stop_at_eos`
+    arrival_ns: int = 0  # as planned: latencies count from here, however late the client is
+    priority: float = 0  # lower is more urgent
+    tenant: str = ""
+    tier: Tier = DEFAULT_TIER
+    cancel_after_ns: int | None = None  # the client leaves this long after arriving
+
+    # What is known of the content, for the prefix cache. A job with neither shares nothing.
+    token_ids: tuple[int, ...] | None = (
+        None  # the prompt; in a replay, followed by the recorded output
+    )
+    hashes: BlockHashes | None = None
+
+    follows: str | None = None  # the previous turn: this one arrives `think_ns` after that one ends
+    think_ns: int = 0
+
+    stop_at_eos: bool = False
+    sampling: Sampling = GREEDY
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return msgspec.structs.replace(self, **changes)
+
+    @property
+    def kv_tokens(self) -> int:
+        """The KV slots it needs at most. The last token is never fed back, so it needs none."""
+        return self.prompt_tokens + self.output_tokens - 1

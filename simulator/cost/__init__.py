@@ -1,0 +1,1 @@
+"""How long a step takes on a given GPU."""
