@@ -85,7 +85,7 @@ SAME = {
     "jsonl": JSONL,
     "json": json.dumps(RECORDS, indent=2),
     "wrapped_json": json.dumps({"version": 1, "requests": RECORDS}, indent=1),
-    "gzip": gzip.compress(JSONL.encode()),
+    "gzip": gzip.compress(JSONL.encode(), mtime=0),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf16": table(NATIVE, delimiter="\t").encode("utf-16"),
     "cp1252": ("Donn\u00e9es\n\n" + CLEAN).encode("cp1252"),
@@ -198,7 +198,7 @@ def test_failed_calls_are_skipped_with_a_count(tmp_path):
         (table("a,b,c"), "no known format; its columns seem to be 'a, b, c'"),
         (NATIVE, "no requests"),
         ("", "no requests"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot read"),
     ],
 )
 def test_errors_name_the_place_and_the_cause(tmp_path, content, message):
