@@ -1,28 +1,42 @@
-"""Checks settings against their type annotations, so that each is declared once, where it is used."""
+"""Checks settings against their type annotations, so that each is declared once, where it is used.
+
+msgspec checks each type and its bounds. This module adds the messages, which name the key, what
+it must be and the value. Values are never converted: a setting holds just what the user gave.
+
+A bounded type is `Annotated[int, Meta(ge=1, description="what it must be")]`. A rule that `Meta`
+cannot express is `Annotated[int, "what it must be", test]`, where `test(value)` is true or false.
+"""
 
 import dataclasses
 import difflib
-import math
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Mapping, Set
+from decimal import Decimal
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Meta
 
 from research.errors import InputError
 
 T = TypeVar("T")
 
-# Each carries what to call it in a message, and its test.
-Count = Annotated[int, "a whole number, 1 or more", lambda value: value >= 1]
-Natural = Annotated[int, "a whole number, 0 or more", lambda value: value >= 0]
-Positive = Annotated[float, "a number above 0", lambda value: value > 0]
-NonNegative = Annotated[float, "a number, 0 or more", lambda value: value >= 0]
-Share = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
+Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
+Natural = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+Positive = Annotated[float, Meta(gt=0, description="a number above 0")]
+NonNegative = Annotated[float, Meta(ge=0, description="a number, 0 or more")]
+Share = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 Duration = Annotated[
-    float, "a time in seconds, from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9
+    float, Meta(ge=1e-9, le=1e9, description="a time in seconds, from 1e-9 to 1e9")
 ]
 
-_PLAIN = {
+# NaN and the infinities lie outside these bounds.
+_Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+# The types that a config file can hold. A setting of any other type is its owner's to check.
+_CONFIG_TYPES = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -41,31 +55,29 @@ class Configurable:
     _not_settings: tuple[str, ...] = ()
 
     def __init__(self, **settings: Any) -> None:
-        cls = type(self)
-        declared = {
-            name
-            for base in cls.__mro__
-            for name in (*vars(base), *vars(base).get("__annotations__", ()))
-        }
-        known = [name for name in declared - set(self._not_settings) if not name.startswith("_")]
-        refuse_unknown(
-            settings,
-            [name for name in known if not callable(getattr(cls, name, None))],
-            self._section,
-        )
+        refuse_unknown(settings, _setting_names(type(self)), self._section)
         vars(self).update(settings)
 
 
+def _setting_names(cls: type[Configurable]) -> list[str]:
+    declared: set[str] = set()
+    for base in cls.__mro__:
+        declared.update(vars(base), vars(base).get("__annotations__", ()))
+    public = [name for name in declared - set(cls._not_settings) if not name.startswith("_")]
+    return [name for name in public if not callable(getattr(cls, name, None))]
+
+
 def build(cls: type[T], values: Any, section: str) -> T:
-    """Makes the dataclass `cls` from a config section, naming any key that is unknown, missing or wrong."""
+    """Makes the dataclass `cls` from a config section.
+
+    Raises an `InputError` that names the first key that is unknown, missing or wrong.
+    """
     check(section, values, dict)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     refuse_unknown(values, [field.name for field in fields], section)
     for field in fields:
-        if (
-            field.name not in values
-            and field.default is field.default_factory is dataclasses.MISSING
-        ):
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.name not in values:
             raise InputError(f"{section}.{field.name} must be set")
     instance = cls(**values)
     check_attributes(instance, section)
@@ -73,23 +85,32 @@ def build(cls: type[T], values: Any, section: str) -> T:
 
 
 def refuse_unknown(values: Mapping[str, Any], known: Collection[str], section: str) -> None:
+    """Raises an `InputError` for a key that is not `known`, and suggests the nearest that is."""
     prefix = f"{section}." if section else ""
     for key in values:
-        if key not in known:
-            close = difflib.get_close_matches(str(key), known, n=1)
-            listed = ", ".join(sorted(known)) or "none"
-            hint = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {listed}"
-            raise InputError(f"{prefix}{key} is not a setting; {hint}")
+        if key in known:
+            continue
+        close = difflib.get_close_matches(str(key), known, n=1)
+        if close:
+            hint = f"did you mean {prefix}{close[0]}?"
+        else:
+            hint = f"the settings are {', '.join(sorted(known)) or 'none'}"
+        raise InputError(f"{prefix}{key} is not a setting; {hint}")
 
 
 def check_attributes(instance: object, section: str) -> None:
+    """Applies `check` to every annotated attribute that the instance has."""
     for name, annotation in _annotations(type(instance)).items():  # type: ignore[arg-type]
         if hasattr(instance, name):
             check(f"{section}.{name}", getattr(instance, name), annotation)
 
 
 def check(key: str, value: Any, annotation: Any) -> None:
-    if not _matches(value, annotation):
+    """Raises an `InputError` unless the value fits the annotation.
+
+    Numbers must be finite, and a boolean is not a number. A container's items are not checked.
+    """
+    if not _fits(value, annotation):
         raise InputError(f"{key} must be {_describe(annotation)}, not {value!r}")
 
 
@@ -101,30 +122,49 @@ def _annotations(cls: type) -> dict[str, Any]:
         return _annotations(cls.__mro__[1])
 
 
-def _matches(value: Any, annotation: Any) -> bool:
-    origin, args = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType):
-        return any(_matches(value, arg) for arg in args)
-    if origin is Annotated:
-        return _matches(value, args[0]) and all(test(value) for test in args[1:] if callable(test))
-    if origin is Literal:
-        return value in args
-    if annotation is float:
-        return (
-            isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-        )
-    if annotation is int:
-        return isinstance(value, int) and not isinstance(value, bool)
-    kind = origin or annotation
-    return kind not in _PLAIN or isinstance(value, list | tuple if kind in (list, tuple) else kind)
+def _fits(value: Any, annotation: Any) -> bool:
+    kind = get_origin(annotation) or annotation
+    if kind in (Union, UnionType):  # msgspec refuses many unions, such as `list | tuple`
+        return any(_fits(value, member) for member in get_args(annotation))
+    if kind is Annotated:
+        base, *rules = get_args(annotation)
+        return _fits(value, base) and all(_obeys(value, base, rule) for rule in rules)
+    if kind is Literal:
+        return value in get_args(annotation)
+    if kind is float:
+        return _converts(value, _Finite)
+    return kind not in _CONFIG_TYPES or _converts(value, kind)
+
+
+def _obeys(value: Any, base: Any, rule: Any) -> bool:
+    if isinstance(rule, Meta):
+        return _converts(value, Annotated[base, rule])
+    return not callable(rule) or bool(rule(value))
+
+
+def _converts(value: Any, annotation: Any) -> bool:
+    if isinstance(value, Decimal | Set):
+        return False  # msgspec would convert these, but a setting is used as it was given
+    if isinstance(value, float):
+        value = float(value)  # msgspec takes no subclass, such as numpy's
+    try:
+        msgspec.convert(value, annotation)
+    except msgspec.ValidationError:
+        return False
+    except TypeError:  # a user's annotation that msgspec cannot read
+        return True
+    return True
 
 
 def _describe(annotation: Any) -> str:
-    origin, args = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType):
-        return ", or ".join(map(_describe, args))
-    if origin is Annotated:
-        return str(args[1])
-    if origin is Literal:
-        return "one of " + ", ".join(map(str, args))
-    return _PLAIN.get(origin or annotation, str(annotation))
+    kind = get_origin(annotation) or annotation
+    if kind in (Union, UnionType):
+        return ", or ".join(map(_describe, get_args(annotation)))
+    if kind is Annotated:
+        base, rule, *_ = get_args(annotation)
+        if isinstance(rule, Meta):
+            return rule.description or f"{_describe(base)} within {rule}"
+        return str(rule)
+    if kind is Literal:
+        return "one of " + ", ".join(map(str, get_args(annotation)))
+    return _CONFIG_TYPES.get(kind, str(annotation))
