@@ -241,9 +241,8 @@ class Setup:
         if self.sampling.temperature or self.sampling.stop:
             for index, job in enumerate(jobs):
                 stops = self.sampling.stop if job.stop_at_eos else GREEDY.stop
-                job.sampling = replace(
-                    self.sampling, seed=(self.seed + self.sampling.seed << 32) + index, stop=stops
-                )
+                seed = (self.seed + self.sampling.seed << 32) + index
+                jobs[index] = job.replace(sampling=replace(self.sampling, seed=seed, stop=stops))
         tiers, context = list(self.tiers.values()), self.shape.context_limit[0]
         workload = shape_workload(
             jobs,

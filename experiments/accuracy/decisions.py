@@ -27,12 +27,12 @@ def same_decisions(run: RunFolder) -> bool | None:
         costs = CostModel(profile, profile.device.as_gpu(), setup.shape)
     outputs = [row["token_ids"] for row in run.outputs()]
     prompts = Prompts(workload.jobs, setup.shape.vocab, setup.seed)
-    for job, output in zip(workload.jobs, outputs, strict=True):
+    for row, (job, output) in enumerate(zip(workload.jobs, outputs, strict=True)):
         if (
             job.hashes and job.prompt_tokens < setup.shape.context_limit[0]
         ):  # the engine's cache went by these ids
             known = prompts.of(job)
-            job.token_ids = tuple(known)
+            workload.jobs[row] = job.replace(token_ids=tuple(known))
             known += output
     recording = Recording.of(
         workload.jobs,

@@ -142,11 +142,9 @@ def from_run_folder(run: RunFolder, hardware: list[str]) -> Measurement:
     workload, requests = stored.workload(), run.requests()
     if [job.id for job in workload.jobs] != requests["id"].tolist():
         raise InputError(f"the workload of {run.path} has changed since it ran")
-    for job, status, tokens in zip(
-        workload.jobs, requests["status"], requests["output_tokens"].tolist(), strict=True
-    ):
-        if status == "finished":
-            job.output_tokens = tokens  # a text prompt may have met an EOS
+    for row, job in enumerate(workload.jobs):
+        if requests["status"][row] == "finished":  # a text prompt may have met an EOS
+            workload.jobs[row] = job.replace(output_tokens=int(requests["output_tokens"][row]))
     return Measurement(
         str(run.path), Setup(config, stored.invocation), workload, finished_only(requests)
     )
