@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,6 +15,7 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from experiments import plugins
+from research import policies
 from research.cluster.cluster import Fleet
 from research.cluster.router import Router
 from research.cluster.settings import KV, Admission, ClusterSettings, ServingSettings, Speculation
@@ -43,6 +45,15 @@ STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OmegaConf.register_new_resolver(
     "pick", lambda key, choices, default: choices.get(key, default), replace=True
 )
+
+
+def _class_default(name: str) -> Any:
+    """`${default:FCFS.token_budget}`: an attribute of a built-in policy's class."""
+    value = attrgetter(name)(policies)
+    return OmegaConf.create(list(value)) if isinstance(value, tuple) else value
+
+
+OmegaConf.register_new_resolver("default", _class_default, replace=True)
 
 
 @dataclass(frozen=True)
@@ -284,6 +295,11 @@ class Setup:
 
     def _settle_policy(self) -> None:
         cls, settings, invocation = self._policy_class, self.config["policy"], self.invocation
+        for key in ("plan_ahead", "order", "long_prefill_token_threshold"):
+            if key in settings and settings[key] is None:
+                settings[key] = getattr(cls, key, None)
+                if settings[key] is None:
+                    del settings[key]
         if invocation.sets(
             "policy._target_"
         ):  # the preset's values are only defaults, and the class's own come first

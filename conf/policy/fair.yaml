@@ -1,6 +1,8 @@
 _target_: research.policies.Fair
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
-output_weight: 2.0        # what an output token counts for, in prompt tokens
+max_batch_size: ${default:Fair.max_batch_size}
+token_budget: ${default:Fair.token_budget}
+chunk_prefill: ${default:Fair.chunk_prefill}
+preemption: ${default:Fair.preemption}
+plan_ahead: null          # null: as the class has it
+# What an output token counts for, in prompt tokens.
+output_weight: ${default:Fair.output_weight}

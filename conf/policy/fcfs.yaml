@@ -1,5 +1,6 @@
 _target_: research.policies.FCFS
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
+max_batch_size: ${default:FCFS.max_batch_size}
+token_budget: ${default:FCFS.token_budget}
+chunk_prefill: ${default:FCFS.chunk_prefill}
+preemption: ${default:FCFS.preemption}
+plan_ahead: null          # null: as the class has it

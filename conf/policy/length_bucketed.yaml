@@ -1,6 +1,8 @@
 _target_: research.policies.LengthBucketed
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
-bucket_tokens: [2048]     # the longest context of each bucket but the last
+max_batch_size: ${default:LengthBucketed.max_batch_size}
+token_budget: ${default:LengthBucketed.token_budget}
+chunk_prefill: ${default:LengthBucketed.chunk_prefill}
+preemption: ${default:LengthBucketed.preemption}
+plan_ahead: null          # null: as the class has it
+# The longest context of each bucket but the last.
+bucket_tokens: ${default:LengthBucketed.bucket_tokens}

@@ -1,5 +1,6 @@
 _target_: research.policies.PrefillFirst
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
+max_batch_size: ${default:PrefillFirst.max_batch_size}
+token_budget: ${default:PrefillFirst.token_budget}
+chunk_prefill: ${default:PrefillFirst.chunk_prefill}
+preemption: ${default:PrefillFirst.preemption}
+plan_ahead: null          # null: as the class has it

@@ -1,7 +1,9 @@
 _target_: research.policies.Priority
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
-displacement: true
-ageing_per_s: 0.0         # priority levels gained for each second since arrival
+max_batch_size: ${default:Priority.max_batch_size}
+token_budget: ${default:Priority.token_budget}
+chunk_prefill: ${default:Priority.chunk_prefill}
+preemption: ${default:Priority.preemption}
+plan_ahead: null          # null: as the class has it
+displacement: ${default:Priority.displacement}
+# Priority levels gained for each second since arrival.
+ageing_per_s: ${default:Priority.ageing_per_s}

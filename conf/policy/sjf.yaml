@@ -1,8 +1,12 @@
 _target_: research.policies.SJF
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
-predictor: prompt         # or learned, noisy_oracle, oracle
-predictor_noise: 0.5      # of noisy_oracle: the standard deviation of its log error
-ageing_per_s: 0.0         # steps taken off its size for each second since arrival
+max_batch_size: ${default:SJF.max_batch_size}
+token_budget: ${default:SJF.token_budget}
+chunk_prefill: ${default:SJF.chunk_prefill}
+preemption: ${default:SJF.preemption}
+plan_ahead: null          # null: as the class has it
+# One of prompt, learned, noisy_oracle or oracle.
+predictor: ${default:SJF.predictor}
+# Of noisy_oracle: the standard deviation of its log error.
+predictor_noise: ${default:SJF.predictor_noise}
+# Steps taken off its size for each second since arrival.
+ageing_per_s: ${default:SJF.ageing_per_s}

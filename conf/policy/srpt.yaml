@@ -1,8 +1,10 @@
 _target_: research.policies.SRPT
-max_batch_size: 128
-token_budget: 8192
-chunk_prefill: false
-preemption: recompute
-predictor: learned        # or prompt, noisy_oracle, oracle
-predictor_noise: 0.5
-ageing_per_s: 0.0
+max_batch_size: ${default:SRPT.max_batch_size}
+token_budget: ${default:SRPT.token_budget}
+chunk_prefill: ${default:SRPT.chunk_prefill}
+preemption: ${default:SRPT.preemption}
+plan_ahead: null          # null: as the class has it
+# One of prompt, learned, noisy_oracle or oracle.
+predictor: ${default:SRPT.predictor}
+predictor_noise: ${default:SRPT.predictor_noise}
+ageing_per_s: ${default:SRPT.ageing_per_s}

@@ -1,4 +1,7 @@
+from typing import Literal
+
 from research import Policy
+from research.settings import Natural
 
 
 class VLLM(Policy):
@@ -17,3 +20,5 @@ class VLLM(Policy):
     token_budget = 8192
     chunk_prefill = True
     plan_ahead = True
+    order: Literal["fcfs", "priority"] = "fcfs"
+    long_prefill_token_threshold: Natural = 0

@@ -1,6 +1,7 @@
 """What a policy's author meets: settings, errors, and the checking kit."""
 
 import math
+from typing import get_type_hints
 
 import pytest
 
@@ -17,14 +18,14 @@ def policy_with(**hooks):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_a_preset_repeats_its_classs_defaults(preset):
+def test_a_preset_names_its_classs_settings_and_repeats_no_default(preset):
+    cls = PRESETS[preset]
     values = {key: value for key, value in PRESET_FILES[preset].items() if key != "_target_"}
-    assert {"max_batch_size", "token_budget", "chunk_prefill", "preemption"} <= set(values)
+    common = {"max_batch_size", "token_budget", "chunk_prefill", "preemption", "plan_ahead"}
+    own = set(get_type_hints(cls)) - set(get_type_hints(Policy))
+    assert set(values) == common | {key for key in own if not key.startswith("_")}
     for key, value in values.items():
-        default = getattr(PRESETS[preset], key)
-        assert value == (
-            list(default) if isinstance(default, tuple) else default
-        ) or value.endswith(f",{default}}}")
+        assert value is None or f"${{default:{cls.__name__}.{key}}}" in value
 
 
 def test_rank_is_called_on_entering_the_queue_and_again_only_on_request():
