@@ -46,7 +46,9 @@ def chain_hashes(values: Iterable[int]) -> list[bytes]:
     """For each of a trace's hashes, a digest of it and all before it."""
     chained = [b""]
     for value in values:
-        chained.append(_chain(chained[-1], [value]))
+        size = 8 if -(2**63) <= value < 2**63 else value.bit_length() // 8 + 1
+        content = value.to_bytes(size, "little", signed=True)
+        chained.append(blake2b(chained[-1] + content, digest_size=16).digest())
     return chained[1:]
 
 

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from research import InputError
+from research.policies import FCFS
 from research.workloads.settings import Trace
 from research.workloads.traces import files
 from research.workloads.traces.reader import read_trace
+from tests.support import run
 
 ROWS = [(0.0, 1024, 5), (1.25, 7, 1200), (2000.5, 30, 1)]
 
@@ -156,6 +158,18 @@ def test_conversations_and_openai_batches(tmp_path):
     }
     (job,) = load(tmp_path, json.dumps(batch)).jobs
     assert (job.id, job.prompt_tokens, job.output_tokens) == ("q", 3, 9)
+
+
+def test_hash_ids_that_differ_only_past_63_bits_share_no_prefix(tmp_path):
+    firsts = [7, 2**32 + 7, 2**63 + 7, 2**64 + 7, 2**200, 2**200]
+    content = "\n".join(
+        json.dumps(
+            {"timestamp": at * 1000, "input_length": 1025, "output_length": 2, "hash_ids": [id, 8]}
+        )
+        for at, id in enumerate(firsts)
+    )
+    record = run(FCFS(), load(tmp_path, content).jobs, K=512, cache=True)
+    assert [sequence.cached_tokens for sequence in record.sequences] == [0, 0, 0, 0, 0, 1024]
 
 
 def test_failed_calls_are_skipped_with_a_count(tmp_path):

@@ -286,7 +286,7 @@ class _Reader:
                     raise BadCell(
                         "set workload.hash_block_tokens to the number of tokens that each hash stands for"
                     )
-                values = tuple(value % 2**63 for value in cells.integers(cell))
+                values = cells.integers(cell)
                 if len(values) > -(-job.prompt_tokens // size):
                     raise BadCell(
                         f"{len(values)} hashes of {size} tokens are too many; set workload.hash_block_tokens"
