@@ -12,11 +12,15 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from research import InputError
+from research.core.limits import Limits
 from research.policies import FCFS
+from research.results.tables import Results
+from research.workloads.client import Workload
 from research.workloads.settings import Trace
 from research.workloads.traces import files
 from research.workloads.traces.reader import read_trace
-from tests.support import run
+from simulator.actors import simulate
+from simulator.cost.step import ConstantCost
 
 ROWS = [(0.0, 1024, 5), (1.25, 7, 1200), (2000.5, 30, 1)]
 
@@ -168,8 +172,9 @@ def test_hash_ids_that_differ_only_past_63_bits_share_no_prefix(tmp_path):
         )
         for at, id in enumerate(firsts)
     )
-    record = run(FCFS(), load(tmp_path, content).jobs, K=512, cache=True)
-    assert [sequence.cached_tokens for sequence in record.sequences] == [0, 0, 0, 0, 0, 1024]
+    workload = Workload(load(tmp_path, content).jobs)
+    record = simulate(workload, FCFS(), Limits(blocks=1000), ConstantCost(seconds=0.01))
+    assert Results(record, workload).requests["cached_tokens"].tolist() == [0, 0, 0, 0, 0, 1024]
 
 
 def test_failed_calls_are_skipped_with_a_count(tmp_path):
