@@ -1,4 +1,4 @@
-"""A model loaded onto its device, with its pools and its thread. It can serve one run after another."""
+"""A model loaded onto its device, with its KV pools and its own thread."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +11,7 @@ from engines.executor.probe import probe_costs, probe_peak
 from engines.executor.runner import Runner
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
-from research.cluster.settings import ServingSettings
+from research.cluster.settings import ServingSettings, Speculation
 from research.core.limits import Limits
 from research.costs import Roofline
 from research.models.shape import ModelShape
@@ -24,22 +24,26 @@ class Devices(Protocol):
     """Where the replicas' models run: one `Deployment` in this process, or `Workers`."""
 
     shape: ModelShape
-    eos: frozenset[int]
+    eos: frozenset[int]  # the token ids that end an output
     limits: Limits
     roofline: Roofline
-    about: dict[str, Any]
+    about: dict[str, Any]  # the device, kernels and number formats, for the results
     sentinels: list[int]  # for each worker, a file descriptor that becomes readable when it dies
 
     @property
-    def peak(self) -> Peak: ...
+    def peak(self) -> Peak:
+        """The most that one replica's device can do. It is measured on first use."""
 
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
-        """Queues `function(runner, *args)`."""
+        """Queues `function(runner, *args)`. A replica runs its calls one at a time, in order."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends the threads and processes. Nothing may be submitted afterwards."""
 
 
 class Deployment:
+    """One model in this process. It can serve one run after another."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -49,21 +53,22 @@ class Deployment:
         swaps: bool,
     ) -> None:
         """Blocks until the model is loaded and warm. Without `swaps` there is no host pool."""
-        self._thread = ThreadPoolExecutor(
-            1, "model", initializer=torch.set_grad_enabled, initargs=(False,)
-        )
         self.sentinels: list[int] = []
-        kv, speculation = serving.kv, serving.speculation
-        draft: Checkpoint | Literal["ngram"] | None = "ngram" if speculation.draft_tokens else None
-        if draft and speculation.draft_model:
-            draft = Checkpoint.open(
-                speculation.draft_model, random_weights=checkpoint.random_weights
-            )
+        self._thread = ThreadPoolExecutor(
+            max_workers=1,
+            thread_name_prefix="model",
+            initializer=torch.set_grad_enabled,
+            initargs=(False,),
+        )
+        kv = serving.kv
+        draft = _draft_source(serving.speculation, checkpoint)
         try:
             self.runner = self.call(Runner, checkpoint, settings, kv.block_size, draft)
-            self.model, self.shape = self.runner.model, self.runner.model.shape
-            pools = self.call(self.runner.allocate, kv.blocks, kv.swap_blocks if swaps else 0)
-            self.limits = serving.limits(self.shape, *pools)
+            self.model = self.runner.model
+            self.shape = self.model.shape
+            wanted_swap_blocks = kv.swap_blocks if swaps else 0
+            blocks, swap_blocks = self.call(self.runner.allocate, kv.blocks, wanted_swap_blocks)
+            self.limits = serving.limits(self.shape, blocks, swap_blocks)
             self.roofline = self.call(probe_costs, self.model)
             self.eos = checkpoint.eos_token_ids()
             self.about = self.call(self._describe)
@@ -76,7 +81,10 @@ class Deployment:
         return self.call(probe_peak, self.model)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Runs on the model's thread, to which torch's and numba's settings belong."""
+        """Returns `function(*args)`, run on the model's thread.
+
+        All work on the model must run there, since torch's and numba's settings belong to a thread.
+        """
         return self._thread.submit(function, *args).result()
 
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -87,12 +95,24 @@ class Deployment:
 
     def _describe(self) -> dict[str, Any]:
         kernels = self.model.kernels
-        on_gpu = kernels.device.type == "cuda"
+        if kernels.device.type == "cuda":
+            device = torch.cuda.get_device_name(kernels.device)
+        else:
+            device = f"cpu, {torch.get_num_threads()} threads"
         return {
-            "device": torch.cuda.get_device_name(kernels.device)
-            if on_gpu
-            else f"cpu, {torch.get_num_threads()} threads",
+            "device": device,
             "kernels": kernels.name,
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "weight_bits": 8 * self.model.weight_bytes,
         }
+
+
+def _draft_source(
+    speculation: Speculation, target: Checkpoint
+) -> Checkpoint | Literal["ngram"] | None:
+    """Where drafts come from: a smaller model, prompt lookup, or nowhere."""
+    if not speculation.draft_tokens:
+        return None
+    if not speculation.draft_model:
+        return "ngram"
+    return Checkpoint.open(speculation.draft_model, random_weights=target.random_weights)

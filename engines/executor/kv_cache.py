@@ -3,62 +3,88 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
+from engines.executor.memory import upload
 from engines.kernels.reference import Kernels
 from research.core.step import Copy
 
 BLOCKS_PER_COPY = 64  # bounds the staging memory
+BLOCK_DIM = 2  # the dimension of `KVCache.on_device` that block numbers index
 
 
 class KVCache:
+    """One model's keys and values.
+
+    `on_device` is (layers, 2, blocks, KV heads, block size, head size), and `layers` has a view of
+    it for each layer. `on_host` is the swap space, with the blocks as its first dimension.
+    """
+
     def __init__(self, kernels: Kernels, blocks: int, swap_blocks: int) -> None:
+        self.blocks = blocks
+        self.swap_blocks = swap_blocks
+        self._device = kernels.device
         shape = kernels.shape
-        block = shape.kv_heads, kernels.block_size, shape.head_dim
-        # Left unwritten: no kernel reads a slot before it is stored, and untouched pages cost no memory.
-        self.device = torch.empty(
-            shape.layers, 2, blocks, *block, dtype=kernels.dtype, device=kernels.device
+        block = (shape.kv_heads, kernels.block_size, shape.head_dim)
+
+        # Left unwritten: no kernel reads a slot before it is stored, and untouched pages cost no
+        # memory.
+        self.on_device = torch.empty(
+            (shape.layers, 2, blocks, *block), dtype=kernels.dtype, device=kernels.device
         )
-        self.layers = list(self.device)
-        # Block first, so that neighbouring blocks cross the bus as one copy. Pinned, so that the host need not wait.
-        self.host = torch.empty(
-            swap_blocks,
-            shape.layers,
-            2,
-            *block,
-            dtype=kernels.dtype,
-            pin_memory=self.device.is_cuda,
+        self.layers = list(self.on_device)
+
+        # Block first, so that neighbouring blocks cross the bus as one copy. Pinned, so that the
+        # host need not wait.
+        pinned = self.on_device.is_cuda
+        self.on_host = torch.empty(
+            (swap_blocks, shape.layers, 2, *block), dtype=kernels.dtype, pin_memory=pinned
         )
 
     def copy(self, copy: Copy) -> None:
-        """On a GPU this only queues the copy, in order with the kernels that read or overwrite the blocks."""
-        by_block = self.device.movedim(2, 0)
-        indices = upload(torch.tensor(copy.device_blocks), self.device.device)
-        for first, last in _runs(copy.host_blocks):
-            on_host, on_device = (
-                self.host[copy.host_blocks[first] :][: last - first],
-                indices[first:last],
-            )
+        """Swaps blocks out to the host, or back in.
+
+        On a GPU this only queues the copy, in order with the kernels that read or overwrite the
+        blocks.
+        """
+        by_block = self.on_device.movedim(BLOCK_DIM, 0)
+        device_blocks = self._index(copy.device_blocks)
+        for start, stop in _consecutive_runs(copy.host_blocks):
+            first_host_block = copy.host_blocks[start]
+            host_run = self.on_host[first_host_block : first_host_block + stop - start]
+            run_blocks = device_blocks[start:stop]
             if copy.to_host:
-                on_host.copy_(by_block.index_select(0, on_device).contiguous(), non_blocking=True)
+                staged = by_block.index_select(0, run_blocks).contiguous()
+                host_run.copy_(staged, non_blocking=True)
             else:
-                by_block.index_copy_(
-                    0, on_device, on_host.to(self.device.device, non_blocking=True)
-                )
+                staged = host_run.to(self._device, non_blocking=True)
+                by_block.index_copy_(0, run_blocks, staged)
+
+    def read(self, blocks: list[int]) -> Tensor:
+        """Returns a copy of these device blocks, laid out as `on_device` is."""
+        return self.on_device.index_select(BLOCK_DIM, self._index(blocks))
+
+    def write(self, blocks: list[int], contents: Tensor) -> None:
+        """Overwrites these device blocks with what `read` returned, here or in another cache."""
+        self.on_device.index_copy_(BLOCK_DIM, self._index(blocks), contents)
+
+    def new_buffer(self, blocks: int) -> Tensor:
+        """Returns an unwritten tensor of the shape that `read` gives for this many blocks."""
+        size = list(self.on_device.shape)
+        size[BLOCK_DIM] = blocks
+        return self.on_device.new_empty(size)
+
+    def _index(self, blocks: list[int]) -> Tensor:
+        return upload(torch.tensor(blocks), self._device)
 
 
-def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copies to the device without making the host wait."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
-
-
-def _runs(blocks: list[int]) -> Iterator[tuple[int, int]]:
-    """Ranges of `blocks` whose numbers are consecutive."""
-    first = 0
-    for index in range(1, len(blocks) + 1):
-        if (
-            index == len(blocks)
-            or blocks[index] != blocks[index - 1] + 1
-            or index - first == BLOCKS_PER_COPY
-        ):
-            yield first, index
-            first = index
+def _consecutive_runs(blocks: list[int]) -> Iterator[tuple[int, int]]:
+    """Cuts `blocks` into runs of consecutive numbers, and yields each run's start and stop."""
+    start = 0
+    for index in range(1, len(blocks)):
+        follows = blocks[index] == blocks[index - 1] + 1
+        if not follows or index - start == BLOCKS_PER_COPY:
+            yield start, index
+            start = index
+    if blocks:
+        yield start, len(blocks)

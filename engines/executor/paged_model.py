@@ -2,57 +2,48 @@
 
 from collections.abc import Callable
 
-import psutil
 import torch
 from torch import Tensor
 
 from engines.executor.batch import Batch, Row, split_rows
-from engines.executor.kv_cache import KVCache, upload
+from engines.executor.kv_cache import KVCache
+from engines.executor.memory import require_memory, upload
 from engines.kernels import choose_kernels
 from engines.kernels.reference import Inputs
 from engines.models.checkpoint import Checkpoint
 from engines.models.loading import check_supported, load_model
 from engines.settings import EngineSettings
-from research.errors import InputError
 from research.models.shape import ModelShape
 
-MAX_PASS_TOKENS = 8192
+MAX_PASS_TOKENS = 8192  # a larger step takes several forward passes, which bounds its memory
 
 
 class PagedModel:
+    """Making one loads the weights. Call `allocate` once, and then `logits` for each step."""
+
     cache: KVCache
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, block_size: int) -> None:
         check_supported(checkpoint)
         self.shape = ModelShape.from_config(checkpoint.config)
-        stored_as = str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype"))
-        self.kernels = kernels = choose_kernels(settings, self.shape, block_size, stored_as)
-        self._use_graphs = settings.cuda_graphs and kernels.name == "triton"
-        narrow = (
-            kernels.name == "simd"
-            and settings.narrow_weights
-            and (checkpoint.random_weights or "16" in stored_as)
-        )
-        require_memory(
-            "the model's weights",
-            self.shape.weights * (2 if narrow else kernels.dtype.itemsize),
-            kernels.device,
-        )
-        self.transformer = load_model(checkpoint, kernels)
-        self.weight_bytes = kernels.weight_bytes
-        self._run: Callable[[Batch], Tensor] = lambda batch: self._forward(kernels.load(batch))
+        self.kernels = choose_kernels(settings, self.shape, block_size, checkpoint.dtype)
+        self._require_memory_for_weights(checkpoint, settings)
+        self.transformer = load_model(checkpoint, self.kernels)
+        self.weight_bytes = self.kernels.weight_bytes  # of one weight, as the kernels store it
+        self._use_graphs = settings.cuda_graphs and self.kernels.name == "triton"
+        self._run: Callable[[Batch], Tensor] = self._run_eagerly
 
     @property
     def block_bytes(self) -> int:
-        return (
-            self.shape.kv_values_per_token * self.kernels.block_size * self.kernels.dtype.itemsize
-        )
+        """The size of one KV block, over all layers."""
+        values = self.shape.kv_values_per_token * self.kernels.block_size
+        return values * self.kernels.dtype.itemsize
 
     def allocate(self, blocks: int, swap_blocks: int) -> None:
+        """Makes the KV cache and any CUDA graphs. Raises `InputError` if a pool does not fit."""
+        host = torch.device("cpu")
         require_memory(f"kv.blocks={blocks}", blocks * self.block_bytes, self.kernels.device)
-        require_memory(
-            f"kv.swap_blocks={swap_blocks}", swap_blocks * self.block_bytes, torch.device("cpu")
-        )
+        require_memory(f"kv.swap_blocks={swap_blocks}", swap_blocks * self.block_bytes, host)
         self.cache = KVCache(self.kernels, blocks, swap_blocks)
         if self._use_graphs:
             from engines.kernels.gpu import TritonKernels
@@ -62,34 +53,32 @@ class PagedModel:
             self._run = Graphs(self.kernels, self._forward).run
 
     def logits(self, rows: list[Row]) -> Tensor:
-        """Only for the tokens that ask for them: the output head is the largest matrix of a small model."""
-        wanted = []
-        for part in split_rows(rows, MAX_PASS_TOKENS):
-            batch = Batch.pack(part, self.kernels.block_size)
-            hidden = self._run(batch)
-            wanted.append(
-                hidden.index_select(0, upload(torch.from_numpy(batch.logit_tokens), hidden.device))
-            )
-        hidden = wanted[0] if len(wanted) == 1 else torch.cat(wanted)
-        return (
-            self.transformer.logits(hidden)
-            if len(hidden)
-            else hidden.new_empty(0, self.shape.vocab)
-        )
+        """Writes the rows' KV to the cache, and returns the logits that they ask for, in order.
+
+        No other token goes through the output head, which is the largest matrix of a small model.
+        """
+        passes = [self._hidden_for_logits(part) for part in split_rows(rows, MAX_PASS_TOKENS)]
+        hidden = passes[0] if len(passes) == 1 else torch.cat(passes)
+        if len(hidden) == 0:
+            return hidden.new_empty(0, self.shape.vocab)
+        return self.transformer.logits(hidden)
+
+    def _hidden_for_logits(self, rows: list[Row]) -> Tensor:
+        """Runs one forward pass, and returns the hidden states of the tokens that need logits."""
+        batch = Batch.pack(rows, self.kernels.block_size)
+        hidden = self._run(batch)
+        logit_tokens = upload(torch.from_numpy(batch.logit_tokens), hidden.device)
+        return hidden.index_select(0, logit_tokens)
+
+    def _run_eagerly(self, batch: Batch) -> Tensor:
+        return self._forward(self.kernels.load(batch))
 
     def _forward(self, inputs: Inputs) -> Tensor:
         return self.transformer.hidden(inputs, self.cache.layers)
 
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    return int(psutil.virtual_memory().available)
-
-
-def require_memory(what: str, size_bytes: int, device: torch.device) -> None:
-    if size_bytes > (free := free_bytes(device)):
-        raise InputError(
-            f"not enough memory for {what}: {size_bytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB free on {device}"
-        )
+    def _require_memory_for_weights(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+        bytes_each = self.kernels.dtype.itemsize
+        fit_16_bits = checkpoint.random_weights or "16" in checkpoint.dtype
+        if self.kernels.name == "simd" and settings.narrow_weights and fit_16_bits:
+            bytes_each = 2
+        require_memory("the model's weights", self.shape.weights * bytes_each, self.kernels.device)

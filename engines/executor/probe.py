@@ -1,5 +1,6 @@
 """Quick measurements of a loaded model and its device."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +13,16 @@ from research.core.step import Copy
 from research.costs import Roofline
 from research.results.metrics import Peak
 
+# Sizes, by the type of device.
+PREFILL_TOKENS = {"cuda": 1024, "cpu": 64}  # enough that arithmetic sets the step's time
+PRODUCT_SIDE = {"cuda": 8192, "cpu": 1024}  # of the square matrices that are multiplied
+STREAMED_TILES = {"cuda": 256, "cpu": 64}  # of the matrix that is read: more than any cache holds
+TILE_SIDE = 1024
+SWAPPED_BLOCKS = 16
+
 
 def timed(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
-    """The fastest of a few runs, in seconds."""
+    """Returns the seconds that the fastest of a few runs took, until the device had finished."""
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -26,37 +34,67 @@ def timed(work: Callable[[], object], device: torch.device, repeats: int = 3) ->
 
 
 def probe_costs(model: PagedModel) -> Roofline:
-    """Takes three kinds of step and a swap. It overwrites block 0, so run it before any request."""
-    kernels, shape = model.kernels, model.shape
-    device, longest = kernels.device, shape.context_limit[0]
+    """Estimates what steps cost, by timing a decode, a prefill and a swap.
 
-    def step_s(tokens: int, context: int) -> float:
-        table = [0] * -(-(context + tokens) // kernels.block_size)
-        return timed(partial(model.logits, [Row([0] * tokens, context, table, range(1))]), device)
+    It overwrites KV blocks, so run it before any request.
+    """
+    kernels = model.kernels
+    longest_request, _ = model.shape.context_limit
+    prefill_tokens = min(PREFILL_TOKENS[kernels.device.type], longest_request)
 
-    tokens = min(1024 if device.type == "cuda" else 64, longest)
-    floor_s, swap_s = step_s(1, 0), 0.0
-    if blocks := list(range(min(len(model.cache.host), model.cache.device.shape[2], 16))):
-        swap_s = timed(partial(model.cache.copy, Copy(True, blocks, blocks)), device) / len(blocks)
+    floor_s = _step_s(model, tokens=1)
+    swap_block_s = _swap_block_s(model)
+    prefill_s = _step_s(model, tokens=prefill_tokens)
+
     # A decode reads its context at about the speed at which it reads the weights.
-    context_share = (
-        shape.kv_values_per_token * kernels.dtype.itemsize / (shape.weights * model.weight_bytes)
-    )
+    kv_bytes_per_token = model.shape.kv_values_per_token * kernels.dtype.itemsize
+    all_weights_bytes = model.shape.weights * model.weight_bytes
     return Roofline(
-        floor_s, step_s(tokens, 0) / tokens, floor_s * context_share, swap_s / kernels.block_size
+        floor_s=floor_s,
+        token_s=prefill_s / prefill_tokens,
+        context_token_s=floor_s * (kv_bytes_per_token / all_weights_bytes),
+        swap_token_s=swap_block_s / kernels.block_size,
     )
 
 
 def probe_peak(model: PagedModel) -> Peak:
-    """The best that torch or our kernels reach on a large product, and on reading more than any cache holds."""
+    """Measures the best that torch or our kernels reach on a large product and on a large read."""
     kernels = model.kernels
-    device, dtype = kernels.device, kernels.dtype
-    side, streamed_rows = (8192, 1 << 18) if device.type == "cuda" else (1024, 1 << 16)
-    x = torch.rand(side, side, dtype=dtype, device=device)
-    products = partial(torch.mm, x, x), partial(kernels.linear, x, kernels.matrix(x))
-    flops_per_s = 2 * side**3 / min(timed(product, device, 5) for product in products)
+    device = kernels.device
 
-    weight = x[:1024, :1024].repeat(streamed_rows // 1024, 1)
-    reads = weight.sum, partial(kernels.linear, weight[:1], kernels.matrix(weight))
-    bytes_per_s = weight.nbytes / min(timed(read, device, 5) for read in reads)
-    return Peak(flops_per_s, bytes_per_s, model.weight_bytes, dtype.itemsize)
+    def fastest_s(*ways: Callable[[], object]) -> float:
+        return min(timed(way, device, repeats=5) for way in ways)
+
+    side = PRODUCT_SIDE[device.type]
+    square = torch.rand(side, side, dtype=kernels.dtype, device=device)
+    product_s = fastest_s(
+        partial(torch.mm, square, square),
+        partial(kernels.linear, square, kernels.matrix(square)),
+    )
+
+    tall = square[:TILE_SIDE, :TILE_SIDE].repeat(STREAMED_TILES[device.type], 1)
+    read_s = fastest_s(tall.sum, partial(kernels.linear, tall[:1], kernels.matrix(tall)))
+
+    return Peak(
+        flops_per_s=2 * side**3 / product_s,
+        bytes_per_s=tall.nbytes / read_s,
+        weight_bytes=model.weight_bytes,
+        kv_bytes=kernels.dtype.itemsize,
+    )
+
+
+def _step_s(model: PagedModel, tokens: int) -> float:
+    """Times a step of one row with no context. All of its KV goes to block 0."""
+    table = [0] * math.ceil(tokens / model.kernels.block_size)
+    row = Row(token_ids=[0] * tokens, start=0, blocks=table, logits=range(1))
+    return timed(partial(model.logits, [row]), model.kernels.device)
+
+
+def _swap_block_s(model: PagedModel) -> float:
+    """Times the copy of one block to the host. Without a swap space it is 0."""
+    count = min(model.cache.blocks, model.cache.swap_blocks, SWAPPED_BLOCKS)
+    if count == 0:
+        return 0.0
+    blocks = list(range(count))
+    copy = Copy(to_host=True, device_blocks=blocks, host_blocks=blocks)
+    return timed(partial(model.cache.copy, copy), model.kernels.device) / count

@@ -7,7 +7,8 @@ import torch
 
 from engines.executor.batch import Row
 from engines.executor.drafts import Drafter, Guess, ModelDrafter, NgramDrafter
-from engines.executor.paged_model import PagedModel, free_bytes
+from engines.executor.memory import free_bytes
+from engines.executor.paged_model import PagedModel
 from engines.executor.sampler import sample
 from engines.executor.work import Work, Yield
 from engines.models.checkpoint import Checkpoint

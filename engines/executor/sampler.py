@@ -10,7 +10,7 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from engines.executor.kv_cache import upload
+from engines.executor.memory import upload
 from research.workloads.job import Sampling
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow

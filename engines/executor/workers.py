@@ -1,32 +1,43 @@
-"""A worker process for each replica, on a GPU of its own or a share of the cores. Their schedulers stay here."""
+"""A worker process for each replica, on a GPU of its own or a share of the cores.
+
+The replicas' schedulers stay in this process. `worker.py` has the other side.
+"""
 
 import multiprocessing
 import os
-import signal
 import tempfile
-import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from functools import cached_property
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from engines.executor.deployment import Deployment
+from engines.executor import worker
 from engines.executor.transport import connect
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
 from research.cluster.settings import ServingSettings
+from research.core.limits import Limits
 from research.errors import HeadwayError, InputError
 from research.results.metrics import Peak
 
 T = TypeVar("T")
 
 
+class Placement(NamedTuple):
+    """Where one worker runs."""
+
+    settings: EngineSettings  # with its own device and number of threads
+    cores: list[int]  # to pin it to; none if it has a GPU
+
+
 class Workers:
+    """The `Devices` of a cluster: each replica's model is a `Deployment` in its own process."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -37,127 +48,128 @@ class Workers:
         prefill: int,
         count: int,
     ) -> None:
-        """Blocks until all `count` are loaded and connected. The first `prefill` send KV to the others."""
-        places = _places(settings, count)
+        """Blocks until all `count` workers are loaded and connected.
+
+        The first `prefill` of them send KV to the others.
+        """
+        placements = _place_workers(settings, count)
         if not checkpoint.random_weights:
-            checkpoint.weight_files()  # download once
-        spawn = multiprocessing.get_context("spawn")
-        self._executors = [ProcessPoolExecutor(1, spawn, _start, (cores,)) for _, cores in places]
-        self._meeting = tempfile.TemporaryDirectory()
+            checkpoint.weight_files()  # download once, not in every worker
+        self._executors = [_new_executor(placement) for placement in placements]
+        self._rendezvous_folder = tempfile.TemporaryDirectory()
         self.processes: list[BaseProcess] = []
         try:
-            pids = self._on_all(os.getpid, [()] * count)
-            self.processes += [
-                child
-                for pid in pids
-                for child in multiprocessing.active_children()
-                if child.pid == pid
-            ]
+            self.processes = self._start_processes()
             self.sentinels = [process.sentinel for process in self.processes]
-            self._on_all(_load, [(checkpoint, own, serving, swaps) for own, _ in places])
-            pools = self._on_all(_read, [("limits",)] * count)
-            self.limits = replace(
-                pools[0],
-                blocks=min(pool.blocks for pool in pools),
-                swap_blocks=min(pool.swap_blocks for pool in pools),
-            )
-            self.shape, self.eos, self.roofline, self.about = map(
-                self._of_first, ("shape", "eos", "roofline", "about")
-            )
+            loads = [
+                executor.submit(worker.load, checkpoint, placement.settings, serving, swaps)
+                for executor, placement in zip(self._executors, placements, strict=True)
+            ]
+            _wait_for_start(loads)
+            self.limits = self._common_limits()
+            self.shape = self._read_from_first("shape")
+            self.eos = self._read_from_first("eos")
+            self.roofline = self._read_from_first("roofline")
+            self.about = self._read_from_first("about")
             if prefill:
-                rendezvous = Path(self._meeting.name, "rendezvous").as_uri()
-                self._on_all(
-                    _call, [(connect, rendezvous, rank, count, prefill) for rank in range(count)]
-                )
+                self._connect(prefill)
         except BaseException:
             self.close()
             raise
 
     @cached_property
     def peak(self) -> Peak:
-        return self._of_first("peak")  # type: ignore[no-any-return]
+        peak: Peak = self._read_from_first("peak")
+        return peak
 
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
-        return self._executors[replica].submit(_call, function, *args)
+        return self._executors[replica].submit(worker.call, function, *args)
 
     def close(self) -> None:
-        """Workers keep nothing worth saving, and one may be stuck on a peer that has died."""
+        # Workers keep nothing worth saving, and one may be stuck on a peer that has died.
         for process in self.processes:
             process.kill()
         for executor in self._executors:
             executor.shutdown(cancel_futures=True)
-        self._meeting.cleanup()
+        self._rendezvous_folder.cleanup()
 
-    def _of_first(self, name: str) -> Any:
-        return self._executors[0].submit(_read, name).result()
+    def _start_processes(self) -> list[BaseProcess]:
+        """Returns the workers' processes in order. An executor starts its own on the first call."""
+        pids = _wait_for_start([executor.submit(os.getpid) for executor in self._executors])
+        children = {child.pid: child for child in multiprocessing.active_children()}
+        return [children[pid] for pid in pids if pid in children]
 
-    def _on_all(self, function: Callable[..., T], arguments: list[tuple[Any, ...]]) -> list[T]:
-        futures = [
-            each.submit(function, *args)
-            for each, args in zip(self._executors, arguments, strict=True)
-        ]
-        try:
-            for future in as_completed(futures):  # the first error, whoever else is still waiting
-                future.result()
-        except BrokenExecutor as error:
-            raise HeadwayError(
-                "a worker died while it was starting; is there memory for every replica?"
-            ) from error
-        return [future.result() for future in futures]
+    def _common_limits(self) -> Limits:
+        """The limits that every worker can meet. Each sized its pools from its own free memory."""
+        reads = [executor.submit(worker.read, "limits") for executor in self._executors]
+        all_limits: list[Limits] = _wait_for_start(reads)
+        return replace(
+            all_limits[0],
+            blocks=min(limits.blocks for limits in all_limits),
+            swap_blocks=min(limits.swap_blocks for limits in all_limits),
+        )
+
+    def _connect(self, prefill: int) -> None:
+        rendezvous = Path(self._rendezvous_folder.name, "rendezvous").as_uri()
+        count = len(self._executors)
+        _wait_for_start(
+            [self.submit(rank, connect, rendezvous, rank, count, prefill) for rank in range(count)]
+        )
+
+    def _read_from_first(self, name: str) -> Any:
+        return self._executors[0].submit(worker.read, name).result()
 
 
-def _places(settings: EngineSettings, count: int) -> list[tuple[EngineSettings, list[int]]]:
-    """Each worker's settings, and the cores to pin it to."""
-    gpus = torch.cuda.device_count()
+def _new_executor(placement: Placement) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(
+        max_workers=1,
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=worker.start,
+        initargs=(placement.cores,),
+    )
+
+
+def _wait_for_start(futures: list[Future[T]]) -> list[T]:
+    """Returns the results of one stage of the workers' start, in order.
+
+    The first error is raised at once, since the other workers may be waiting for the failed one.
+    """
+    try:
+        for future in as_completed(futures):
+            future.result()
+    except BrokenExecutor as error:
+        raise HeadwayError(
+            "a worker died while it was starting; is there memory for every replica?"
+        ) from error
+    return [future.result() for future in futures]
+
+
+def _place_workers(settings: EngineSettings, count: int) -> list[Placement]:
     if settings.device not in ("auto", "cpu", "cuda"):
         raise InputError(
-            "with several replicas, backend.device must be auto, cpu or cuda; see CUDA_VISIBLE_DEVICES"
+            "with several replicas, backend.device must be auto, cpu or cuda; "
+            "see CUDA_VISIBLE_DEVICES"
         )
-    if settings.device == "cuda" or (settings.device == "auto" and gpus):
-        if count > gpus:
-            raise InputError(
-                f"the cluster's {count} replicas need a GPU each, and torch sees {gpus}"
-            )
-        return [(replace(settings, device=f"cuda:{index}"), []) for index in range(count)]
-    cores = sorted(
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
-    share = max(1, len(cores) // count)
-    own = replace(
-        settings, device="cpu", threads=settings.threads or max(1, torch.get_num_threads() // count)
-    )
-    return [(own, cores[index * share % len(cores) :][:share]) for index in range(count)]
+    gpus = torch.cuda.device_count()
+    if settings.device == "cpu" or (settings.device == "auto" and gpus == 0):
+        return _share_cores(settings, count)
+    if count > gpus:
+        raise InputError(f"the cluster's {count} replicas need a GPU each, and torch sees {gpus}")
+    return [Placement(replace(settings, device=f"cuda:{gpu}"), cores=[]) for gpu in range(count)]
 
 
-# The rest runs in a worker.
-_deployment: Deployment
+def _share_cores(settings: EngineSettings, count: int) -> list[Placement]:
+    """Gives each worker an equal share. With more workers than cores, they take turns at them."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+    else:
+        cores = list(range(os.cpu_count() or 1))
+    cores_each = max(1, len(cores) // count)
+    threads = settings.threads or max(1, torch.get_num_threads() // count)
+    on_cpu = replace(settings, device="cpu", threads=threads)
 
-
-def _start(cores: list[int]) -> None:
-    # These reach a whole process group, and the parent may want to drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    if cores and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _load(
-    checkpoint: Checkpoint, settings: EngineSettings, serving: ServingSettings, swaps: bool
-) -> None:
-    global _deployment
-    _deployment = Deployment(checkpoint, settings, serving, swaps=swaps)
-
-
-def _read(name: str) -> Any:
-    return getattr(_deployment, name)
-
-
-def _call(function: Callable[..., T], *args: Any) -> T:
-    return _deployment.submit(0, function, *args).result()
+    placements = []
+    for index in range(count):
+        first = index * cores_each % len(cores)
+        placements.append(Placement(on_cpu, cores[first : first + cores_each]))
+    return placements

@@ -28,6 +28,11 @@ class Checkpoint:
         )
         return cls(path, read_json(file), random_weights)
 
+    @property
+    def dtype(self) -> str:
+        """The number format that the config declares for the weights, or "" if it declares none."""
+        return str(self.config.get("dtype") or self.config.get("torch_dtype") or "")
+
     def weight_files(self) -> list[Path]:
         folder = folder_of(self.path, WEIGHT_FILES, "model*.safetensors")
         if (index := folder / "model.safetensors.index.json").is_file():

@@ -155,17 +155,17 @@ def test_swap_really_moves_blocks():
     cache = KVCache(
         choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, ""), 200, 150
     )
-    original = cache.device.normal_().clone()
+    original = cache.on_device.normal_().clone()
     source, host, target = (
         list(range(199, 99, -1)),
         [*range(70, 150), *range(39, -1, -2)],
         list(range(100)),
     )
     cache.copy(Copy(True, source, host))
-    cache.device.fill_(torch.nan)
+    cache.on_device.fill_(torch.nan)
     cache.copy(Copy(False, target, host))
-    assert torch.equal(cache.device[:, :, target], original[:, :, source])
-    assert cache.device[:, :, source].isnan().all()
+    assert torch.equal(cache.on_device[:, :, target], original[:, :, source])
+    assert cache.on_device[:, :, source].isnan().all()
 
 
 def test_a_step_too_large_for_one_pass_is_cut_between_tokens():

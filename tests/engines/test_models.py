@@ -35,7 +35,7 @@ def test_logits_match_transformers(tiny, name, kernels):
     model, folder = tiny(name)
     paged = PagedModel(Checkpoint.open(folder), settings(kernels), 4)
     paged.allocate(24, 0)
-    paged.cache.device.fill_(torch.nan)
+    paged.cache.on_device.fill_(torch.nan)
     ids = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
     tables, cuts = [list(range(0, 24, 2)), list(range(23, 0, -2))], [[0, 33, 38, 39], [0, 1, 2, 3]]
     want = model(ids).logits.detach()
@@ -97,7 +97,7 @@ def test_what_would_run_wrongly_is_refused_by_name(tiny, change, named):
 
 def test_a_request_past_the_sliding_window_is_rejected_by_name(tiny):
     jobs = mixed_jobs(count=2)
-    jobs[0].output_tokens = 100
+    jobs[0] = jobs[0].replace(output_tokens=100)
     with deploy(tiny("mistral")[1]) as deployment:
         record, _ = play(deployment, Workload(jobs), ChunkedPrefill())
     assert [sequence.status for sequence in record.sequences] == ["rejected", "finished"]

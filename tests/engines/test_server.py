@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections import Counter
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import aiohttp
 import pytest
@@ -27,6 +28,16 @@ from research.workloads.client import Workload
 from tests.engines.support import deploy, generated_by_transformers, mixed_jobs
 
 
+class Answer(NamedTuple):
+    status: int
+    headers: dict
+    text: str
+
+    @property
+    def error(self):
+        return json.loads(self.text)["error"]
+
+
 class Rig:
     """`gate` holds the model still, so that a test decides what happens between two steps."""
 
@@ -35,8 +46,10 @@ class Rig:
         self.roster = self.service.cluster.schedulers[0].roster
         self.journal = journal.Journal(self.service.cluster, file)
         self.endpoint = Endpoint(Frontend(self.service, None, self.journal), ["tiny"], "", 10_000)
-        self.gate, self.fault, logits = threading.Event(), None, deployment.model.logits
+        self.fault = None  # for the model to raise
+        self.gate = threading.Event()
         self.gate.set()
+        logits = deployment.model.logits
 
         def gated(rows):
             self.gate.wait()
@@ -46,14 +59,17 @@ class Rig:
 
         deployment.model.logits = gated
 
-    def post(self, **body):
-        return self.session.post(
-            "/v1/completions", json={"prompt": [1, 2, 3], "temperature": 0} | body
-        )
+    def post(self, **fields):
+        body = {"prompt": [1, 2, 3], "temperature": 0} | fields
+        return self.session.post("/v1/completions", json=body)
 
-    async def ask(self, **body):
-        async with self.post(**body) as reply:
-            return reply, await reply.text()
+    async def ask(self, **fields):
+        async with self.post(**fields) as reply:
+            return Answer(reply.status, reply.headers, await reply.text())
+
+    async def health(self):
+        async with self.session.get("/health") as reply:
+            return reply.status
 
     async def until(self, condition):
         async with asyncio.timeout(60):
@@ -63,11 +79,14 @@ class Rig:
     async def metrics(self):
         async with self.session.get("/metrics") as reply:
             families = text_string_to_metric_families(await reply.text())
-        return {
-            (each.name, *each.labels.values()): each.value
-            for family in families
-            for each in family.samples
-        }
+        samples = [sample for family in families for sample in family.samples]
+        return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+
+
+@pytest.fixture
+def folder(tiny):
+    _, folder = tiny()
+    return folder
 
 
 @asynccontextmanager
@@ -78,14 +97,14 @@ async def serving(path, policy=None, **settings):
         tempfile.TemporaryFile() as file,
     ):
         rig = Rig(deployment, policy or FCFS(), file)
-        server = uvicorn.Server(
-            uvicorn.Config(rig.endpoint.app, log_level="warning", lifespan="off")
-        )
+        config = uvicorn.Config(rig.endpoint.app, log_level="warning", lifespan="off")
+        server = uvicorn.Server(config)
         tasks = asyncio.gather(rig.service.run(), server.serve([listener]))
-        rig.address = listener.getsockname()
+        host, port = listener.getsockname()
         try:
-            url, unlimited = "http://{}:{}".format(*rig.address), aiohttp.TCPConnector(limit=0)
-            async with aiohttp.ClientSession(url, connector=unlimited) as rig.session:
+            unlimited = aiohttp.TCPConnector(limit=0)
+            session = aiohttp.ClientSession(f"http://{host}:{port}", connector=unlimited)
+            async with session as rig.session:
                 yield rig
         finally:
             rig.gate.set()
@@ -95,9 +114,9 @@ async def serving(path, policy=None, **settings):
 
 
 @pytest.mark.parametrize("state", ["queued", "streaming", "unstreamed"])
-def test_22_a_client_that_leaves_is_aborted_and_freed(tiny, state):
+def test_a_client_that_leaves_is_aborted_and_freed(folder, state):
     async def main():
-        async with serving(tiny()[1], FCFS(max_batch_size=1)) as rig:
+        async with serving(folder, FCFS(max_batch_size=1)) as rig:
             rig.gate.clear()
             ahead = [asyncio.create_task(rig.ask(max_tokens=5))] if state == "queued" else []
             await rig.until(lambda: len(rig.roster.running) == len(ahead))
@@ -113,14 +132,10 @@ def test_22_a_client_that_leaves_is_aborted_and_freed(tiny, state):
             rig.gate.set()
             await rig.until(lambda: sequence.ended_ns)
             assert sequence.status == "aborted"
-            assert (
-                sum(
-                    sequence.cancelled_ns < end < sequence.ended_ns
-                    for end in rig.roster.record.end_ns
-                )
-                <= 1
-            )
-            assert [reply.status for reply, _ in await asyncio.gather(*ahead)] == [200] * len(ahead)
+            step_ends = rig.roster.record.end_ns
+            wasted = [end for end in step_ends if sequence.cancelled_ns < end < sequence.ended_ns]
+            assert len(wasted) <= 1
+            assert all(answer.status == 200 for answer in await asyncio.gather(*ahead))
             assert rig.roster.kv.pool.free == 200
 
     asyncio.run(main())
@@ -147,73 +162,70 @@ BAD = [
 ]
 
 
-def test_23_bad_requests_are_refused_and_touch_nobody(tiny):
+def test_bad_requests_are_refused_and_touch_nobody(tiny):
+    model, folder = tiny()
     (job,) = mixed_jobs(1)
 
     async def main():
-        async with serving(tiny()[1]) as rig:
-            finished = []
-            rig.service.tell_ended = lambda *ended, hear=rig.service.tell_ended: (
-                finished.append(ended[0]),
-                hear(*ended),
-            )
+        async with serving(folder) as rig:
+            ended = []
+            tell_frontend = rig.service.tell_ended
+
+            def tell_ended(sequence, output):
+                ended.append(sequence)
+                tell_frontend(sequence, output)
+
+            rig.service.tell_ended = tell_ended
             rig.gate.clear()
-            good = {
-                "prompt": job.token_ids,
-                "max_tokens": job.output_tokens,
-                "n": 1,
-                "echo": False,
-                "stop": None,
-            }
-            bystander = asyncio.create_task(rig.ask(**good, temperature=1e-9, stream=True))
+            good = {"prompt": job.token_ids, "max_tokens": job.output_tokens, "temperature": 1e-9}
+            neutral = {"n": 1, "echo": False, "stop": None}
+            bystander = asyncio.create_task(rig.ask(**good, **neutral, stream=True))
             for body, status, message in BAD:
-                reply, text = await rig.ask(**body)
-                assert (reply.status, message in json.loads(text)["error"]["message"]) == (
-                    status,
-                    True,
-                ), text
+                answer = await rig.ask(**body)
+                assert answer.status == status, answer.text
+                assert message in answer.error["message"]
             for route, data, status in [
                 ("/v1/completions", b"[" * 9000, 400),
                 ("/v1/embeddings", b"{}", 404),
             ]:
                 async with rig.session.post(route, data=data) as reply:
-                    assert reply.status == status and "message" in (await reply.json())["error"]
+                    assert reply.status == status
+                    assert "message" in (await reply.json())["error"]
             rig.gate.set()
-            assert (await bystander)[1].endswith("data: [DONE]\n\n")
-            return finished[-1].output_ids
+            assert (await bystander).text.endswith("data: [DONE]\n\n")
+            return ended[-1].output_ids
 
-    assert [asyncio.run(main())] == generated_by_transformers(tiny()[0], [job])
+    assert [asyncio.run(main())] == generated_by_transformers(model, [job])
 
 
-def test_24_when_the_model_raises_everyone_gets_an_error_and_health_says_503(tiny):
+def test_when_the_model_raises_everyone_gets_an_error_and_health_says_503(folder):
     async def main():
-        async with serving(tiny()[1], FCFS(max_batch_size=2)) as rig:
+        async with serving(folder, FCFS(max_batch_size=2)) as rig:
+
+            def two_stream_and_one_waits():
+                streaming = all(sequence.generated for sequence in rig.roster.running)
+                return streaming and len(rig.roster.queue.waiting) == 1
+
             asks = [asyncio.create_task(rig.ask(max_tokens=250, stream=True)) for _ in range(3)]
-            await rig.until(
-                lambda: (
-                    len(rig.roster.queue.waiting) == 1
-                    and all(s.generated for s in rig.roster.running)
-                )
-            )
-            assert (await rig.session.get("/health")).status == 200
+            await rig.until(two_stream_and_one_waits)
+            assert await rig.health() == 200
             rig.fault = RuntimeError("out of memory")
             answers = await asyncio.gather(*asks)
-            assert sorted(reply.status for reply, _ in answers) == [
-                200,
-                200,
-                500,
-            ]  # two streams had begun
-            assert all('"error"' in text and "out of memory" in text for _, text in answers)
-            assert (await rig.session.get("/health")).status == (await rig.ask())[0].status == 503
+            # The two streams had already sent their status.
+            assert sorted(answer.status for answer in answers) == [200, 200, 500]
+            for answer in answers:
+                assert '"error"' in answer.text
+                assert "out of memory" in answer.text
+            assert await rig.health() == 503
+            assert (await rig.ask()).status == 503
 
     asyncio.run(main())
 
 
-def test_a_full_queue_and_a_timeout_give_503_with_retry_after(tiny):
+def test_a_full_queue_and_a_timeout_give_503_with_retry_after(folder):
     async def main():
-        async with serving(
-            tiny()[1], FCFS(max_batch_size=1), admission={"max_queue": 1, "timeout_s": 0.05}
-        ) as rig:
+        admission = {"max_queue": 1, "timeout_s": 0.05}
+        async with serving(folder, FCFS(max_batch_size=1), admission=admission) as rig:
             rig.gate.clear()
             running = asyncio.create_task(rig.ask())
             await rig.until(lambda: rig.roster.running)
@@ -222,31 +234,22 @@ def test_a_full_queue_and_a_timeout_give_503_with_retry_after(tiny):
             turned_away = await rig.ask(stream=True)
             await asyncio.sleep(0.06)
             rig.gate.set()
-            for (reply, text), code in zip(
-                [turned_away, await queued], ["rejected", "timed_out"], strict=True
-            ):
-                assert (
-                    reply.status,
-                    reply.headers["Retry-After"],
-                    json.loads(text)["error"]["code"],
-                ) == (
-                    503,
-                    "1",
-                    code,
-                )
-            assert (await running)[0].status == 200
+            for answer, code in [(turned_away, "rejected"), (await queued, "timed_out")]:
+                assert answer.status == 503
+                assert answer.headers["Retry-After"] == "1"
+                assert answer.error["code"] == code
+            assert (await running).status == 200
 
     asyncio.run(main())
 
 
-def test_a_reader_that_has_stopped_holds_up_nobody(tiny):
+def test_a_reader_that_has_stopped_holds_up_nobody(folder):
     async def main():
-        async with serving(tiny()[1]) as rig:
+        async with serving(folder) as rig:
             stalled = asyncio.Event()
+            messages = [{"type": "http.request", "body": b'{"prompt":[1],"stream":true}'}]
 
-            async def receive(
-                messages=[{"type": "http.request", "body": b'{"prompt":[1],"stream":true}'}],
-            ):  # noqa: B006
+            async def receive():
                 return messages.pop() if messages else await asyncio.Future()
 
             async def send(message):  # as a server's does when the socket's buffers are full
@@ -262,45 +265,48 @@ def test_a_reader_that_has_stopped_holds_up_nobody(tiny):
             }
             reader = asyncio.create_task(rig.endpoint.app(scope, receive, send))
             await stalled.wait()
-            assert json.loads((await rig.ask(max_tokens=40))[1])["usage"]["completion_tokens"] == 40
-            assert rig.roster.kv.pool.free == 200 and not reader.done()
+            answer = await rig.ask(max_tokens=40)
+            assert json.loads(answer.text)["usage"]["completion_tokens"] == 40
+            assert rig.roster.kv.pool.free == 200
+            assert not reader.done()
 
     asyncio.run(main())
 
 
-def test_500_clients_a_fifth_of_them_leaving_each_end_once_in_bounded_memory(tiny, monkeypatch):
+def test_hundreds_of_clients_some_leaving_each_end_once_in_bounded_memory(folder, monkeypatch):
     monkeypatch.setattr(journal, "MAX_REQUESTS", 32)
 
     async def client(rig, index):
         leaves = index % 5 == 0
-        async with rig.post(
-            prompt=[index % 101] * 9, max_tokens=240 if leaves else 6, stream=True
-        ) as reply:
-            await (reply.content.readline() if leaves else reply.read())
+        max_tokens = 240 if leaves else 6
+        async with rig.post(prompt=[index % 101] * 9, max_tokens=max_tokens, stream=True) as reply:
+            if leaves:
+                await reply.content.readline()
+            else:
+                await reply.read()
 
     def sequences_alive():
         gc.collect()
-        return sum(type(each) is Sequence for each in gc.get_objects())
+        return len([each for each in gc.get_objects() if type(each) is Sequence])
 
     async def main():
         before = sequences_alive()
-        async with serving(tiny()[1], FCFS(max_batch_size=32), blocks=120) as rig:
+        async with serving(folder, FCFS(max_batch_size=32), blocks=120) as rig:
             await asyncio.gather(*(client(rig, index) for index in range(500)))
             await rig.until(lambda: not rig.service.outputs)
             assert rig.roster.kv.pool.free == 120
             assert sequences_alive() - before < 100
-            metrics, record = await rig.metrics(), rig.journal.record()
+            metrics = await rig.metrics()
+            record = rig.journal.record()
         results = Results(record, Workload(record.jobs))
         assert sorted(map(int, results.requests["id"])) == list(range(500))
         assert Counter(results.requests["status"]) == {"finished": 400, "aborted": 100}
-        assert [
-            metrics["headway_requests_total", status] for status in ("finished", "aborted")
-        ] == [400, 100]
+        assert metrics["headway_requests_total", "finished"] == 400
+        assert metrics["headway_requests_total", "aborted"] == 100
         assert metrics["headway_kv_usage_ratio", "0"] == 0
         timeline = next(results.timeline())
         assert timeline["emitted"] @ timeline["steps"] == metrics["headway_tokens_total", "output"]
-        assert summarize(results)["e2e_s"]["mean"] == pytest.approx(
-            metrics["headway_e2e_seconds_sum",] / 400
-        )
+        mean_e2e_s = metrics["headway_e2e_seconds_sum",] / 400
+        assert summarize(results)["e2e_s"]["mean"] == pytest.approx(mean_e2e_s)
 
     asyncio.run(main())

@@ -1,0 +1,52 @@
+"""What runs inside a worker process. `Workers` calls these functions from the parent."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from engines.executor.deployment import Deployment
+from engines.models.checkpoint import Checkpoint
+from engines.settings import EngineSettings
+from research.cluster.settings import ServingSettings
+
+T = TypeVar("T")
+
+_deployment: Deployment
+
+
+def start(cores: list[int]) -> None:
+    """Pins this process to `cores`, if there are any, and ties its life to its parent's."""
+    # These signals reach a whole process group, and the parent may want to drain.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def load(
+    checkpoint: Checkpoint, settings: EngineSettings, serving: ServingSettings, swaps: bool
+) -> None:
+    """Makes this worker's `Deployment`, which `read` and `call` need."""
+    global _deployment
+    _deployment = Deployment(checkpoint, settings, serving, swaps=swaps)
+
+
+def read(name: str) -> Any:
+    """Returns an attribute of this worker's `Deployment`."""
+    return getattr(_deployment, name)
+
+
+def call(function: Callable[..., T], *args: Any) -> T:
+    """Returns `function(runner, *args)`, run on the model's thread."""
+    return _deployment.call(function, _deployment.runner, *args)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent:
+        parent.join()
+        os._exit(1)
