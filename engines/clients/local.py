@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from engines.clients.prompts import Prompts, check_prompt
 from engines.executor.deployment import Devices
-from engines.models.text import TextStream, Tokenizer
+from engines.models.text import Tokenizer
 from engines.runtime.output import Output
 from engines.runtime.realtime import Mailbox
 from engines.runtime.service import Service
@@ -56,7 +56,7 @@ class ClientActor:
             job = job.replace(token_ids=tuple(prompt))
         stop, tokenizer = job.sampling.stop, self._tokenizer
         self._service.add(
-            job, prompt, TextStream(tokenizer.decode, stop, prompt) if stop and tokenizer else None
+            job, prompt, tokenizer.stream(stop, prompt) if stop and tokenizer else None
         )
 
     def abort(self, request_id: str, now: int) -> None:

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from engines.clients.prompts import check_prompt
-from engines.models.text import TextStream, Tokenizer
+from engines.models.text import Tokenizer
 from engines.runtime.journal import Journal
 from engines.runtime.output import Output, Token
 from engines.runtime.service import Service
@@ -80,7 +80,7 @@ class Frontend:
         )
         job.token_ids, job.stop_at_eos, job.sampling = tuple(ids), not ignore_eos, sampling
         tokens: asyncio.Queue[Token | None] = asyncio.Queue()
-        stream = TextStream(self._tokenizer.decode, sampling.stop, ids) if self._tokenizer else None
+        stream = self._tokenizer.stream(sampling.stop, ids) if self._tokenizer else None
         sequence = service.add(job, ids, stream, tokens.put_nowait)
         self._open[sequence] = generation = Generation(sequence, tokens)
         service.report()  # a rejection need not wait for the step in flight

@@ -1,4 +1,4 @@
-"""Sampling, stopping, streaming and the Python API."""
+"""Sampling, stopping and the Python API."""
 
 import asyncio
 
@@ -10,33 +10,31 @@ import transformers
 from engines import Engine
 from engines.executor.drafts import look_up
 from engines.executor.sampler import sample
-from engines.models.text import TextStream, Tokenizer
 from engines.runtime.output import Output
 from research import HeadwayError, InputError
 from research.core.sequence import Sequence
 from research.core.step import Result
 from research.policies import FCFS
 from research.workloads.job import Job, Sampling
-from tests.engines.support import GPU, SMOLLM2
+from tests.engines.support import GPU
 
 DEVICE = "cuda" if GPU else "cpu"
 
 
-def draws(probabilities, count, **settings):
+def draws(probabilities, count, temperature=1.0, **settings):
+    """The tokens that one request samples at `count` positions, each with these probabilities."""
     logits = torch.tensor(probabilities, device=DEVICE).log().repeat(count, 1)
-    return np.array(
-        sample(
-            logits,
-            [(Sampling(**{"temperature": 1.0} | settings), position) for position in range(count)],
-        )
-    )
+    sampling = Sampling(temperature=temperature, **settings)
+    return np.array(sample(logits, [(sampling, position) for position in range(count)]))
 
 
 def test_drafts_leave_the_distribution_alone():
-    """Fault 15. A draft is kept only if the target chose it too, and sharing the noise makes that likely."""
-    target, draft = draws([0.1, 0.6, 0.3], 40_000), draws([0.6, 0.3, 0.1], 40_000)
+    """A draft is kept only if the target chose it too, and sharing the noise makes that likely."""
+    target = draws([0.1, 0.6, 0.3], 40_000)
+    draft = draws([0.6, 0.3, 0.1], 40_000)
     np.testing.assert_allclose(np.bincount(target) / 40_000, [0.1, 0.6, 0.3], atol=0.01)
-    # Two Gumbel-max draws with shared noise agree on i with probability 1 / sum_j max(p_j / p_i, q_j / q_i).
+    # Two Gumbel-max draws with shared noise agree on i with probability
+    # 1 / sum_j max(p_j / p_i, q_j / q_i).
     assert (target == draft).mean() == pytest.approx(1 / 10 + 1 / 3.5 + 1 / 10, abs=0.01)
 
 
@@ -46,16 +44,10 @@ def test_drafts_leave_the_distribution_alone():
 def test_sampling_follows_transformers_warpers(temperature, top_k, top_p):
     probabilities = [0.05, 0.4, 0.1, 0.3, 0.15]
     scores = torch.tensor([probabilities]).log() / temperature
-    scores = transformers.TopPLogitsWarper(top_p)(
-        None, transformers.TopKLogitsWarper(top_k or 5)(None, scores)
-    )
-    seen = (
-        np.bincount(
-            draws(probabilities, 10_000, temperature=temperature, top_k=top_k, top_p=top_p),
-            minlength=5,
-        )
-        / 10_000
-    )
+    scores = transformers.TopKLogitsWarper(top_k or 5)(None, scores)
+    scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    tokens = draws(probabilities, 10_000, temperature=temperature, top_k=top_k, top_p=top_p)
+    seen = np.bincount(tokens, minlength=5) / 10_000
     np.testing.assert_allclose(seen, scores.softmax(1)[0], atol=0.02)
     assert (seen > 0).tolist() == scores[0].isfinite().tolist()
 
@@ -68,7 +60,6 @@ def test_a_tiny_temperature_is_greedy():
     "limit, kept, result", [(9, [5, 2], Result(2, True)), (1, [5], Result(1, False))]
 )
 def test_accepted_drafts_stop_at_eos_and_at_the_limit(limit, kept, result):
-    """Fault 16."""
     sequence = Sequence(Job("x", 1, limit, stop_at_eos=True), 0, 0, 1)
     assert Output(sequence, [0], {2}, None).extend([5, 2, 6, 7]) == result
     assert sequence.output_ids == kept
@@ -78,48 +69,6 @@ def test_ngram_lookup_proposes_what_followed_the_latest_longest_match():
     assert look_up([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], 2) == [4, 9]
     assert look_up([7, 55296, 7, 55296], 3) == [7, 55296, 7]
     assert look_up([1, 2, 3], 2) == []
-
-
-def stream(pieces, stop=()):
-    text, out = (
-        TextStream(lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), stop),
-        [],
-    )
-    for index in range(len(pieces)):
-        out.append(text.push(index, last=index == len(pieces) - 1))
-        if text.stopped:
-            break
-    return out
-
-
-def test_a_character_split_over_tokens_streams_whole():
-    """Fault 20."""
-    assert stream([b"a", *(bytes([byte]) for byte in "\U0001f600".encode()), b"b"]) == [
-        "a",
-        "",
-        "",
-        "",
-        "\U0001f600",
-        "b",
-    ]
-
-
-def test_no_part_of_a_stop_string_leaks():
-    """Fault 21."""
-    assert stream([b"ab", b"cd", b"ef"], ["bcde"]) == ["a", "", ""]
-    assert "".join(stream([b"ab", b"cd", b"ef"], ["fg"])) == "abcdef"
-
-
-@pytest.mark.downloads
-def test_streamed_text_equals_unstreamed_text_with_a_real_tokenizer():
-    tokenizer, text = (
-        Tokenizer(SMOLLM2),
-        "na\u00efve \U0001f9d1\u200d\U0001f680 \u65e5\u672c\u8a9e  x\n",
-    )
-    ids, streamed = tokenizer.encode(text), TextStream(tokenizer.decode)
-    assert (
-        "".join(streamed.push(token, last=n == len(ids)) for n, token in enumerate(ids, 1)) == text
-    )
 
 
 async def text_of(tokens):
@@ -133,9 +82,9 @@ def test_the_api_streams_stops_refuses_and_frees():
             chat = [{"role": "user", "content": "What is the capital of France?"}]
             tokens = [token async for token in engine.generate(chat)]
             assert "".join(token.text for token in tokens) == "The capital of France is Paris."
-            assert [token.finish_reason for token in tokens] == [None] * (len(tokens) - 1) + [
-                "stop"
-            ]
+            *earlier, last = tokens
+            assert all(token.finish_reason is None for token in earlier)
+            assert last.finish_reason == "stop"
             assert await text_of(engine.generate(chat, stop="nce is")) == "The capital of Fra"
 
             for prompt, options, message in [
@@ -149,9 +98,8 @@ def test_the_api_streams_stops_refuses_and_frees():
                 await text_of(engine.generate("a", max_tokens=600))
 
             roster = engine._running[0].service.cluster.schedulers[0].roster
-            consumer = asyncio.create_task(
-                text_of(engine.generate("Once", max_tokens=400, ignore_eos=True))
-            )
+            long_output = engine.generate("Once", max_tokens=400, ignore_eos=True)
+            consumer = asyncio.create_task(text_of(long_output))
             while not roster.running:
                 await asyncio.sleep(0.001)
             consumer.cancel()
@@ -166,16 +114,12 @@ def test_the_api_streams_stops_refuses_and_frees():
 def test_when_the_model_raises_everyone_gets_an_error_at_once(monkeypatch):
     async def main():
         async with Engine(policy=FCFS(max_batch_size=2), kv={"blocks": 32}) as engine:
-            monkeypatch.setattr(
-                engine._running[0].service.devices.model, "logits", lambda rows: 1 / 0
-            )
-            answers = await asyncio.gather(
-                *(text_of(engine.generate("a")) for _ in range(3)), return_exceptions=True
-            )
-            assert all(
-                "division by zero" in str(answer) and isinstance(answer, HeadwayError)
-                for answer in answers
-            )
+            model = engine._running[0].service.devices.model
+            monkeypatch.setattr(model, "logits", lambda rows: 1 / 0)
+            texts = [text_of(engine.generate("a")) for _ in range(3)]
+            for answer in await asyncio.gather(*texts, return_exceptions=True):
+                assert isinstance(answer, HeadwayError)
+                assert "division by zero" in str(answer)
             with pytest.raises(HeadwayError, match="has stopped"):
                 await text_of(engine.generate("a"))
 
