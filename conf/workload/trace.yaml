@@ -1,6 +1,7 @@
 defaults: [_traffic, _self_]
 path: ???
 columns: {}               # for other logs: +workload.columns.prompt_tokens=NAME, and so on
+encoding: null            # such as shift_jis; null detects UTF-8, UTF-16 or Windows-1252
 time_unit: null           # s, ms, us or ns
 day_first: null           # for dates such as 01/02/2024
 decimal: null             # point or comma

@@ -1,7 +1,9 @@
-"""The settings that both backends share: the `kv.*`, `admission.*`, `speculation.*` and `cluster.*` keys."""
+"""The sections that both backends share: `kv`, `admission`, `speculation` and `cluster`."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
+
+from msgspec import Meta
 
 from research.clock import to_ns
 from research.core.limits import Limits
@@ -10,9 +12,20 @@ from research.settings import Count, Duration, Natural, NonNegative, Share
 
 MAX_REPLICAS = 10_000
 
+ReplicaCount = Annotated[
+    int, Meta(ge=1, le=MAX_REPLICAS, description=f"a whole number from 1 to {MAX_REPLICAS:,}")
+]
+PrefillReplicaCount = Annotated[
+    int, Meta(ge=0, le=MAX_REPLICAS, description=f"a whole number from 0 to {MAX_REPLICAS:,}")
+]
+LinkRate = Annotated[float, Meta(ge=1e-3, description="a number, 0.001 or more")]
+LinkLatency = Annotated[float, Meta(ge=0, le=1e3, description="a time in seconds, from 0 to 1,000")]
+
 
 @dataclass(frozen=True, kw_only=True)
 class KV:
+    """Each replica's KV cache."""
+
     block_size: Count = 16
     blocks: Count | None = None  # None: as many as the memory holds
     swap_blocks: Natural | None = None
@@ -21,36 +34,32 @@ class KV:
 
 @dataclass(frozen=True, kw_only=True)
 class Admission:
+    """When a replica turns requests away. A limit of None does not apply."""
+
     max_queue: Count | None = None  # an arrival that finds this many waiting is rejected
     timeout_s: Duration | None = None  # for a request to be scheduled for the first time
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
+    """Speculative decoding, which is off while `draft_tokens` is 0."""
+
     draft_tokens: Natural = 0
     draft_model: str | None = None  # the engine's; None is n-gram lookup
     acceptance_rate: Share = 0.7  # the simulator's: the chance that each draft is right
-    draft_cost: NonNegative = (
-        0.05  # the simulator's: the time to draft one token, in decode steps of the model
-    )
+    draft_cost: NonNegative = 0.05  # the simulator's: the time to draft a token, in decode steps
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
-    replicas: Annotated[
-        int, f"a whole number from 1 to {MAX_REPLICAS:,}", lambda count: 1 <= count <= MAX_REPLICAS
-    ]
-    prefill_replicas: Annotated[
-        int, f"a whole number from 0 to {MAX_REPLICAS:,}", lambda n: 0 <= n <= MAX_REPLICAS
-    ]
+    """How many replicas there are, and how requests and their KV move between them."""
+
+    replicas: ReplicaCount
+    prefill_replicas: PrefillReplicaCount  # beside those, which then only decode
     router: str | dict[str, Any]
     prefill_policy: dict[str, Any]
-    link_gb_per_s: (
-        Annotated[float, "a number, 0.001 or more", lambda rate: rate >= 1e-3] | None
-    )  # the simulator's, for each GPU; None takes no time
-    link_latency_s: Annotated[
-        float, "a time in seconds, from 0 to 1,000", lambda seconds: 0 <= seconds <= 1e3
-    ]
+    link_gb_per_s: LinkRate | None  # the simulator's, for each GPU; None takes no time
+    link_latency_s: LinkLatency
 
     @property
     def size(self) -> int:
@@ -59,11 +68,14 @@ class ClusterSettings:
 
 @dataclass(frozen=True)
 class ServingSettings:
+    """What every replica is set up with, apart from its policy."""
+
     kv: KV = KV()
     admission: Admission = Admission()
     speculation: Speculation = Speculation()
 
     def limits(self, model: ModelShape, blocks: int, swap_blocks: int) -> Limits:
+        """The limits of a replica with this many KV blocks on its device and on the host."""
         context_tokens, context_name = model.context_limit
         timeout_s = self.admission.timeout_s
         return Limits(

@@ -42,7 +42,7 @@ class Sampling:
 class BlockHashes(NamedTuple):
     """Content known only by a trace's hashes: equal leading values mean equal leading tokens."""
 
-    values: tuple[int, ...]
+    values: tuple[int, ...]  # of any size
     block_tokens: int | Fraction  # that each value stands for; a fraction once lengths are scaled
     tokens: int  # described in all: the prompt, and the output too if a later turn repeats it
 
@@ -52,6 +52,8 @@ GREEDY = Sampling()
 
 
 class Job(msgspec.Struct, gc=False):
+    """One request, as the client sends it."""
+
     id: str
     prompt_tokens: int
     output_tokens: int  # exactly this many, or at most this many with `stop_at_eos`
@@ -62,9 +64,7 @@ class Job(msgspec.Struct, gc=False):
     cancel_after_ns: int | None = None  # the client leaves this long after arriving
 
     # What is known of the content, for the prefix cache. A job with neither shares nothing.
-    token_ids: tuple[int, ...] | None = (
-        None  # the prompt; in a replay, followed by the recorded output
-    )
+    token_ids: tuple[int, ...] | None = None  # the prompt; in a replay, then the recorded output
     hashes: BlockHashes | None = None
 
     follows: str | None = None  # the previous turn: this one arrives `think_ns` after that one ends

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
 from research.settings import Count, Duration, NonNegative, Positive, Share
 
 # Far above real use, and low enough to refuse a mistake at once and not after filling the memory.
@@ -10,28 +12,37 @@ MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 100_000_000
 MAX_SPAN_S = 1e9
 
-Requests = Annotated[
-    int, f"a whole number from 1 to {MAX_REQUESTS:,}", lambda value: 1 <= value <= MAX_REQUESTS
+RequestCount = Annotated[
+    int, Meta(ge=1, le=MAX_REQUESTS, description=f"a whole number from 1 to {MAX_REQUESTS:,}")
 ]
-Tokens = Annotated[
-    int, f"a whole number from 1 to {MAX_TOKENS:,}", lambda value: 1 <= value <= MAX_TOKENS
+TokenCount = Annotated[
+    int, Meta(ge=1, le=MAX_TOKENS, description=f"a whole number from 1 to {MAX_TOKENS:,}")
 ]
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+Encoding = Annotated[str, "a text encoding, such as utf-8, cp1252 or shift_jis", _is_encoding]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
     """What every workload has: how many requests, when they come, and from whom."""
 
-    requests: Requests | None = None
+    requests: RequestCount | None = None
     rate: Positive | None = None
     concurrency: Count | None = None
     arrivals: Literal["poisson", "gamma", "uniform", "all_at_once"] | None = None
     burstiness: Positive = 2.0  # of gamma arrivals: the gaps' standard deviation over their mean
     end_rate: Positive | None = None  # ramp from `rate` to this
     length_scale: Positive = 1.0
-    clip: bool = (
-        False  # shorten what exceeds the model's context, instead of letting it be rejected
-    )
+    clip: bool = False  # shorten what exceeds the model's context, instead of rejecting it
     tenants: dict[str, Any] | None = None  # name: share of the traffic
     cancel_after_s: Duration | None = None
     think_s: NonNegative = 0.0  # between the turns of a conversation
@@ -39,29 +50,34 @@ class Traffic:
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic(Traffic):
-    prompt_tokens: Tokens  # the medians
-    output_tokens: Tokens
+    """Requests drawn from distributions."""
+
+    prompt_tokens: TokenCount  # the medians
+    output_tokens: TokenCount
     prompt_sigma: NonNegative = 0.0  # lognormal spread
     output_sigma: NonNegative = 0.0
     length_spread: Share = 0.0  # uniform spread
-    max_prompt_tokens: Tokens | None = None  # where the lognormal is cut off
-    max_output_tokens: Tokens | None = None
+    max_prompt_tokens: TokenCount | None = None  # where the lognormal is cut off
+    max_output_tokens: TokenCount | None = None
     long_share: Share = 0.0  # this share of the requests...
     long_scale: Positive = 10.0  # ...is this many times as long
-    system_prompt_tokens: Tokens | None = None  # put before each prompt
+    system_prompt_tokens: TokenCount | None = None  # put before each prompt
     system_prompts: Count = 1  # how many different ones there are
     turns: Count = 1  # requests in each conversation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trace(Traffic):
+    """Requests read from a file."""
+
     path: str
+    encoding: Encoding | None = None  # None detects UTF-8, UTF-16 or Windows-1252
     columns: dict[str, Any] = field(default_factory=dict)  # our name: the file's
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     day_first: bool | None = None
     decimal: Literal["point", "comma"] | None = None
     hash_block_tokens: Count | None = None
-    output_tokens: Tokens | None = None  # for rows that give none
+    output_tokens: TokenCount | None = None  # for rows that give none
     start_s: NonNegative = 0.0  # a window, counted from the file's earliest request
     end_s: Positive | None = None
     speedup: Positive = 1.0

@@ -1,14 +1,15 @@
-"""From requests to a workload: arrival times, tiers, tenants and scaled lengths."""
+"""From jobs to a workload: scaled lengths, tiers, tenants and arrival times."""
 
 from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace  # `Job.replace`, without its cost for each of a million jobs
 
 from research.clock import NS_PER_S, to_ns
 from research.errors import InputError
 from research.settings import Positive, check
+from research.workloads.arrivals import arrival_times_s
 from research.workloads.client import Workload
 from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
 from research.workloads.settings import MAX_SPAN_S, MAX_TOKENS, Traffic
@@ -25,143 +26,142 @@ def shape_workload(
     timed: bool,
     source: str,
 ) -> Workload:
-    """Changes `jobs` in place. `timed` says that they come with arrival times of their own."""
+    """Applies the settings that every workload has. `timed` says that the jobs have arrivals.
+
+    The workload takes the list over. Its items are replaced one by one, so that a large
+    workload is never held twice.
+    """
     notes = []
     if traffic.length_scale != 1:
-        for job in jobs:
-            _scale(job, traffic.length_scale)
+        for index, job in enumerate(jobs):
+            jobs[index] = _scaled(job, traffic.length_scale)
         notes.append(f"lengths scaled by {traffic.length_scale:g}")
-    if traffic.clip and (clipped := sum(_clip(job, context_tokens) for job in jobs)):
-        notes.append(f"{clipped:,} clipped to a context of {context_tokens:,}")
+    if traffic.clip:
+        clipped = _clip_all(jobs, context_tokens)
+        if clipped:
+            notes.append(f"{clipped:,} clipped to a context of {context_tokens:,}")
     _label(jobs, traffic, tiers, seed)
-
-    openers = [job for job in jobs if job.follows is None]
     if traffic.concurrency:
         pace = f"{traffic.concurrency:,} closed-loop clients"
     else:
-        own_s = np.array([job.arrival_ns for job in openers]) / NS_PER_S if timed else None
-        arrival_s = _arrivals(len(openers), traffic, own_s, seed)
-        if (span_s := float(arrival_s.max())) > MAX_SPAN_S:
-            raise InputError(
-                f"the arrivals would span more than {MAX_SPAN_S:g} s; raise workload.rate or .speedup"
-            )
-        for job, arrival_ns in zip(
-            openers, np.rint(arrival_s * NS_PER_S).astype(np.int64).tolist(), strict=True
-        ):
-            job.arrival_ns = arrival_ns
-        pace = (
-            f"over {span_s:,.1f} s ({(len(openers) - 1) / span_s:.3g}/s)"
-            if span_s
-            else "all at once"
-        )
+        pace = _set_arrivals(jobs, traffic, timed, seed)
 
-    def percentiles(lengths: list[int]) -> str:
-        return "/".join(f"{value:,.0f}" for value in np.percentile(lengths, [50, 90, 99, 100]))
-
-    prompts, outputs = (
-        percentiles([job.prompt_tokens for job in jobs]),
-        percentiles([job.output_tokens for job in jobs]),
-    )
-    parts = [
+    prompts = _percentiles([job.prompt_tokens for job in jobs])
+    outputs = _percentiles([job.output_tokens for job in jobs])
+    description = [
         f"{source}: {len(jobs):,} requests, {pace}",
         f"p50/p90/p99/max prompt {prompts}, output {outputs}",
         *notes,
     ]
-    return Workload(jobs, traffic.concurrency, "; ".join(parts))
+    return Workload(jobs, traffic.concurrency, "; ".join(description))
 
 
-def _arrivals(
-    count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, seed: int
-) -> NDArray[np.float64]:
-    """A trace keeps its own pattern, stretched to any `rate`, unless `arrivals` names another."""
-    rate = traffic.rate
-    if own_s is not None and own_s.max() > 0:
-        own_rate = (count - 1) / own_s.max()
-        if traffic.arrivals is None and traffic.end_rate is None:
-            return own_s if rate is None else own_s * (own_rate / rate)
-        rate = rate or own_rate
-    if traffic.arrivals == "all_at_once" or (
-        rate is None and traffic.arrivals is None and traffic.end_rate is None
-    ):
-        return np.zeros(count)
-    if rate is None:
-        raise InputError("workload.rate must be set for these arrivals")
+def _percentiles(lengths: list[int]) -> str:
+    return "/".join(f"{value:,.0f}" for value in np.percentile(lengths, [50, 90, 99, 100]))
 
-    if traffic.arrivals == "uniform":
-        gaps = np.ones(count)
-    else:
-        variance = traffic.burstiness**2 if traffic.arrivals == "gamma" else 1.0
-        gaps = stream(seed, "arrivals").gamma(1 / variance, variance, count)
-    expected: NDArray[np.float64] = np.cumsum(gaps) - gaps[0]  # arrivals at unit rate
-    if traffic.end_rate is None or traffic.end_rate == rate or count == 1:
-        return expected / rate
-    # With the rate linear in time, the count so far is quadratic in it: solve for the time.
-    slope = (traffic.end_rate**2 - rate**2) / (2 * expected[-1])
-    return np.asarray(2 * expected / (rate + np.sqrt(rate**2 + 2 * slope * expected)))
+
+def _set_arrivals(jobs: list[Job], traffic: Traffic, timed: bool, seed: int) -> str:
+    """Times the first turn of each conversation, and returns the pace in words."""
+    own_ns = [job.arrival_ns for job in jobs if job.follows is None]
+    count = len(own_ns)
+    own_s = np.array(own_ns) / NS_PER_S if timed else None
+    arrival_s = arrival_times_s(count, traffic, own_s, seed)
+    span_s = float(arrival_s.max())
+    if span_s > MAX_SPAN_S:
+        raise InputError(
+            f"the arrivals would span more than {MAX_SPAN_S:g} s; raise workload.rate or .speedup"
+        )
+    arrivals_ns = iter(np.rint(arrival_s * NS_PER_S).astype(np.int64).tolist())
+    for index, job in enumerate(jobs):
+        if job.follows is None:
+            arrival_ns = next(arrivals_ns)
+            if arrival_ns != job.arrival_ns:
+                jobs[index] = replace(job, arrival_ns=arrival_ns)
+    if not span_s:
+        return "all at once"
+    return f"over {span_s:,.1f} s ({(count - 1) / span_s:.3g}/s)"
 
 
 def _label(jobs: list[Job], traffic: Traffic, tiers: Sequence[Tier], seed: int) -> None:
-    """Draws a tier and a tenant for each conversation that has none."""
+    """Gives each conversation a tier, a tenant and a time to give up, where it has none."""
     tenants = traffic.tenants or {"": 1}
     for name, share in tenants.items():
         check(f"workload.tenants.{name}", share, Positive)
-    names = [str(name) for name in tenants]
+    tenant_names = [str(name) for name in tenants]
+    default_cancel_ns = to_ns(traffic.cancel_after_s) if traffic.cancel_after_s else None
 
     def draw(purpose: str, shares: list[float]) -> list[int]:
-        return (
-            stream(seed, purpose)
-            .choice(len(shares), len(jobs), p=np.divide(shares, sum(shares)))
-            .tolist()
-        )  # type: ignore[no-any-return]
+        chances = np.divide(shares, sum(shares))
+        picks = stream(seed, purpose).choice(len(shares), len(jobs), p=chances)
+        return picks.tolist()  # type: ignore[no-any-return]
 
-    drawn = zip(
-        draw("tiers", [tier.share for tier in tiers]),
-        draw("tenants", list(tenants.values())),
-        strict=True,
-    )
-    tier, tenant = 0, 0
-    for job, labels in zip(jobs, drawn, strict=True):
+    tier_picks = draw("tiers", [tier.share for tier in tiers])
+    tenant_picks = draw("tenants", list(tenants.values()))
+    drawn_tier = tiers[0]
+    drawn_tenant = tenant_names[0]
+    for index, job in enumerate(jobs):
         if job.follows is None:
-            tier, tenant = labels
-        if job.tier is DEFAULT_TIER:
-            job.tier = tiers[tier]
-        job.priority += job.tier.priority
-        job.tenant = job.tenant or names[tenant]
-        if traffic.cancel_after_s and job.cancel_after_ns is None:
-            job.cancel_after_ns = to_ns(traffic.cancel_after_s)
+            drawn_tier = tiers[tier_picks[index]]
+            drawn_tenant = tenant_names[tenant_picks[index]]
+        tier = drawn_tier if job.tier is DEFAULT_TIER else job.tier
+        cancel_ns = default_cancel_ns if job.cancel_after_ns is None else job.cancel_after_ns
+        jobs[index] = replace(
+            job,
+            tier=tier,
+            priority=job.priority + tier.priority,
+            tenant=job.tenant or drawn_tenant,
+            cancel_after_ns=cancel_ns,
+        )
 
 
-def _scale(job: Job, factor: float) -> None:
-    def scaled(tokens: int) -> int:
+def _scaled(job: Job, factor: float) -> Job:
+    def scale(tokens: int) -> int:
         return min(max(1, round(tokens * factor)), MAX_TOKENS)
 
     if job.token_ids is not None and factor > 1:
         raise InputError(
             "workload.length_scale cannot be above 1 for prompts given as text or token ids"
         )
-    described, prompt = job.hashes, job.prompt_tokens
+    prompt_tokens = scale(job.prompt_tokens)
     # Scale the total, so that a later turn's prompt still holds all of this one.
-    job.prompt_tokens, job.output_tokens = (
-        scaled(prompt),
-        max(1, scaled(prompt + job.output_tokens) - scaled(prompt)),
-    )
-    job.token_ids = job.token_ids and job.token_ids[: job.prompt_tokens]
-    if described:
-        size = described.block_tokens * Fraction(str(factor))
-        tokens = min(round(described.tokens * factor), int(size * len(described.values)))
-        job.hashes = BlockHashes(described.values, size, tokens)
+    output_tokens = max(1, scale(job.prompt_tokens + job.output_tokens) - prompt_tokens)
+    hashes = job.hashes
+    if hashes is not None:
+        block_tokens = hashes.block_tokens * Fraction(str(factor))
+        tokens = min(round(hashes.tokens * factor), int(block_tokens * len(hashes.values)))
+        hashes = BlockHashes(hashes.values, block_tokens, tokens)
+    return _resized(job, prompt_tokens, output_tokens, hashes)
 
 
-def _clip(job: Job, context_tokens: int) -> bool:
-    """Cuts the end off the prompt, and the output too if that takes more than half the context."""
-    if job.prompt_tokens + job.output_tokens <= context_tokens:
-        return False
-    job.output_tokens = min(
-        job.output_tokens, max(context_tokens // 2, context_tokens - job.prompt_tokens)
+def _clip_all(jobs: list[Job], context_tokens: int) -> int:
+    """Shortens the jobs that exceed the context, and returns how many did."""
+    count = 0
+    for index, job in enumerate(jobs):
+        if job.prompt_tokens + job.output_tokens > context_tokens:
+            jobs[index] = _clipped(job, context_tokens)
+            count += 1
+    return count
+
+
+def _clipped(job: Job, context_tokens: int) -> Job:
+    """Cuts the end off the prompt, and off the output too if that takes over half the context."""
+    output_room = max(context_tokens // 2, context_tokens - job.prompt_tokens)
+    output_tokens = min(job.output_tokens, output_room)
+    prompt_tokens = context_tokens - output_tokens
+    hashes = job.hashes
+    if hashes is not None:
+        hashes = hashes._replace(tokens=min(hashes.tokens, prompt_tokens))
+    return _resized(job, prompt_tokens, output_tokens, hashes)
+
+
+def _resized(job: Job, prompt_tokens: int, output_tokens: int, hashes: BlockHashes | None) -> Job:
+    token_ids = job.token_ids
+    if token_ids is not None:
+        token_ids = token_ids[:prompt_tokens]
+    return replace(
+        job,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        token_ids=token_ids,
+        hashes=hashes,
     )
-    job.prompt_tokens = context_tokens - job.output_tokens
-    job.token_ids = job.token_ids and job.token_ids[: job.prompt_tokens]
-    job.hashes = job.hashes and job.hashes._replace(
-        tokens=min(job.hashes.tokens, job.prompt_tokens)
-    )
-    return True

@@ -15,9 +15,10 @@ from research import InputError
 from research.core.limits import Limits
 from research.policies import FCFS
 from research.results.tables import Results
+from research.settings import build
 from research.workloads.client import Workload
 from research.workloads.settings import Trace
-from research.workloads.traces import files
+from research.workloads.traces import delimited
 from research.workloads.traces.reader import read_trace
 from simulator.actors import simulate
 from simulator.cost.step import ConstantCost
@@ -26,13 +27,12 @@ ROWS = [(0.0, 1024, 5), (1.25, 7, 1200), (2000.5, 30, 1)]
 
 
 class Words:
+    """A tokenizer whose ids are the lengths of the words."""
+
     def encode(self, prompt, special_tokens=True):
-        return [
-            len(word)
-            for word in (
-                prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)
-            ).split()
-        ]
+        if not isinstance(prompt, str):
+            prompt = " ".join(message["content"] for message in prompt)
+        return [len(word) for word in prompt.split()]
 
 
 def load(path, content=None, **options):
@@ -47,15 +47,9 @@ def rows(trace):
 
 
 def table(header, time=str, delimiter=",", data=ROWS):
-    return (
-        "\n".join(
-            [
-                header.replace(",", delimiter),
-                *(delimiter.join([time(t), str(p), str(o)]) for t, p, o in data),
-            ]
-        )
-        + "\n"
-    )
+    cells = [header.split(",")]
+    cells += [[time(arrival), str(prompt), str(output)] for arrival, prompt, output in data]
+    return "".join(delimiter.join(row) + "\n" for row in cells)
 
 
 def lines(time_key, prompt_key, output_key, scale=1, **more):
@@ -111,23 +105,54 @@ def test_every_form_gives_the_same_requests(tmp_path, name):
 
 def test_parquet_and_mapped_columns(tmp_path):
     moments = pa.array([int(t * 1e9) for t, _, _ in ROWS], pa.timestamp("ns", "UTC"))
-    parquet.write_table(
-        pa.table({"at": moments, "in": [r[1] for r in ROWS], "out": [r[2] for r in ROWS]}),
-        tmp_path / "log",
-    )
+    _, prompts, outputs = zip(*ROWS, strict=True)
+    parquet.write_table(pa.table({"at": moments, "in": prompts, "out": outputs}), tmp_path / "log")
     columns = {"arrival_s": "at", "prompt_tokens": "in", "output_tokens": "out"}
     assert rows(load(tmp_path / "log", columns=columns)) == ROWS
-    assert (
-        rows(
-            load(
-                tmp_path,
-                table("at,in,out", lambda t: str(t * 1e3)),
-                columns=columns,
-                time_unit="ms",
-            )
-        )
-        == ROWS
-    )
+    in_ms = table("at,in,out", lambda t: str(t * 1e3))
+    assert rows(load(tmp_path, in_ms, columns=columns, time_unit="ms")) == ROWS
+
+
+def with_tenant(tenant, rows_before=0):
+    header = "arrival_s,prompt_tokens,output_tokens,tenant\n"
+    return header + "0,10,5,plain\n" * rows_before + f"60,10,5,{tenant}\n"
+
+
+@pytest.mark.parametrize("rows_before", [0, 30_000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("tenant", ["M\u00fcller", "\u20ac\u2122\u00bd"])
+def test_the_encoding_is_found_however_late_it_shows(tmp_path, tenant, encoding, rows_before):
+    content = with_tenant(tenant, rows_before).encode(encoding)
+    assert load(tmp_path, content).jobs[-1].tenant == tenant
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_sample_never_cuts_a_character(tmp_path, encoding, shift):
+    tenant = "\U0001f600" * 20
+    content = with_tenant("x" * shift) + f"60,10,5,{tenant}\n" * 4000
+    assert load(tmp_path, content.encode(encoding)).jobs[-1].tenant == tenant
+
+
+def test_a_stray_byte_after_a_bom_does_not_hide_the_first_column(tmp_path):
+    content = with_tenant("caf\u00e9", 1).encode("utf-8-sig") + b"120,10,5,M\xfcller\n"
+    assert rows(load(tmp_path, content)) == [(0, 10, 5), (60, 10, 5), (120, 10, 5)]
+
+
+@pytest.mark.parametrize("rows_before", [0, 30_000])
+def test_an_undecodable_byte_names_its_line_and_the_setting(tmp_path, rows_before):
+    tenant = "\u3001\u65e5\u672c"
+    content = with_tenant(tenant, rows_before).encode("shift_jis")
+    message = f"line {rows_before + 2}: byte 0x81 .* set workload.encoding"
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content)
+    assert load(tmp_path, content, encoding="shift_jis").jobs[-1].tenant == tenant
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", ""])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(InputError, match=r"workload\.encoding must be a text encoding"):
+        build(Trace, {"path": "log.csv", "encoding": name}, "workload")
 
 
 def test_text_ids_and_labels(tmp_path):
@@ -136,13 +161,8 @@ def test_text_ids_and_labels(tmp_path):
         {"prompt_token_ids": [4, 5, 6], "output_tokens": 1},
     ]
     text, ids = load(tmp_path, "\n".join(map(json.dumps, records))).jobs
-    assert (text.id, text.token_ids, text.stop_at_eos, text.priority, text.tenant) == (
-        "=a",
-        (3, 5),
-        True,
-        -1,
-        "t",
-    )
+    assert (text.id, text.token_ids, text.stop_at_eos) == ("=a", (3, 5), True)
+    assert (text.priority, text.tenant) == (-1, "t")
     assert (ids.id, ids.token_ids, ids.stop_at_eos) == ("1", (4, 5, 6), False)
 
 
@@ -217,6 +237,8 @@ def test_failed_calls_are_skipped_with_a_count(tmp_path):
         (table("a,b,c"), "no known format; its columns seem to be 'a, b, c'"),
         (NATIVE, "no requests"),
         ("", "no requests"),
+        (CLEAN.encode("utf-16")[:-1], "line 4: .* set workload.encoding"),
+        (JSONL.encode("utf-32-be"), "set workload.encoding"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot read"),
     ],
 )
@@ -244,15 +266,12 @@ def test_windows_of_unsorted_files_match_filtering_in_memory(
 ):
     origin = min(t for t, _, _ in data)
     inside = [index for index, row in enumerate(data) if start <= row[0] - origin < 60]
-    chosen = [
-        data[index] for index in sorted(sorted(inside, key=lambda index: data[index][0])[:first])
-    ]
+    earliest = sorted(inside, key=lambda index: data[index][0])[:first]
+    chosen = [data[index] for index in sorted(earliest)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "BATCH_ROWS", 4)
-        content, options = (
-            table(NATIVE, delimiter=delimiter, data=data).encode(encoding),
-            {"start_s": start, "end_s": 60, "requests": first},
-        )
+        patch.setattr(delimited, "GROUP_ROWS", 4)
+        content = table(NATIVE, delimiter=delimiter, data=data).encode(encoding)
+        options = {"start_s": start, "end_s": 60, "requests": first}
         if not chosen:
             with pytest.raises(InputError, match="no requests in the window"):
                 load(tmp_path_factory.getbasetemp(), content, **options)
@@ -283,9 +302,8 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, n
 
 def test_a_window_does_not_hold_the_file(tmp_path):
     def peak_bytes(count):
-        (path := tmp_path / f"{count}.csv").write_text(
-            table(NATIVE, data=[(n, 100, 10) for n in range(count)])
-        )
+        path = tmp_path / f"{count}.csv"
+        path.write_text(table(NATIVE, data=[(n, 100, 10) for n in range(count)]))
         tracemalloc.start()
         assert len(load(path, start_s=100, end_s=200).jobs) == 100
         peak = tracemalloc.get_traced_memory()[1]

@@ -8,18 +8,13 @@ from research.workloads.synthetic import generate
 
 
 def make(seed=0, tiers=(Tier(),), context=10**6, **settings):
-    traffic = Synthetic(
-        **{"requests": 20_000, "prompt_tokens": 100, "output_tokens": 10} | settings
+    defaults = {"requests": 20_000, "prompt_tokens": 100, "output_tokens": 10}
+    traffic = Synthetic(**defaults | settings)
+    jobs = generate(traffic, seed)
+    workload = shape_workload(
+        jobs, traffic, seed=seed, tiers=tiers, context_tokens=context, timed=False, source=""
     )
-    return shape_workload(
-        generate(traffic, seed),
-        traffic,
-        seed=seed,
-        tiers=tiers,
-        context_tokens=context,
-        timed=False,
-        source="",
-    ).jobs
+    return workload.jobs
 
 
 def gaps(jobs):
@@ -46,20 +41,17 @@ def test_lengths_have_their_shape():
     assert (min(spread), max(spread)) == (90, 110)
     lognormal = np.log([job.prompt_tokens for job in make(prompt_sigma=0.5)])
     assert (lognormal.mean(), lognormal.std()) == pytest.approx((np.log(100), 0.5), abs=0.02)
-    assert np.mean([job.output_tokens == 100 for job in make(long_share=0.2)]) == pytest.approx(
-        0.2, abs=0.01
-    )
+    is_long = [job.output_tokens == 100 for job in make(long_share=0.2)]
+    assert np.mean(is_long) == pytest.approx(0.2, abs=0.01)
 
 
 def test_changing_one_thing_changes_nothing_else():
     def lengths(**settings):
         return [job.prompt_tokens for job in make(prompt_sigma=1.0, **settings)][:50]
 
-    assert (
-        lengths(requests=50, rate=1.0)
-        == lengths(requests=99, rate=7.0, tenants={"a": 1, "b": 1})
-        != lengths(seed=1)
-    )
+    other_traffic = lengths(requests=99, rate=7.0, tenants={"a": 1, "b": 1})
+    assert lengths(requests=50, rate=1.0) == other_traffic
+    assert lengths(seed=1) != other_traffic
 
 
 def test_tiers_and_tenants_get_their_shares():
@@ -76,8 +68,6 @@ def test_clipping_is_opt_in_and_scaling_keeps_the_ratio():
         (job,) = make(requests=1, context=50, **settings)
         return job.prompt_tokens, job.output_tokens
 
-    assert (lengths(), lengths(clip=True), lengths(length_scale=0.1)) == (
-        (100, 10),
-        (40, 10),
-        (10, 1),
-    )
+    assert lengths() == (100, 10)
+    assert lengths(clip=True) == (40, 10)
+    assert lengths(length_scale=0.1) == (10, 1)

@@ -1,0 +1,256 @@
+"""Makes jobs of a file's rows. An error names the line and the column."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from research.clock import to_ns
+from research.errors import InputError
+from research.workloads.job import BlockHashes, Job, Tier
+from research.workloads.settings import MAX_SPAN_S, Trace
+from research.workloads.traces import cells
+from research.workloads.traces.cells import BadCell, is_blank
+from research.workloads.traces.formats import CONTENT_FIELDS, PROMPT_FIELDS, Format, normal
+from research.workloads.traces.rows import RowGroup
+from research.workloads.traces.times import TimeParser
+
+T = TypeVar("T")
+
+FROM_CONTENT = -1  # in place of a length that the row's text or token ids will give
+MAX_TOKEN_ID = 2**31 - 1
+DECIMAL_MARKS = {"point": ".", "comma": ",", None: None}
+NUMBER_FIELDS = ("arrival_s", "prompt_tokens", "output_tokens")
+TIME_WORDS = (
+    "time",
+    "timestamp",
+    "ts",
+    "arrival",
+    "arrivaltime",
+    "arrivedat",
+    "arrivalms",
+    "date",
+    "datetime",
+)
+
+
+class PromptEncoder(Protocol):
+    """The part of a tokenizer that the reader needs."""
+
+    def encode(
+        self, prompt: str | list[dict[str, str]], *, special_tokens: bool = True
+    ) -> list[int]:
+        """The token ids of text, or of chat messages put through the model's template."""
+
+
+class RowNumbers(NamedTuple):
+    """The numbers of every row in a group. They are enough to choose which rows become jobs."""
+
+    arrival_ns: NDArray[np.int64]
+    prompt_tokens: NDArray[np.int64]
+    output_tokens: NDArray[np.int64]
+
+
+class JobParser:
+    """Parses the groups of one file, in order. The first sets how numbers and times are read."""
+
+    def __init__(
+        self, settings: Trace, tokenizer: Callable[[], PromptEncoder], tiers: Mapping[str, Tier]
+    ) -> None:
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._tiers = tiers
+        self._mark = DECIMAL_MARKS[settings.decimal]
+        self._times: TimeParser | None = None
+
+    @property
+    def timed(self) -> bool:
+        """Whether the file has arrival times."""
+        return self._times is not None
+
+    def numbers(self, group: RowGroup, *, first: bool) -> RowNumbers:
+        """Reads and checks the arrival and the lengths of every row."""
+        self._mark = self._mark or _decimal_mark(group)
+        if first and "arrival_s" in group.columns:
+            self._times = TimeParser(
+                group.columns["arrival_s"],
+                mark=self._mark,
+                unit=self._settings.time_unit,
+                usual_unit=group.format.time_unit,
+                day_first=self._settings.day_first,
+            )
+        elif first:
+            self._refuse_unread_times(group)
+
+        blank_prompt = FROM_CONTENT if group.columns.keys() & CONTENT_FIELDS else None
+        blank_output = FROM_CONTENT if "answer" in group.columns else self._settings.output_tokens
+        prompts = self._lengths(group, "prompt_tokens", blank_prompt)
+        outputs = self._lengths(group, "output_tokens", blank_output)
+        return RowNumbers(self._arrivals(group), prompts, outputs)
+
+    def jobs(
+        self, group: RowGroup, numbers: RowNumbers, chosen: NDArray[np.intp], rows_before: int
+    ) -> Iterator[tuple[Job, int]]:
+        """Yields the job and the line of each chosen row, but for those with no output.
+
+        A row that has no id gets its number in the file, from 0.
+        """
+        other_fields = [field for field in group.columns if field not in NUMBER_FIELDS]
+        rows = zip(chosen.tolist(), *(column[chosen].tolist() for column in numbers), strict=True)
+        for at, arrival_ns, prompt_tokens, output_tokens in rows:
+            job = Job(str(rows_before + at), prompt_tokens, output_tokens, arrival_ns)
+            for field in other_fields:
+                if not is_blank(group.columns[field][at]):
+                    with_field = partial(self._with_field, job, field, group.format)
+                    job = _read_cell(group, field, at, with_field)
+            if job.prompt_tokens < 1:
+                given = [field for field in PROMPT_FIELDS if field in group.columns]
+                raise _error(group, given[0], at, "a prompt needs at least one token")
+            if job.output_tokens > 0:
+                yield job, group.lines[at]
+
+    def _lengths(self, group: RowGroup, field: str, if_blank: int | None) -> NDArray[np.int64]:
+        def read(cell: Any) -> int:
+            if if_blank is not None and is_blank(cell):
+                return if_blank
+            return cells.count(cell, self._mark)
+
+        plain = cells.plain_counts(group.columns.get(field, ()))
+        return _read_column(group, field, read) if plain is None else plain
+
+    def _arrivals(self, group: RowGroup) -> NDArray[np.int64]:
+        if self._times is None:
+            if "arrival_s" in group.columns:
+                raise InputError(
+                    f"line {group.lines[0]} or a later one has an arrival time, "
+                    "and those before have none"
+                )
+            return np.zeros(len(group.lines), np.int64)
+        _read_cell(group, "arrival_s", 0, self._times.read)
+        plain = self._times.plain_times(group.columns["arrival_s"])
+        return _read_column(group, "arrival_s", self._times.read) if plain is None else plain
+
+    def _refuse_unread_times(self, group: RowGroup) -> None:
+        """A time column that went unrecognised must not silently send everything at once."""
+        settings = self._settings
+        if settings.start_s or settings.end_s:
+            raise InputError(
+                "it has no arrival times, so workload.start_s and workload.end_s cannot apply"
+            )
+        if settings.rate or settings.concurrency or settings.arrivals:
+            return
+        for name in group.header:
+            if normal(name) in TIME_WORDS:
+                raise InputError(
+                    f"its column {name!r} looks like arrival times: "
+                    "use it with +workload.columns.arrival_s=NAME, "
+                    "or ignore it with workload.rate or workload.arrivals=all_at_once"
+                )
+
+    def _with_field(self, job: Job, field: str, format: Format, cell: Any) -> Job:
+        """The job with what this cell adds to it."""
+        match field:
+            case "hash_ids":
+                return job.replace(hashes=self._hashes(cell, job.prompt_tokens, format))
+            case "id":
+                return job.replace(id=str(cell).strip())
+            case "tenant":
+                return job.replace(tenant=str(cell).strip())
+            case "priority":
+                return job.replace(priority=cells.number(cell, self._mark))
+            case "tier":
+                name = str(cell).strip()
+                if len(self._tiers) > 1 and name not in self._tiers:
+                    raise BadCell(f"{cell!r} is not one of the tiers ({', '.join(self._tiers)})")
+                return job.replace(tier=self._tiers.get(name, job.tier))
+            case "cancel_after_s":
+                seconds = cells.number(cell, self._mark)
+                if not 0 <= seconds <= MAX_SPAN_S:
+                    raise BadCell(f"{cell!r} is not a time from 0 to {MAX_SPAN_S:g} s")
+                return job.replace(cancel_after_ns=to_ns(seconds))
+            case "prompt_token_ids":
+                ids = _token_ids(cell, job.prompt_tokens)
+                return job.replace(token_ids=ids, prompt_tokens=len(ids))
+            # A length or token ids beside the text come first.
+            case "prompt" if job.prompt_tokens == FROM_CONTENT:
+                ids = tuple(self._encode(cell, special_tokens=True))
+                return job.replace(token_ids=ids, prompt_tokens=len(ids), stop_at_eos=True)
+            case "answer":
+                answer = self._encode(cell, special_tokens=False)
+                return job.replace(output_tokens=len(answer), stop_at_eos=False)
+            case "follows" if cell:
+                row_before = str(int(job.id) - 1)
+                return job.replace(follows=row_before, think_ns=to_ns(self._settings.think_s))
+        return job
+
+    def _hashes(self, cell: Any, prompt_tokens: int, format: Format) -> BlockHashes:
+        size = self._settings.hash_block_tokens or format.hash_block_tokens
+        if size is None:
+            raise BadCell(
+                "set workload.hash_block_tokens to the number of tokens that each hash stands for"
+            )
+        values = cells.integers(cell)
+        if len(values) > -(-prompt_tokens // size):
+            raise BadCell(
+                f"{len(values)} hashes of {size} tokens are too many; "
+                "set workload.hash_block_tokens"
+            )
+        return BlockHashes(values, size, min(prompt_tokens, len(values) * size))
+
+    def _encode(self, cell: Any, *, special_tokens: bool) -> list[int]:
+        if not isinstance(cell, str) and not _is_chat(cell):
+            raise BadCell("it is neither text nor a list of chat messages")
+        return self._tokenizer().encode(cell, special_tokens=special_tokens)
+
+
+def _is_chat(cell: Any) -> bool:
+    if not isinstance(cell, list) or not cell:
+        return False
+    return all(isinstance(message, dict) for message in cell)
+
+
+def _token_ids(cell: Any, prompt_tokens: int) -> tuple[int, ...]:
+    ids = cells.integers(cell)
+    if prompt_tokens not in (FROM_CONTENT, len(ids)) or max(ids, default=0) > MAX_TOKEN_ID:
+        raise BadCell(
+            f"it should hold {prompt_tokens} token ids, each below 2**31, and has {len(ids)}"
+        )
+    return ids
+
+
+def _decimal_mark(group: RowGroup) -> str | None:
+    def cells_of(*fields: str) -> Iterator[Any]:
+        return chain.from_iterable(group.columns.get(field, ()) for field in fields)
+
+    counts = cells_of("prompt_tokens", "output_tokens")
+    others = cells_of("arrival_s", "priority", "cancel_after_s")
+    mark = cells.decimal_mark(counts, others)
+    if mark is None and group.delimiter in (",", None):  # such files have no decimal commas
+        return "."
+    return mark
+
+
+def _read_column(group: RowGroup, field: str, read: Callable[[Any], int]) -> NDArray[np.int64]:
+    values = [_read_cell(group, field, at, read) for at in range(len(group.lines))]
+    return np.array(values, np.int64)
+
+
+def _read_cell(group: RowGroup, field: str, at: int, read: Callable[[Any], T]) -> T:
+    """Applies `read` to one cell, which is None if the file lacks the column."""
+    column = group.columns.get(field)
+    try:
+        return read(None if column is None else column[at])
+    except (BadCell, InputError) as error:
+        raise _error(group, field, at, str(error)) from None
+
+
+def _error(group: RowGroup, field: str, at: int, problem: str) -> InputError:
+    column = group.columns.get(field)
+    if column is None:
+        problem = "there is no such column"
+    if field == "output_tokens" and (column is None or is_blank(column[at])):
+        problem += "; workload.output_tokens gives a length to rows that have none"
+    return InputError(f"line {group.lines[at]}, column {group.format.columns[field]}: {problem}")

@@ -1,0 +1,132 @@
+"""Reads files of objects: JSON Lines, JSON arrays, and nested Parquet."""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from research.errors import InputError
+from research.workloads.traces.formats import Format, JsonObject, normal
+from research.workloads.traces.rows import GROUP_ROWS, NoHeader, Recogniser, RowGroup
+from research.workloads.traces.text import MAX_DOCUMENT_CHARS, is_comment
+
+GROUP_OBJECTS = GROUP_ROWS // 16  # an object can be much larger than a table's row
+
+# Values, each after the number of the line on which it starts.
+Numbered = Iterator[tuple[int, Any]]
+
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+def parse_json(lines: Iterator[str]) -> Numbered:
+    """Streams JSON Lines. From the first line that is not a whole object, the rest is held."""
+    for number, line in enumerate(lines, 1):
+        text = line.strip()
+        if not text or is_comment(text):
+            continue
+        try:
+            value = json.loads(text) if text.startswith("{") else None
+        except (ValueError, RecursionError):
+            value = None
+        if value is None:
+            yield from _parse_document(_join(chain([line], lines)), number)
+            return
+        yield number, value
+
+
+def _join(lines: Iterable[str]) -> str:
+    document = io.StringIO()
+    for line in lines:
+        document.write(line)
+        if document.tell() > MAX_DOCUMENT_CHARS:
+            raise InputError(
+                f"it is one JSON document of more than {MAX_DOCUMENT_CHARS:,} characters; "
+                "use JSON Lines"
+            )
+    return re.sub(r"\r\n?", "\n", document.getvalue()).rstrip()
+
+
+def _parse_document(text: str, first_line: int) -> Numbered:
+    """Yields the items of an array, or values that stand one after another."""
+    at = 0
+    end = len(text)
+    is_array = text.lstrip().startswith("[")
+    if is_array:
+        at = text.index("[") + 1
+        end -= len("]")
+    decoder = json.JSONDecoder()
+    line = first_line
+    counted_to = 0
+    try:
+        while (at := _BETWEEN_VALUES.match(text, at).end()) < end:  # type: ignore[union-attr]
+            line += text.count("\n", counted_to, at)
+            counted_to = at
+            value, at = decoder.raw_decode(text, at)
+            yield line, value
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{place}: bad JSON ({error.msg})") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"line {line}: bad JSON ({error})") from error
+    if is_array and text[at:] != "]":
+        raise InputError("its JSON array is not closed: the file may have been cut short")
+
+
+def group_objects(objects: Numbered, recognise: Recogniser) -> Iterator[RowGroup]:
+    """Yields the objects as rows. The first one's keys decide the format."""
+    first = next(objects, None)
+    if first is None:
+        return
+    first_line, first_object = first
+    if not isinstance(first_object, dict):
+        raise NoHeader([])
+    header = list(first_object)
+    format = recognise(header)
+    if format is None:
+        wrapped = _wrapped_objects(first_object)
+        if not wrapped or next(objects, None):
+            raise NoHeader(header)
+        yield from group_objects(((first_line, value) for value in wrapped), recognise)
+        return
+
+    keys = {field: normal(column) for field, column in format.columns.items()}
+    numbered_rows = _rows(chain([first], objects), format)
+    while group := list(islice(numbered_rows, GROUP_OBJECTS)):
+        lines, rows = zip(*group, strict=True)
+        present = set().union(*rows)
+        columns: dict[str, Sequence[Any]] = {
+            field: [row.get(key) for row in rows] for field, key in keys.items() if key in present
+        }
+        yield RowGroup(format, lines, columns, header)
+
+
+def _wrapped_objects(wrapper: JsonObject) -> list[Any]:
+    """The requests of an export that wraps them, as in `{"requests": [...]}`. Otherwise none."""
+    lists = [value for value in wrapper.values() if isinstance(value, list) and value]
+    if len(lists) == 1 and isinstance(lists[0][0], dict):
+        return lists[0]
+    return []
+
+
+def _rows(objects: Numbered, format: Format) -> Iterator[tuple[int, JsonObject]]:
+    """Yields one flat row for each request, with its keys in `normal` form."""
+    for line, value in objects:
+        if not isinstance(value, dict):
+            raise InputError(f"line {line}: expected a JSON object, not {str(value)[:40]!r}")
+        row = _with_normal_keys(value)
+        if format.unnest is None:
+            yield line, row
+            continue
+        try:
+            parts = list(format.unnest(row))
+        except (KeyError, TypeError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"line {line}: not a {format.name} record: {cause}") from error
+        for part in parts:
+            yield line, _with_normal_keys(part)
+
+
+def _with_normal_keys(values: JsonObject) -> JsonObject:
+    return {normal(key): value for key, value in values.items()}

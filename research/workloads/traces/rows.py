@@ -1,0 +1,45 @@
+"""What every kind of file is read into: a few thousand rows at a time, held by column."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from research.errors import InputError
+from research.workloads.traces.formats import Format, normal
+
+GROUP_ROWS = 1 << 14
+
+# Takes a row of column names, and returns their format if they have a known one.
+Recogniser = Callable[[Sequence[Any]], Format | None]
+
+
+@dataclass
+class RowGroup:
+    """Consecutive rows of a file. There is at least one."""
+
+    format: Format
+    lines: Sequence[int]  # on which each row starts, from 1
+    columns: dict[str, Sequence[Any]]  # by our field names
+    header: Sequence[Any]
+    delimiter: str | None = None  # of a text table, whose cells are all strings
+
+
+class NoHeader(Exception):
+    """No format was recognised. `header` is what looked most like the column names."""
+
+    def __init__(self, header: Sequence[Any]) -> None:
+        super().__init__(header)
+        self.header = header
+
+
+def column_positions(header: Sequence[Any], format: Format) -> dict[str, int]:
+    """The place in the header of each of the format's fields that the file has."""
+    names = [normal(name) for name in header]
+    positions = {}
+    for field, column in format.columns.items():
+        count = names.count(normal(column))
+        if count > 1:
+            raise InputError(f"it has {count} columns named {column}")
+        if count == 1:
+            positions[field] = names.index(normal(column))
+    return positions
