@@ -1,1 +1,24 @@
-"""The commands, each `python -m experiments.NAME`: config to objects, run folders, reports and W&B."""
+"""The commands. Each file here is run as `python -m experiments.NAME`, through `cli.py`.
+
+config/      checks a config, and builds what it describes
+backends/    runs a workload on the simulator, the engine or a remote server
+folder/      writes a run's files, and reads them back
+reports/     shows them: in the terminal, as HTML and in W&B
+accuracy/    sets prediction beside measurement, for `calibrate` and `validate`
+planning/    searches for a rate or a fleet, for `capacity` and `plan`
+benchmarks/  times the engine and the simulator beside their peers, for `bench`
+"""
+
+import gc
+import sys
+
+
+def collect_garbage_rarely() -> None:
+    """Stops the collector from scanning, over and over, the millions of objects of a run."""
+    gc.set_threshold(1_000_000, 50, 100)
+
+
+# A command gains most if this precedes its imports, which only this file does. A program that
+# imports the package keeps its own threshold: argv is "-m" only while Python locates a module.
+if sys.argv[:1] == ["-m"] and any(word.startswith("experiments.") for word in sys.orig_argv):
+    collect_garbage_rarely()

@@ -2,23 +2,24 @@
 
 from experiments import cli, folder, terminal
 from experiments.backends.engine import require_engine
-from experiments.benchmarks.settings import BenchSettings
 from experiments.benchmarks.simulator import bench_simulator
 from experiments.config import Setup
-from research.settings import build
 
 
 def bench(setup: Setup) -> None:
-    settings, results = build(BenchSettings, setup.config["bench"], "bench"), {}
-    if "simulator" in settings.suites:
-        results["simulator"] = bench_simulator(setup, settings)
-    if "engine" in settings.suites:
+    options = setup.settings.bench
+    assert options, "conf/bench.yaml has the section"
+    results = {}
+    if "simulator" in options.suites:
+        results["simulator"] = bench_simulator(setup, options)
+    if "engine" in options.suites:
         require_engine()
         from experiments.benchmarks.engine import bench_engine
 
-        results["engine"] = bench_engine(setup, settings)
-    folder.write_json(setup.invocation.folder / "bench.json", results | {"config": setup.config})
-    terminal.say(f"Results are in {setup.invocation.folder}")
+        results["engine"] = bench_engine(setup, options)
+    out = setup.invocation.folder
+    folder.write_json(out / "bench.json", results | {"config": setup.settings.config})
+    terminal.say(f"Results are in {out}")
 
 
 if __name__ == "__main__":

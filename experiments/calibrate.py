@@ -1,90 +1,82 @@
-"""`python -m experiments.calibrate`: makes a profile from the engine, from operator tables, or from measured runs."""
+"""`python -m experiments.calibrate`: a profile, from the engine, operator tables or real runs."""
 
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from experiments import cli, folder, terminal, wording
-from experiments.accuracy.measurements import read_measurements
 from experiments.accuracy.published import TABLES, rebuild_profiles
 from experiments.accuracy.scores import fit_overheads
-from experiments.backends.engine import engine_settings, require_engine
+from experiments.accuracy.sources import read_measurements
+from experiments.backends.engine import require_engine
 from experiments.config import Setup
+from experiments.config.commands import CalibrateSettings
 from research.errors import InputError
-from research.settings import Positive, build
 from simulator.cost.profile import Profile
 from simulator.fitting.operators import fit_operators
 from simulator.fitting.tables import read_timings
 
 
-@dataclass(frozen=True, kw_only=True)
-class CalibrateSettings:
-    tables: str | None
-    runs: list[str] | str
-    published: str | None
-    fit: list[str]
-    seconds: Positive
-
-
 def calibrate(setup: Setup) -> None:
-    settings, out = (
-        build(CalibrateSettings, setup.config["calibrate"], "calibrate"),
-        setup.invocation.folder,
-    )
-    if settings.published:
+    options = setup.settings.calibrate
+    assert options, "conf/calibrate.yaml has the section"
+    out = setup.invocation.folder
+    if options.published:
         with terminal.progress("Profiles", len(TABLES)) as advance:
-            for each in rebuild_profiles(Path(settings.published)):
-                _save(each, out / f"{each.name}.json")
+            for shipped in rebuild_profiles(Path(options.published)):
+                _save(shipped, out / f"{shipped.name}.json")
                 advance(1)
         return
 
     profile = None
-    if settings.tables:
-        profile = fit_operators(
-            Path(settings.tables).resolve().name, read_timings(Path(settings.tables))
-        )
-    if settings.runs:
-        if not (runs := read_measurements(settings.runs, setup)):
-            raise InputError("calibrate.runs has no run that fits in this hardware's memory")
-        with terminal.progress("Fitting", None):
-            profile = fit_overheads(profile or runs[0].profile(), runs, settings.fit)
-        # Its errors on whole runs were those of the constants it had before.
-        errors = {
-            name: error
-            for name, error in profile.held_out_error.items()
-            if not name.startswith("mean_")
-        }
-        source = f"{profile.source}; corrected to {len(runs)} runs"
-        profile = replace(
-            profile, name=f"{profile.name}, corrected", source=source, held_out_error=errors
-        )
-    _save(profile or _measure_engine(setup, settings.seconds), out / "profile.json")
+    if options.tables:
+        tables = Path(options.tables)
+        profile = fit_operators(tables.resolve().name, read_timings(tables))
+    if options.runs:
+        profile = _corrected(profile, setup, options)
+    if profile is None:
+        profile = _measure_engine(setup, options.seconds)
+    _save(profile, out / "profile.json")
+
+
+def _corrected(profile: Profile | None, setup: Setup, options: CalibrateSettings) -> Profile:
+    """Fits a profile's constants to measured runs. Without one, it takes the first run's."""
+    runs = read_measurements(options.runs, setup)
+    if not runs:
+        raise InputError("calibrate.runs has no run that fits in this hardware's memory")
+    with terminal.progress("Fitting", None):
+        fitted = fit_overheads(profile or runs[0].profile(), runs, options.fit)
+    # Its errors on whole runs were those of the constants that it had before.
+    errors = fitted.held_out_error
+    return replace(
+        fitted,
+        name=f"{fitted.name}, corrected",
+        source=f"{fitted.source}; corrected to {len(runs)} runs",
+        held_out_error={name: errors[name] for name in errors if not name.startswith("mean_")},
+    )
 
 
 def _measure_engine(setup: Setup, seconds: float) -> Profile:
-    if not setup.on_engine:
+    settings = setup.settings
+    if settings.backend != "engine":
         raise InputError("with backend=simulator, set calibrate.tables or calibrate.runs")
     require_engine()
     from engines.executor.deployment import Deployment
     from experiments.accuracy.engine_profile import profile_engine
 
-    deployment = Deployment(setup.checkpoint, engine_settings(setup), setup.serving, swaps=True)
+    deployment = Deployment(setup.checkpoint, settings.engine, settings.serving, swaps=True)
     with closing(deployment), terminal.progress("Seconds timed", round(seconds)) as advance:
-        return profile_engine(deployment, setup.labels["model"], seconds, advance)
+        return profile_engine(deployment, setup.labels.model, seconds, advance)
 
 
 def _save(profile: Profile, path: Path) -> None:
     with folder.atomic(path) as partial:
         profile.save(partial)
+    constants = [f"{name} {value:.3g}" for name, value in asdict(profile.overheads).items()]
+    errors = [[name, wording.percent(error)] for name, error in profile.held_out_error.items()]
     terminal.say(f"{profile.name}: {profile.source}")
-    terminal.say(
-        "Constants: "
-        + ", ".join(f"{name} {value:.3g}" for name, value in vars(profile.overheads).items())
-    )
-    terminal.table(
-        ["Held-out error", ""],
-        [[name, wording.percent(error)] for name, error in profile.held_out_error.items()],
-    )
+    terminal.say(f"Constants: {', '.join(constants)}")
+    terminal.table(["Held-out error", ""], errors)
     terminal.say(f"Use it with hardware.profile={path}")
 
 

@@ -65,7 +65,7 @@ def build_workspace(entity: str, project: str) -> Any:
 
 
 def dashboard(setup: Setup) -> None:
-    settings, path = setup.wandb, setup.invocation.folder / "workspace.json"
+    settings, path = setup.settings.wandb, setup.invocation.folder / "workspace.json"
     if settings.mode == "online" and not settings.entity:
         raise InputError("wandb.entity must be set to save a workspace")
     workspace = build_workspace(settings.entity or "entity", settings.project)

@@ -1,17 +1,20 @@
 """`python -m experiments.plan`: the cheapest set-ups that meet the SLOs, by simulation."""
 
-from importlib.resources import files
-
 from experiments import cli, folder, terminal, wording
 from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
-from experiments.planning import advice
-from experiments.planning.search import PlanSettings, Search
-from experiments.planning.trials import Trials, sample_of
+from experiments.config.commands import PlanSettings
+from experiments.config.compose import preset_names
+from experiments.planning.advice import advise, verdict
+from experiments.planning.search import Search
+from experiments.planning.trials import Trial, Trials, sample_of
+from experiments.planning.views import Plan, show_plan, write_plan_report
+from experiments.reports.run import show_users_policy
 from research.errors import InputError
-from research.settings import Positive, build, check, refuse_unknown
+from research.settings import refuse_unknown
+from research.workloads.client import Workload
 
-NOT_GPUS = ("constant", "datasheet", "local")
+NOT_GPUS = {"constant", "datasheet", "local"}
 SEARCHED = (
     "hardware.tensor_parallel",
     "cluster.replicas",
@@ -22,117 +25,105 @@ SEARCHED = (
 
 
 def plan(setup: Setup) -> None:
-    settings, out = build(PlanSettings, setup.config["plan"], "plan"), setup.invocation.folder
-    prices, workload = _prices(setup, settings), setup.workload()
+    settings = setup.settings
+    options = settings.plan
+    assert options, "conf/plan.yaml has the section"
+    _check(setup, options)
+    _notice_ignored_overrides(setup, options)
+    workload = setup.workload()
     terminal.say(workload.description)
-    with terminal.progress("Set-ups simulated", None) as advance:
-        whole = Trials(setup, workload, settings.window_s, advance)
-        part = sample_of(workload, settings.sample_requests)
-        sample = whole if part is workload else Trials(setup, part, settings.window_s, advance)
-        search, found, hopeless = Search(settings, sample, whole), [], []
-        for gpu, price in prices.items():
-            trials = search.cheapest(gpu)
-            found += [
-                (advice.advise(setup, each, search.one_fewer(each.layout), price), each.layout)
-                for each in trials
-            ]
-            if trials:
-                terminal.say(f"{gpu}: {min(trial.layout.gpus for trial in trials)} needed")
-            else:
-                hopeless.append(_why_none(gpu, settings, whole, sample))
-                terminal.say(hopeless[-1])
-    found.sort(key=lambda each: (each[0]["cost_per_hour"], -each[0]["slo_attainment"]))
-    ranked = [each for each, _ in found]
-    folder.write_json(
-        out / "plan.json",
-        {"simulated": True, "setups": ranked, "none": hopeless, "config": setup.config},
-    )
+    show_users_policy(setup)
 
-    lead = (
-        f"Simulated. {setup.slo.attainment:.1%} of requests must be within {wording.limits(setup.config)}. "
-        f"Costs are in the unit of plan.prices. The busiest window is {settings.window_s:g} s long."
-    )
-    terminal.say(f"\n{lead}")
-    if ranked:
-        terminal.table(*advice.table(ranked))
-    for each, layout in found:
-        terminal.say(
-            "\n".join(
-                [
-                    advice.describe(layout),
-                    *(f"  {name:<15}{text}" for name, text in advice.details(each)),
-                ]
-            )
-        )
-    if setup.config["report"]:
-        from experiments.reports.style import Section, write_page
+    found = _search(setup, options, workload)
+    out = setup.invocation.folder
+    result = {
+        "simulated": True,
+        "setups": [advice.as_row() for advice in found.advice],
+        "none": found.hopeless,
+        "config": settings.config,
+    }
+    folder.write_json(out / "plan.json", result)
 
-        figure = advice.figure(list(sample.done.values()), ranked, prices)
-        figure.savefig(out / "plan.pdf")
-        sections = [Section("The cheapest of each GPU", lead, advice.table(ranked))]
-        sections.append(
-            Section("Cost against latency", "Stars are from the whole workload.", figure=figure)
-        )
-        sections += [
-            Section(advice.describe(layout), table=([], advice.details(each)), labels=2)
-            for each, layout in found
-        ]
-        write_page(
-            out / "report.html",
-            f"A plan for {setup.labels['model']}",
-            workload.description,
-            hopeless,
-            sections,
-        )
+    terms = (
+        f"Simulated. {settings.slo.attainment:.1%} of requests must be within "
+        f"{wording.limits(settings.config)}. Costs are in the unit of plan.prices. "
+        f"The busiest window is {options.window_s:g} s long."
+    )
+    show_plan(found, terms)
+    if settings.report:
+        model = setup.labels.model
+        write_plan_report(out, found, terms, model=model, workload=workload.description)
     terminal.say(f"Results are in {out}")
 
 
-def _prices(setup: Setup, settings: PlanSettings) -> dict[str, float]:
-    if setup.backend != "simulator" or setup.config["hardware"]["name"] in NOT_GPUS:
+def _check(setup: Setup, options: PlanSettings) -> None:
+    """Refuses what would fail every candidate, so that it is not taken for a GPU's fault."""
+    own_gpu = setup.settings.hardware.name
+    if setup.settings.backend != "simulator" or own_gpu in NOT_GPUS:
         raise InputError("plan needs backend=simulator, and takes its GPUs from plan.prices")
-    if setup.policy().padded and settings.disaggregated:
+    if setup.policy().padded and options.disaggregated:
         raise InputError("padded batches cannot be disaggregated; set plan.disaggregated=false")
-    presets = {
-        file.name.removesuffix(".yaml") for file in (files("conf") / "hardware").iterdir()
-    } - set(NOT_GPUS)
-    prices = {gpu: price for gpu, price in settings.prices.items() if price is not None}
-    refuse_unknown(prices, presets | {own := setup.config["hardware"]["name"]}, "plan.prices")
-    if not prices:
+    refuse_unknown(options.prices, {own_gpu, *preset_names("hardware")} - NOT_GPUS, "plan.prices")
+    if not options.prices:
         raise InputError(
             "plan.prices must give each candidate GPU's price per hour, such as plan.prices.h100=3"
         )
-    for gpu, price in prices.items():
-        check(f"plan.prices.{gpu}", price, Positive)
-    SimulatorBackend(
-        setup.changed(kv={"blocks": 1})
-    )  # checks the hardware keys, whether or not the model fits
-    if searched := [key for key in SEARCHED if setup.invocation.sets(key)]:
+    # This loads the profile. With the pool's size given, the model need not fit.
+    SimulatorBackend(setup.with_keys(kv={"blocks": 1}))
+
+
+def _notice_ignored_overrides(setup: Setup, options: PlanSettings) -> None:
+    searched = [key for key in SEARCHED if setup.invocation.sets(key)]
+    if searched:
         terminal.notice(
-            f"{', '.join(searched)}: ignored, since the plan searches over that; see the plan.* keys"
+            f"{', '.join(searched)}: ignored, since the plan searches over that; "
+            "see the plan.* keys"
         )
-    if any(text.startswith("hardware.") for text in setup.invocation.overrides) and set(prices) != {
-        own
-    }:
-        terminal.notice(f"hardware.* overrides apply only to {own}, the GPU that hardware= names")
-    return prices
+    own_gpu = setup.settings.hardware.name
+    changes_hardware = any(text.startswith("hardware.") for text in setup.invocation.overrides)
+    if changes_hardware and set(options.prices) != {own_gpu}:
+        terminal.notice(
+            f"hardware.* overrides apply only to {own_gpu}, the GPU that hardware= names"
+        )
 
 
-def _why_none(gpu: str, settings: PlanSettings, *all_trials: Trials) -> str:
-    tried = next(
-        filter(
-            None,
-            ([t for t in trials.done.values() if t.layout.gpu == gpu] for trials in all_trials),
-        ),
-        [],
-    )
-    nearest = max(
-        tried,
-        key=lambda trial: (trial.summary.get("slo_attainment", -1), trial.layout.gpus),
-        default=None,
-    )
-    return f"{gpu}: nothing within plan.max_gpus={settings.max_gpus} meets the SLOs" + (
-        f"; {advice.why(nearest)}" if nearest else ""
-    )
+def _search(setup: Setup, options: PlanSettings, workload: Workload) -> Plan:
+    """Sizes a fleet of each GPU that has a price, and prints each answer as it is found."""
+    advice = []
+    hopeless = []
+    with terminal.progress("Set-ups simulated", None) as advance:
+        whole = Trials(setup, workload, options.window_s, advance)
+        part = sample_of(workload, options.sample_requests)
+        sample = whole if part is workload else Trials(setup, part, options.window_s, advance)
+        search = Search(options, sample, whole)
+        for gpu, price in options.prices.items():
+            confirmed = search.cheapest(gpu)
+            for trial in confirmed:
+                advice.append(advise(setup, trial, search.one_fewer(trial.layout), price))
+            if confirmed:
+                terminal.say(f"{gpu}: {min(trial.layout.gpus for trial in confirmed)} needed")
+            else:
+                reason = _why_none(gpu, options, _tried(whole, gpu) or _tried(sample, gpu))
+                hopeless.append(reason)
+                terminal.say(reason)
+    advice.sort(key=lambda each: (each.cost_per_hour, -each.slo_attainment))
+    return Plan(advice, hopeless, list(sample.done.values()), options.prices)
+
+
+def _tried(trials: Trials, gpu: str) -> list[Trial]:
+    return [trial for trial in trials.done.values() if trial.layout.gpu == gpu]
+
+
+def _why_none(gpu: str, options: PlanSettings, tried: list[Trial]) -> str:
+    text = f"{gpu}: nothing within plan.max_gpus={options.max_gpus} meets the SLOs"
+    if not tried:
+        return text
+
+    def nearness(trial: Trial) -> tuple[bool, float, int]:
+        fits = bool(trial.summary)
+        return fits, trial.summary.get("slo_attainment", 0.0), trial.layout.gpus
+
+    return f"{text}; {verdict(max(tried, key=nearness))}"
 
 
 if __name__ == "__main__":

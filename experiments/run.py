@@ -1,52 +1,33 @@
 """`python -m experiments.run`: one workload under one policy, on any backend."""
 
-from typing import Any
-
-from experiments import cli, folder, terminal, wording
+from experiments import cli, folder, terminal
 from experiments.backends import open_backend
-from experiments.claims import Claim
+from experiments.capacity import capacity
 from experiments.config import Setup
+from experiments.reports.run import conclude, show_users_policy
 
 
 def run(setup: Setup) -> float:
     """Returns the goodput, for sweepers that optimise."""
-    if (claim := Claim.of(setup.config)) and claim.command == "capacity":
-        from experiments.capacity import capacity
-
+    claim = setup.settings.claim
+    if claim and claim.command == "capacity":
         return capacity(setup)
-    path, alone = setup.invocation.folder, setup.invocation.sweep is None
+
     workload = setup.workload()
-    if alone:
+    if not setup.invocation.sweep:
         terminal.say(workload.description)
+    show_users_policy(setup)
     with (
         open_backend(setup) as backend,
         terminal.progress("Requests", len(workload.jobs)) as advance,
     ):
-        result = backend.run(workload, advance)
-    folder.write_run(path, result)
-    summary = result.summary
-    del result, workload  # the views are made from the files
+        finished = backend.run(workload, advance)
+    folder.write_run(setup.invocation.folder, finished)
+
+    summary = finished.summary
+    del finished, workload  # the reports are made from the files, and need the memory
     conclude(setup, summary)
     return float(summary["goodput_per_s"])
-
-
-def conclude(setup: Setup, summary: dict[str, Any]) -> None:
-    """Shows a run that has been written."""
-    path, alone = setup.invocation.folder, setup.invocation.sweep is None
-    if alone:
-        terminal.show_run(summary)
-    else:
-        terminal.say(
-            f"{path.name}: {' '.join(setup.invocation.overrides)}: {wording.outcomes(summary['requests'])}"
-        )
-    for warning in wording.warnings(summary) if alone else setup.notices:
-        terminal.notice(warning)
-    if setup.config["report"] or setup.config["perfetto"] or setup.wandb.mode != "disabled":
-        from experiments.reports.run import publish
-
-        publish(setup)
-    if alone:
-        terminal.say(f"Results are in {path}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 # @package _global_
-# Every experiment is a sweep, with or without -m. experiments/claims.py describes the `experiment` keys.
+# Every experiment is a sweep, with or without -m.
+# experiments/config/claims.py describes the `experiment` keys.
 hydra:
   mode: MULTIRUN

@@ -1,55 +1,76 @@
-"""Whether the simulator, given an engine run's arrivals and step times, schedules it as the engine did."""
+"""Whether the simulator, given an engine run's arrivals and step times, decides as it did."""
 
 import numpy as np
 
 from engines.clients.prompts import Prompts
-from experiments.accuracy.measurements import stored_setup
+from experiments.accuracy.sources import stored_setup
+from experiments.config import Setup
 from experiments.folder import RunFolder
 from research.costs import Costs, Roofline
 from research.results.tables import Results
+from research.workloads.client import Workload
+from research.workloads.job import Job
 from simulator.cost.profile import Profile
 from simulator.cost.step import CostModel
 from simulator.replay import Recording, replay
 
+DECISIONS = ("request", "activity", "first_step", "steps", "tokens", "emitted")  # of the timeline
+
 
 def same_decisions(run: RunFolder) -> bool | None:
-    """None where it cannot be told: for a cluster, with drafts, or if a policy knew lengths that an EOS cut short."""
-    setup, about = stored_setup(run), run.summary["run"]
+    """Replays an engine's run and compares the timelines. Returns None if it cannot be replayed."""
+    setup = stored_setup(run)
     workload = setup.workload()
-    if about["simulated"] or setup.serving.speculation.draft_tokens or setup.cluster.size > 1:
+    if not _can_replay(run, setup, workload):
         return None
-    if (run.summary["used_oracle"] or setup.policy().padded) and any(
-        job.stop_at_eos for job in workload.jobs
-    ):
-        return None
-    costs: Costs = Roofline(**about["roofline"])
-    if about["profile"] and (profile := Profile.load(str(run.path / "policy_profile.json"))).device:
-        costs = CostModel(profile, profile.device.as_gpu(), setup.shape)
+    about = run.summary["run"]
     outputs = [row["token_ids"] for row in run.outputs()]
-    prompts = Prompts(workload.jobs, setup.shape.vocab, setup.seed)
-    for row, (job, output) in enumerate(zip(workload.jobs, outputs, strict=True)):
-        if (
-            job.hashes and job.prompt_tokens < setup.shape.context_limit[0]
-        ):  # the engine's cache went by these ids
-            known = prompts.of(job)
-            workload.jobs[row] = job.replace(token_ids=tuple(known))
-            known += output
     recording = Recording.of(
-        workload.jobs,
+        _with_engines_prompts(workload.jobs, outputs, setup),
         run.requests(),
         run.all_steps(),
         outputs,
         closed_loop=bool(workload.concurrency),
     )
-    record = replay(
-        recording,
-        setup.policy(),
-        setup.serving.limits(setup.shape, about["kv_blocks"], about["swap_blocks"]),
-        costs,
-    )
-    theirs, pieces = run.timeline(), list(Results(record, workload).timeline())
-    columns = "request", "activity", "first_step", "steps", "tokens", "emitted"
-    return all(
-        np.array_equal(theirs[name], np.concatenate([piece[name] for piece in pieces]))
-        for name in columns
-    )
+    limits = setup.settings.serving.limits(setup.shape, about["kv_blocks"], about["swap_blocks"])
+    record = replay(recording, setup.policy(), limits, _policys_costs(run, setup))
+
+    recorded = run.timeline()
+    pieces = list(Results(record, workload).timeline())
+    replayed = {name: np.concatenate([piece[name] for piece in pieces]) for name in DECISIONS}
+    return all(np.array_equal(recorded[name], replayed[name]) for name in DECISIONS)
+
+
+def _can_replay(run: RunFolder, setup: Setup, workload: Workload) -> bool:
+    """Clusters and drafts cannot be, nor a policy that knew lengths which an EOS then cut short."""
+    settings = setup.settings
+    if run.summary["run"]["simulated"]:
+        return False
+    if settings.cluster.size > 1 or settings.serving.speculation.draft_tokens:
+        return False
+    knew_lengths = run.summary["used_oracle"] or setup.policy().padded
+    return not (knew_lengths and any(job.stop_at_eos for job in workload.jobs))
+
+
+def _policys_costs(run: RunFolder, setup: Setup) -> Costs:
+    """Returns the estimates that the policy had during the run."""
+    about = run.summary["run"]
+    if about["profile"]:
+        profile = Profile.load(str(run.path / "policy_profile.json"))
+        if profile.device:
+            return CostModel(profile, profile.device.as_gpu(), setup.shape)
+    return Roofline(**about["roofline"])
+
+
+def _with_engines_prompts(jobs: list[Job], outputs: list[list[int]], setup: Setup) -> list[Job]:
+    """Gives jobs known by their hashes the token ids that the engine's cache went by."""
+    prompts = Prompts(jobs, setup.shape.vocab, setup.settings.seed)
+    context_tokens, _ = setup.shape.context_limit
+    with_ids = []
+    for job, output in zip(jobs, outputs, strict=True):
+        if job.hashes and job.prompt_tokens < context_tokens:
+            history = prompts.of(job)
+            job = job.replace(token_ids=tuple(history))
+            history.extend(output)  # `prompts` starts the conversation's next turn with this list
+        with_ids.append(job)
+    return with_ids

@@ -3,19 +3,18 @@
 import math
 import random
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from engines.clients.local import play
 from engines.executor.batch import Row
 from engines.executor.deployment import Deployment
 from engines.executor.probe import timed
 from engines.executor.sampler import sample
+from experiments.backends.summary import Advance
 from research.costs import Shape
+from research.models.shape import ModelShape
 from research.policies import FCFS
 from research.workloads.client import Workload
 from research.workloads.job import GREEDY, Job
@@ -24,135 +23,177 @@ from simulator.cost.step import CostModel
 from simulator.fitting.curves import Curves, fit, knots
 
 MIN_STEPS = 150
+GEMM_KNOTS = (1, 4, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 4096)  # in tokens
+CHUNK_SHARE = 0.25  # of the timed steps, which have a chunk of a prompt
+MIXED_SHARE = 0.7  # of those, which have decodes too
 
 
-def profile_engine(
-    deployment: Deployment, model: str, seconds: float, advance: Callable[[int], None]
-) -> Profile:
-    """`advance` is told of each second spent."""
-    paged, peak, about = deployment.model, deployment.peak, deployment.about
-    on_gpu, shape = paged.kernels.device.type == "cuda", paged.shape
-    pool_bytes = deployment.limits.blocks * paged.block_bytes
+@dataclass(frozen=True)
+class StepRange:
+    """The largest steps that are timed."""
+
+    tokens: int  # in a chunk
+    decodes: int
+    context: int
+
+
+CPU_RANGE = StepRange(tokens=1024, decodes=48, context=2048)
+GPU_RANGE = StepRange(tokens=8192, decodes=256, context=8192)
+
+
+def profile_engine(deployment: Deployment, model: str, seconds: float, advance: Advance) -> Profile:
+    """Times steps for about so many seconds, and fits curves to them. `advance` counts seconds."""
+    shape = deployment.model.shape
+    on_gpu = deployment.model.kernels.device.type == "cuda"
+    most = _within_memory(GPU_RANGE if on_gpu else CPU_RANGE, deployment)
+    steps, durations_s = deployment.call(_time_steps, deployment, most, seconds, advance)
+
+    about = deployment.about
     device = Device(
         name=about["device"],
         model=model,
         model_weights=shape.weights,
-        pool_bytes=pool_bytes,
-        **vars(peak),
+        pool_bytes=deployment.limits.blocks * deployment.model.block_bytes,
+        **asdict(deployment.peak),
     )
-    longest = min(shape.context_limit[0], deployment.limits.kv_tokens)
-    most = {
-        "tokens": min(8192 if on_gpu else 1024, longest // 2),
-        "decodes": 256 if on_gpu else 48,
-        "context": min(8192 if on_gpu else 2048, longest // 2),
-    }
-    shapes, durations = deployment.call(_time_steps, deployment, most, seconds, advance)
-
-    source = "the engine: {device}, {kernels} kernels, {dtype}, {weight_bits}-bit weights".format(
-        **about
-    )
+    source = "the engine: {device}, {kernels} kernels, {dtype}, {weight_bits}-bit weights"
     blank = Profile(
         name=f"{model} on {device.name}",
-        source=source,
+        source=source.format(**about),
         curves={},
         tile_tokens=64 if on_gpu else 4,
         device=device,
     )
-    sizes = [
-        size
-        for size in (1, 4, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 4096)
-        if size < most["tokens"]
-    ]
-    curves = {
-        "gemm_weight": knots([*sizes, most["tokens"]], scales=True),
-        f"gemm_{shape.vocab}x{shape.hidden}": knots([1, 8, most["decodes"]], scales=True),
+
+    def predict(curves: Curves) -> Iterator[float]:
+        return map(CostModel(replace(blank, curves=curves), device.as_gpu(), shape).step_s, steps)
+
+    # Means are wanted. Weighing each step by its own noisy time would discount the slow outliers,
+    # so the second fit weighs it by what the first one predicts.
+    unfitted = _unfitted_curves(shape, most)
+    first, _ = fit(unfitted, predict, durations_s)
+    curves, error = fit(unfitted, predict, durations_s, expected_s=list(predict(first)))
+    swap_value_s = deployment.roofline.swap_token_s / shape.kv_values_per_token
+    curves["swap_value"] = Curve([0], [swap_value_s])
+    return replace(
+        blank,
+        curves=curves,
+        overheads=_host_overheads(deployment),
+        fitted_range=asdict(most),
+        held_out_error={"step": error},
+    )
+
+
+def _within_memory(most: StepRange, deployment: Deployment) -> StepRange:
+    """Cuts the range so that a chunk and its context fit the model and the pool together."""
+    context_tokens, _ = deployment.model.shape.context_limit
+    half = min(context_tokens, deployment.limits.kv_tokens) // 2
+    return replace(most, tokens=min(most.tokens, half), context=min(most.context, half))
+
+
+def _unfitted_curves(shape: ModelShape, most: StepRange) -> Curves:
+    sizes = [size for size in GEMM_KNOTS if size < most.tokens]
+    return {
+        "gemm_weight": knots([*sizes, most.tokens], scales=True),
+        f"gemm_{shape.vocab}x{shape.hidden}": knots([1, 8, most.decodes], scales=True),
         "decode_value": knots([shape.kv_heads, 16 * shape.kv_heads]),
         "decode_longest": knots(),
         "chunk_work": knots(),
         "chunk_longest": knots(),
     }
 
-    def predict(units: Curves) -> Any:
-        return map(CostModel(replace(blank, curves=units), device.as_gpu(), shape).step_s, shapes)
-
-    # Weighing by a first fit, not by each noisy time, keeps slow outliers from being discounted: means are wanted.
-    curves_once, _ = fit(curves, predict, durations)
-    fitted, error = fit(curves, predict, durations, expected_s=list(predict(curves_once)))
-    fitted["swap_value"] = Curve(
-        [0], [deployment.roofline.swap_token_s / shape.kv_values_per_token]
-    )
-    return replace(
-        blank,
-        curves=fitted,
-        overheads=_host_overheads(deployment),
-        fitted_range=dict(most),
-        held_out_error={"step": error},
-    )
-
 
 def _time_steps(
-    deployment: Deployment, most: dict[str, int], seconds: float, advance: Callable[[int], None]
+    deployment: Deployment, most: StepRange, seconds: float, advance: Advance
 ) -> tuple[list[Shape], list[float]]:
-    """Contexts are made up, not computed: the time does not depend on what the cache holds."""
-    model, size, blocks = deployment.model, deployment.limits.block_size, deployment.limits.blocks
+    """Returns the shape and the time of each step.
+
+    Contexts are made up and not computed, since the time does not depend on what the cache holds.
+    """
+    model = deployment.model
     for layer in model.cache.layers:
         layer.normal_(0, 0.1)
-    rng, shapes, durations = random.Random(0), list[Shape](), list[float]()
 
-    def up_to(high: int, low: int = 1) -> int:
-        return round(low * math.pow(max(high, low) / low, rng.random()))
-
-    def row(tokens: int, context: int) -> Row:
-        first = rng.randrange(blocks)
-        table = [(first + index) % blocks for index in range(-(-(context + tokens) // size))]
-        return Row(
-            [rng.randrange(model.shape.vocab) for _ in range(tokens)],
-            context,
-            table,
-            range(tokens - 1, tokens),
-        )
-
-    def step(rows: list[Row]) -> None:
+    def run(rows: list[Row]) -> None:
         sample(model.logits(rows), [(GREEDY, 0)] * len(rows))
 
-    began, told = time.perf_counter(), 0
-    while (spent := time.perf_counter() - began) < seconds or len(shapes) < MIN_STEPS:
-        advance(int(spent) - told)
-        told, typical, mixed = int(spent), up_to(most["context"], 16), rng.random() < 0.25
-        contexts = [
-            rng.randint(typical // 4, typical)
-            for _ in range(up_to(most["decodes"]) * (not mixed or rng.random() < 0.7))
-        ]
-        chunks = [
-            (max(2, up_to(most["tokens"], 4)), rng.choice([0, up_to(most["context"], 16)]))
-            for _ in range(mixed)
-        ]
-        rows = [row(1, context) for context in contexts] + [row(*chunk) for chunk in chunks]
+    steps = _RandomSteps(deployment, most)
+    shapes: list[Shape] = []
+    durations_s = []
+    began = time.perf_counter()
+    reported_s = 0
+    while (spent_s := time.perf_counter() - began) < seconds or len(shapes) < MIN_STEPS:
+        advance(int(spent_s) - reported_s)
+        reported_s = int(spent_s)
+        shape, rows = steps.draw()
         if model.kernels.name == "triton":
-            step(rows)  # a shape's first use may compile a kernel
-        durations.append(timed(partial(step, rows), model.kernels.device, repeats=1))
-        shapes.append(
-            Shape(chunks, len(contexts), sum(contexts), max(contexts, default=0), len(rows))
+            run(rows)  # a shape's first use may compile a kernel
+        shapes.append(shape)
+        durations_s.append(timed(partial(run, rows), model.kernels.device, repeats=1))
+    return shapes, durations_s
+
+
+class _RandomSteps:
+    """Draws steps within a range, the same ones every time."""
+
+    def __init__(self, deployment: Deployment, most: StepRange) -> None:
+        self._limits = deployment.limits
+        self._vocab = deployment.model.shape.vocab
+        self._most = most
+        self._random = random.Random(0)
+
+    def draw(self) -> tuple[Shape, list[Row]]:
+        most = self._most
+        longest = self._log_uniform(16, most.context)
+        has_chunk = self._random.random() < CHUNK_SHARE
+        decodes = self._log_uniform(1, most.decodes)
+        if has_chunk and self._random.random() >= MIXED_SHARE:
+            decodes = 0
+        contexts = [self._random.randint(longest // 4, longest) for _ in range(decodes)]
+        chunks = []
+        if has_chunk:
+            tokens = self._log_uniform(4, most.tokens)
+            context = self._random.choice([0, self._log_uniform(16, most.context)])
+            chunks.append((tokens, context))
+
+        rows = [self._row(1, context) for context in contexts]
+        rows += [self._row(tokens, context) for tokens, context in chunks]
+        shape = Shape(
+            chunks=chunks,
+            decodes=decodes,
+            decode_context=sum(contexts),
+            longest_context=max(contexts, default=0),
+            logits=len(rows),
         )
-    return shapes, durations
+        return shape, rows
+
+    def _log_uniform(self, low: int, high: int) -> int:
+        return round(low * math.pow(max(high, low) / low, self._random.random()))
+
+    def _row(self, tokens: int, context: int) -> Row:
+        pool = self._limits.blocks
+        first = self._random.randrange(pool)
+        needed = math.ceil((context + tokens) / self._limits.block_size)
+        blocks = [(first + index) % pool for index in range(needed)]
+        token_ids = [self._random.randrange(self._vocab) for _ in range(tokens)]
+        return Row(token_ids, start=context, blocks=blocks, logits=range(tokens - 1, tokens))
 
 
 def _host_overheads(deployment: Deployment) -> Overheads:
-    """Serves two batch sizes for real, and takes what a step costs beyond the model and the sampler."""
-    runner, extra_s, batches = (
-        deployment.runner,
-        [],
-        (1, max(2, min(32, deployment.limits.kv_tokens // 64))),
-    )
-    for batch in batches:
-        before_s = runner.model_s
-        record, _ = play(
-            deployment, Workload([Job(str(index), 1, 32) for index in range(batch)]), FCFS()
-        )
-        extra_s.append(
-            (record.end_ns[-1] / 1e9 - (runner.model_s - before_s)) / record.steps
-            if record.steps
-            else 0.0
-        )
-    row_s = max(0.0, float(np.diff(extra_s)[0] / np.diff(batches)[0]))
-    return Overheads(step_s=max(0.0, extra_s[0] - row_s), row_s=row_s)
+    """Serves two batch sizes for real, and draws a line through their host times."""
+    batch = max(2, min(32, deployment.limits.kv_tokens // 64))
+    alone_s = _host_step_s(deployment, 1)
+    batched_s = _host_step_s(deployment, batch)
+    row_s = max(0.0, (batched_s - alone_s) / (batch - 1))
+    return Overheads(step_s=max(0.0, alone_s - row_s), row_s=row_s)
+
+
+def _host_step_s(deployment: Deployment, batch: int) -> float:
+    """Returns what a decode step of this size costs beyond the model and the sampler."""
+    jobs = [Job(str(index), prompt_tokens=1, output_tokens=32) for index in range(batch)]
+    before_s = deployment.runner.model_s
+    record, _ = play(deployment, Workload(jobs), FCFS())
+    if not record.steps:
+        return 0.0
+    model_s = deployment.runner.model_s - before_s
+    return (record.end_ns[-1] / 1e9 - model_s) / record.steps

@@ -1,11 +1,16 @@
-"""Rebuilds the shipped profiles from the public measurements, scoring each constant on runs it was not fitted to."""
+"""Rebuilds the shipped profiles from the public measurements.
+
+Each fit is also scored on runs that it did not see, and the profile carries those errors.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, permutations
 from pathlib import Path
 
-from experiments.accuracy.measurements import Measurement, read_measurements
+from experiments.accuracy.measurements import Measurement
 from experiments.accuracy.scores import fit_overheads, mean_errors
+from experiments.accuracy.sources import read_measurements
 from simulator.cost.profile import Profile
 from simulator.fitting.operators import fit_operators
 from simulator.fitting.tables import read_timings
@@ -17,60 +22,65 @@ TABLES = {
     "rtx4090": "llmservingsim/profiler/perf/RTX4090",
     "rtx_pro_6000": "llmservingsim/profiler/perf/RTXPRO6000",
 }
-RTX_RUNS = {"rtx4090": "RTX4090", "rtx_pro_6000": "RTXPRO6000"}
-# The RTX runs are timed from inside the server and are saturated throughout, so each can settle only one constant.
+RTX_RUNS = {
+    "rtx4090": "llmservingsim/bench/examples/RTX4090/Llama-3.1-8B",
+    "rtx_pro_6000": "llmservingsim/bench/examples/RTXPRO6000/Llama-3.1-8B",
+}
+H100_RUNS = "aiconfigurator/silicon_sample.csv"
+
+# The RTX runs are timed from inside the server and are saturated throughout, so each can settle
+# only one constant.
 RTX_CONSTANTS = ["row_s"]
 H100_CONSTANTS = ["kernel_scale", "step_s", "row_s", "frontend_s", "frontend_token_s"]
 
 
 def rebuild_profiles(data: Path) -> Iterator[Profile]:
+    """Yields each shipped profile as soon as it is fitted. `data` holds both sources."""
     operators = {
         name: fit_operators(name, read_timings(data / folder)) for name, folder in TABLES.items()
     }
-
-    runs = {
-        name: read_measurements(str(data / "llmservingsim/bench/examples" / gpu / "Llama-3.1-8B"))
-        for name, gpu in RTX_RUNS.items()
-    }
-    fitted = {name: fit_overheads(operators[name], runs[name], RTX_CONSTANTS) for name in runs}
-    for name, other in zip(runs, reversed(runs), strict=True):
-        borrowed = replace(operators[name], overheads=fitted[other].overheads)
-        held_out = {"from_operators_alone": operators[name], f"with_constants_of_{other}": borrowed}
-        shipped = fit_overheads(
-            fitted[name], runs[name], ["kernel_scale"]
-        )  # the card's own, so it cannot be borrowed
-        yield _scored(
-            shipped,
-            "its vLLM run",
-            {how: mean_errors(runs[name], each) for how, each in held_out.items()},
-        )
-
-    by_ways: dict[int, list[Measurement]] = {}
-    for row in read_measurements(str(data / "aiconfigurator/silicon_sample.csv")):
-        if row.group.startswith("vllm"):
-            by_ways.setdefault(row.setup.config["hardware"]["tensor_parallel"], []).append(row)
-    crossed = {
-        f"tp{scored}_with_constants_of_tp{ways}": mean_errors(
-            by_ways[scored], fit_overheads(operators["h100"], by_ways[ways], H100_CONSTANTS)
-        )
-        for ways, scored in zip(by_ways, reversed(by_ways), strict=True)
-    }
-    h100 = fit_overheads(
-        operators["h100"], [row for rows in by_ways.values() for row in rows], H100_CONSTANTS
-    )
-    yield _scored(h100, "the vLLM rows of its silicon_sample.csv", crossed)
-    for name in ("h200", "a100"):
+    yield from _rtx_profiles(data, operators)
+    h100 = _h100_profile(data, operators["h100"])
+    yield h100
+    for name in ("h200", "a100"):  # these have no runs of their own
         yield _scored(replace(operators[name], overheads=h100.overheads), "the H100's runs", {})
 
 
-def _scored(profile: Profile, runs: str, held_out: dict[str, dict[str, float]]) -> Profile:
-    errors = {
-        f"mean_{name}_{how}": error
-        for how, each in held_out.items()
-        for name, error in each.items()
-    }
-    return replace(
-        profile,
-        source=f"{profile.source}; overheads from {runs}",
-        held_out_error=profile.held_out_error | errors,
-    )
+def _rtx_profiles(data: Path, operators: dict[str, Profile]) -> Iterator[Profile]:
+    """Each card is scored with no constants, and with those of the other card."""
+    runs = {name: read_measurements(str(data / folder)) for name, folder in RTX_RUNS.items()}
+    fitted = {name: fit_overheads(operators[name], runs[name], RTX_CONSTANTS) for name in runs}
+    for name, other in permutations(runs):
+        borrowed = replace(operators[name], overheads=fitted[other].overheads)
+        held_out = {
+            "from_operators_alone": mean_errors(runs[name], operators[name]),
+            f"with_constants_of_{other}": mean_errors(runs[name], borrowed),
+        }
+        # This constant is the card's own, so it cannot be borrowed, and is fitted last.
+        shipped = fit_overheads(fitted[name], runs[name], ["kernel_scale"])
+        yield _scored(shipped, "its vLLM run", held_out)
+
+
+def _h100_profile(data: Path, operators: Profile) -> Profile:
+    """The runs at each tensor parallelism are scored with the constants of those at the other."""
+    by_ways: dict[int, list[Measurement]] = {}
+    for run in read_measurements(str(data / H100_RUNS)):
+        if run.group.startswith("vllm"):
+            by_ways.setdefault(run.setup.settings.hardware.tensor_parallel, []).append(run)
+    held_out = {}
+    for fitted_on, scored_on in permutations(by_ways, 2):
+        fitted = fit_overheads(operators, by_ways[fitted_on], H100_CONSTANTS)
+        how = f"tp{scored_on}_with_constants_of_tp{fitted_on}"
+        held_out[how] = mean_errors(by_ways[scored_on], fitted)
+    shipped = fit_overheads(operators, list(chain(*by_ways.values())), H100_CONSTANTS)
+    return _scored(shipped, "the vLLM rows of its silicon_sample.csv", held_out)
+
+
+def _scored(profile: Profile, fitted_to: str, held_out: dict[str, dict[str, float]]) -> Profile:
+    """Records where the overheads came from. `held_out` has each metric's error in each test."""
+    errors = dict(profile.held_out_error)
+    for how, by_metric in held_out.items():
+        for metric, error in by_metric.items():
+            errors[f"mean_{metric}_{how}"] = error
+    source = f"{profile.source}; overheads from {fitted_to}"
+    return replace(profile, source=source, held_out_error=errors)

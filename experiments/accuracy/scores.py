@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,12 @@ from research.errors import InputError
 from research.results.tables import Table
 from simulator.cost.profile import Profile
 
+STATISTICS: dict[str, Callable[[Any], Any]] = {
+    "mean": np.mean,
+    "p50": np.median,
+    "p99": partial(np.percentile, q=99),
+}
+
 # A change in each constant that is small, but well above the simulation's own roughness.
 NUDGES = {
     "kernel_scale": 0.02,
@@ -19,93 +26,98 @@ NUDGES = {
     "frontend_s": 1e-2,
     "frontend_token_s": 1e-5,
 }
+MIN_KERNEL_SCALE = 0.1  # the other constants may fall to 0
 # TTFT is the noisiest, and under load a small error in step time is multiplied in it.
 WEIGHTS = {"ttft_s": 0.25, "tpot_s": 1.0, "e2e_s": 1.0}
-STATISTICS: dict[str, Callable[[Any], Any]] = {
-    "mean": np.mean,
-    "p50": np.median,
-    "p99": lambda x: np.percentile(x, 99),
-}
+# A slight pull toward the present values settles constants that the runs cannot tell apart.
+PULL_PER_NUDGE = 1e-3
+MAX_EVALUATIONS = 12  # each one simulates every run
+MIN_GAIN = 1e-3  # the fit ends when a move takes less than this share off the squared error
 
 
 def score(measured: Table, predicted: Table) -> dict[str, Any]:
-    """For each metric: both sides' statistics with the relative error, and the mean absolute error per request."""
-    scores: dict[str, Any] = {}
-    for name in METRICS:
-        real, ours = measured[name], predicted[name]
-        if np.isnan(real).all() or np.isnan(ours).all():
-            continue
-        per_request = len(real) == len(ours)
-        scores[name] = {}
-        for statistic in STATISTICS if per_request else ["mean"]:
-            a, b = (
-                float(STATISTICS[statistic](values[~np.isnan(values)])) for values in (real, ours)
-            )
-            scores[name][statistic] = {
-                "measured": a,
-                "predicted": b,
-                "error": b / a - 1 if a else None,
-            }
-        if per_request:
-            scores[name]["per_request"] = {
-                "error": float(np.nanmean(np.abs(ours / np.where(real > 0, real, np.nan) - 1)))
-            }
+    """Returns, for each metric that both sides have, their statistics and the relative errors.
+
+    If only a mean was measured, only the mean is compared.
+    """
+    scores = {}
+    for metric in METRICS:
+        if not (np.isnan(measured[metric]).all() or np.isnan(predicted[metric]).all()):
+            scores[metric] = _score_metric(measured[metric], predicted[metric])
     return scores
 
 
+def _score_metric(measured: Any, predicted: Any) -> dict[str, Any]:
+    if len(measured) != len(predicted):
+        return {"mean": _compare("mean", measured, predicted)}
+    scores = {statistic: _compare(statistic, measured, predicted) for statistic in STATISTICS}
+    errors = predicted / np.where(measured > 0, measured, np.nan) - 1
+    return scores | {"per_request": {"error": float(np.nanmean(np.abs(errors)))}}
+
+
+def _compare(statistic: str, measured: Any, predicted: Any) -> dict[str, float | None]:
+    of = STATISTICS[statistic]
+    real = float(of(measured[~np.isnan(measured)]))
+    simulated = float(of(predicted[~np.isnan(predicted)]))
+    error = simulated / real - 1 if real else None
+    return {"measured": real, "predicted": simulated, "error": error}
+
+
 def mean_errors(measurements: Sequence[Measurement], profile: Profile) -> dict[str, float]:
-    """The absolute error of each metric's mean, averaged over the runs."""
+    """Returns the absolute error of each metric's mean, averaged over the runs."""
     scores = [score(each.measured, each.predict(profile)) for each in measurements]
-    return {
-        name: round(float(np.mean([abs(each[name]["mean"]["error"]) for each in scores])), 4)
-        for name in METRICS
-    }
+    averages = {}
+    for metric in METRICS:
+        errors = [abs(each[metric]["mean"]["error"]) for each in scores]
+        averages[metric] = round(float(np.mean(errors)), 4)
+    return averages
 
 
 def fit_overheads(
     profile: Profile, measurements: Sequence[Measurement], names: Sequence[str]
 ) -> Profile:
-    """Gauss-Newton on the log errors of the means. They are nearly linear in the constants, so one Jacobian serves."""
-    from scipy.optimize import lsq_linear
+    """Returns the profile with the named constants fitted to the runs' mean latencies."""
+    from scipy.optimize import least_squares
 
     if not names or not set(names) <= set(NUDGES):
         raise InputError(
             f"calibrate.fit must be a list of some of {', '.join(NUDGES)}, not {list(names)}"
         )
     nudges = np.array([NUDGES[name] for name in names])
-    least = np.array([0.1 if name == "kernel_scale" else 0 for name in names])
+    lowest = np.array([MIN_KERNEL_SCALE if name == "kernel_scale" else 0.0 for name in names])
+    start = np.maximum([getattr(profile.overheads, name) for name in names], lowest)
 
     def with_values(values: Any) -> Profile:
-        constants = {
-            name: float(f"{value:.4g}")
-            for name, value in zip(names, np.maximum(values, least), strict=True)
-        }
+        rounded = [float(f"{value:.4g}") for value in values]
+        constants = dict(zip(names, rounded, strict=True))
         return replace(profile, overheads=replace(profile.overheads, **constants))
 
     def residuals(values: Any) -> Any:
-        scores = [score(each.measured, each.predict(with_values(values))) for each in measurements]
-        return np.array(
-            [
-                WEIGHTS[name] * np.log1p(each[name]["mean"]["error"])
-                for each in scores
-                for name in each
-            ]
-        )
+        pull = PULL_PER_NUDGE * (values - start) / nudges
+        return np.concatenate([_log_errors(measurements, with_values(values)), pull])
 
-    values = np.array([getattr(profile.overheads, name) for name in names], dtype=float)
-    errors = residuals(values)
-    jacobian = np.column_stack([residuals(values + nudge) - errors for nudge in np.diag(nudges)])
-    # A slight pull toward the present values settles constants that the runs cannot tell apart.
-    system = np.vstack([jacobian, 1e-3 * np.eye(len(names))])
-    for _ in range(5):
-        move = lsq_linear(
-            system, -np.pad(errors, (0, len(names))), ((least - values) / nudges, np.inf)
-        ).x
-        if (
-            np.abs(move).max() < 0.05
-            or (after := residuals(values + move * nudges)) @ after >= errors @ errors
-        ):
-            break
-        values, errors = values + move * nudges, after
-    fitted = [*profile.fitted_runs, *(each.fingerprint for each in measurements)]
-    return replace(with_values(values), fitted_runs=list(dict.fromkeys(fitted)))
+    # The errors are nearly linear in the constants, so one Jacobian serves for the whole fit.
+    at_start = residuals(start)
+    changes = [residuals(start + nudge) - at_start for nudge in np.diag(nudges)]
+    jacobian = np.column_stack(changes) / nudges
+    solution = least_squares(
+        residuals,
+        start,
+        jac=lambda values: jacobian,
+        bounds=(lowest, np.inf),
+        method="dogbox",  # it can start on a bound and end on one, as a constant of 0 does
+        x_scale=nudges,
+        ftol=MIN_GAIN,
+        max_nfev=MAX_EVALUATIONS,
+    )
+    fitted_runs = [*profile.fitted_runs, *(each.fingerprint for each in measurements)]
+    return replace(with_values(solution.x), fitted_runs=list(dict.fromkeys(fitted_runs)))
+
+
+def _log_errors(measurements: Sequence[Measurement], profile: Profile) -> list[float]:
+    """Returns the weighted log error of each mean of each run."""
+    errors = []
+    for each in measurements:
+        for metric, scored in score(each.measured, each.predict(profile)).items():
+            errors.append(WEIGHTS[metric] * np.log1p(scored["mean"]["error"]))
+    return errors

@@ -1,24 +1,33 @@
 """The three ways to run a workload, behind one interface."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
-from typing import Literal, Protocol
+from typing import Protocol
 
 from experiments.backends.engine import EngineBackend
 from experiments.backends.remote import RemoteBackend
-from experiments.backends.run import Progress, Run
 from experiments.backends.simulator import SimulatorBackend
+from experiments.backends.summary import Advance
 from experiments.config import Setup
-from research.settings import check
+from experiments.folder import Run
 from research.workloads.client import Workload
 
 
 class Backend(Protocol):
-    def run(self, workload: Workload, progress: Progress = ...) -> Run: ...
-    def close(self) -> None: ...
+    def run(self, workload: Workload, advance: Advance = ...) -> Run:
+        """Serves the workload under fresh policies. It may be called again with another."""
+
+    def close(self) -> None:
+        """Releases any model and workers."""
+
+
+BACKENDS: dict[str, Callable[[Setup], Backend]] = {
+    "simulator": SimulatorBackend,
+    "engine": EngineBackend,
+    "remote": RemoteBackend,
+}
 
 
 def open_backend(setup: Setup) -> AbstractContextManager[Backend]:
-    check("backend.name", setup.backend, Literal["simulator", "engine", "remote"])
-    kinds = {"simulator": SimulatorBackend, "engine": EngineBackend, "remote": RemoteBackend}
-    backend: Backend = kinds[setup.backend](setup)
-    return closing(backend)
+    """Returns the backend that `backend=` names, to be used in a `with`."""
+    return closing(BACKENDS[setup.settings.backend](setup))

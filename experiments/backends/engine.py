@@ -1,18 +1,18 @@
-"""`backend=engine`."""
+"""`backend=engine`: a real model on this machine."""
 
 from dataclasses import asdict
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from engines.settings import EngineSettings
-from experiments.backends.run import Progress, Run, summarized
 from experiments.backends.simulator import read_gpu
+from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
+from experiments.config.settings import LocalHardware
+from experiments.folder import Run
 from research.costs import Costs
 from research.errors import InputError
 from research.results.record import Record
 from research.results.tables import Results
-from research.settings import build, refuse_unknown
 from research.workloads.client import Workload
 from simulator.cost.profile import Profile
 from simulator.cost.step import CostModel
@@ -23,104 +23,113 @@ if TYPE_CHECKING:
 
 
 def require_engine() -> None:
+    """Raises an `InputError` unless the engine's libraries are installed."""
     if not all(map(find_spec, ("torch", "safetensors", "psutil"))):
         raise InputError(
             'backend=engine needs the `engine` extra: `make engine`, or pip install ".[engine]"'
         )
 
 
-def engine_settings(setup: Setup) -> EngineSettings:
-    return build(EngineSettings, setup.backend_keys, "backend")
-
-
 class EngineBackend:
+    """Loads the model once, and serves any number of workloads with it."""
+
     def __init__(self, setup: Setup) -> None:
         require_engine()
-        self._setup, settings = setup, engine_settings(setup)
-        hardware = setup.config["hardware"]
-        if hardware["name"] != "local":
-            setup.notice(
-                f"hardware={hardware['name']} does not apply to the engine, which runs on this machine"
-            )
-        else:
-            refuse_unknown(hardware, ("name", "profile"), "hardware")
+        self._setup = setup
         self._profile: Profile | None = None
-        costs: Costs | None = None
-        if hardware["name"] == "local" and hardware["profile"]:
-            gpu, self._profile = read_gpu(setup)
-            costs = CostModel(self._profile, gpu, setup.shape)
-        self.devices = _deploy(setup, settings)
-        self.costs = costs or self.devices.roofline
+        profiled_costs: Costs | None = None
+        hardware = setup.settings.hardware
+        if not isinstance(hardware, LocalHardware):
+            setup.notice(
+                f"hardware={hardware.name} does not apply to the engine, which runs on this machine"
+            )
+        elif hardware.profile:
+            gpu, self._profile = read_gpu(hardware)
+            profiled_costs = CostModel(self._profile, gpu, setup.shape)
+        self.devices = _deploy(setup)
+        self.costs = profiled_costs or self.devices.roofline  # what policies estimate with
         self._peak = self.devices.peak
 
     def tokenizer(self) -> "Tokenizer | None":
+        """Returns None if the model has no tokenizer and none was named: token ids need none."""
         try:
             return self._setup.tokenizer
         except InputError:
-            if self._setup.model.tokenizer:
+            if self._setup.settings.model.tokenizer:
                 raise
-            return None  # token ids need none
+            return None
 
-    def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
+    def run(self, workload: Workload, advance: Advance = no_progress_bar) -> Run:
         from engines.clients.local import play
 
-        setup = self._setup
-        textual = setup.model.weights != "random" or any(job.stop_at_eos for job in workload.jobs)
-        tokenizer = self.tokenizer() if textual else None
+        settings = self._setup.settings
+        tokenizer = None
+        if settings.model.weights != "random" or any(job.stop_at_eos for job in workload.jobs):
+            tokenizer = self.tokenizer()
         record, texts = play(
             self.devices,
             workload,
-            setup.fleet(),
+            self._setup.fleet(),
             costs=self.costs,
-            seed=setup.seed,
+            seed=settings.seed,
             tokenizer=tokenizer,
-            progress=progress,
+            progress=advance,
         )
         run = self.summarize(record, workload)
-        made = {sequence.job.id: sequence.output_ids for sequence in record.sequences}
-        run.outputs = [
-            {
-                "id": job.id,
-                "token_ids": made[job.id],
-                "text": texts.get(job.id, tokenizer and tokenizer.decode(made[job.id])),
-            }
-            for job in workload.jobs
-        ]
+        run.outputs = _outputs(workload, record, texts, tokenizer)
         return run
 
     def summarize(self, record: Record, workload: Workload) -> Run:
-        about = {
+        """Returns the run that these devices made, without its outputs."""
+        profile = self._profile
+        about: dict[str, Any] = {
             "simulated": False,
             "engine": self.devices.about,
-            "profile": self._profile
-            and {"name": self._profile.name, "calibrated": self._profile.calibrated},
+            "profile": None,
             "roofline": asdict(self.devices.roofline),
         }
-        run = summarized(
-            self._setup, workload, Results(record, workload), self.devices.limits, self._peak, about
+        if profile:
+            about["profile"] = {"name": profile.name, "calibrated": profile.calibrated}
+        results = Results(record, workload)
+        run = summarize_run(
+            self._setup, workload, results, limits=self.devices.limits, peak=self._peak, about=about
         )
-        run.profile = self._profile
+        run.profile = profile
         return run
 
     def close(self) -> None:
         self.devices.close()
 
 
-def _deploy(setup: Setup, settings: EngineSettings) -> "Devices":
+def _deploy(setup: Setup) -> "Devices":
+    """Loads one replica in this process, or several in worker processes."""
     from engines.executor.deployment import Deployment
     from engines.executor.workers import Workers
 
-    swaps, cluster = (
-        any(policy.preemption in ("swap", "auto") for policy in setup.fleet().policies),
-        setup.cluster,
-    )
-    if cluster.size == 1:
-        return Deployment(setup.checkpoint, settings, setup.serving, swaps=swaps)
+    settings = setup.settings
+    swaps = any(policy.preemption in ("swap", "auto") for policy in setup.fleet().policies)
+    if settings.cluster.size == 1:
+        return Deployment(setup.checkpoint, settings.engine, settings.serving, swaps=swaps)
     return Workers(
         setup.checkpoint,
-        settings,
-        setup.serving,
+        settings.engine,
+        settings.serving,
         swaps=swaps,
-        prefill=cluster.prefill_replicas,
-        count=cluster.size,
+        prefill=settings.cluster.prefill_replicas,
+        count=settings.cluster.size,
     )
+
+
+def _outputs(
+    workload: Workload, record: Record, texts: dict[str, str], tokenizer: "Tokenizer | None"
+) -> list[dict[str, Any]]:
+    """Returns the rows of outputs.jsonl. `texts` are those already decoded during the run."""
+    generated = {sequence.job.id: sequence.output_ids for sequence in record.sequences}
+    rows = []
+    for job in workload.jobs:
+        token_ids = generated[job.id]
+        text = texts.get(job.id)
+        if text is None and tokenizer:
+            text = tokenizer.decode(token_ids)
+        rows.append({"id": job.id, "token_ids": token_ids, "text": text})
+    return rows

@@ -1,66 +1,76 @@
-"""`backend=remote`."""
+"""`backend=remote`: any OpenAI-compatible server, measured from the client's side."""
+
+from typing import Any
 
 import numpy as np
 
-from engines.settings import RemoteSettings
 from experiments import wording
-from experiments.backends.run import Progress, Run, summarized
+from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
-from research.results.observed import ObservedResults
-from research.settings import build
+from experiments.folder import Run
+from research.results.observed import Observation, ObservedResults
 from research.workloads.client import Workload
 
-MAX_TOKEN_ID = 30_000  # made-up prompts stay within every common vocabulary, in case `model` is not the server's
+# Made-up prompts stay within every common vocabulary, in case `model` is not the server's.
+MAX_TOKEN_ID = 30_000
 NOTABLE_LAG_S = 0.05
 
 
 class RemoteBackend:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._settings = setup, build(RemoteSettings, setup.backend_keys, "backend")
+        assert setup.settings.remote, "only backend=remote has a server to measure"
+        self._setup = setup
+        self._server = setup.settings.remote
 
-    def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
+    def run(self, workload: Workload, advance: Advance = no_progress_bar) -> Run:
         from engines.clients.remote import play_remote
 
         setup = self._setup
-        model, seen = play_remote(
-            self._settings, workload, min(setup.shape.vocab, MAX_TOKEN_ID), setup.seed, progress
-        )
-        results = ObservedResults(seen, workload)
-        requests = results.requests
-        lag_s = float(np.percentile(requests["received_s"] - requests["arrival_s"], 99))
-        if lag_s > NOTABLE_LAG_S:
+        vocab = min(setup.shape.vocab, MAX_TOKEN_ID)
+        model, responses = play_remote(self._server, workload, vocab, setup.settings.seed, advance)
+        results = ObservedResults(responses, workload)
+
+        lags_s = results.requests["received_s"] - results.requests["arrival_s"]
+        lag_p99_s = float(np.percentile(lags_s, 99))
+        if lag_p99_s > NOTABLE_LAG_S:
             setup.notice(
-                f"the client fell behind: 1% of requests left {wording.seconds(lag_s)} late, inflating latencies"
+                f"the client fell behind: 1% of requests left {wording.seconds(lag_p99_s)} late, "
+                "inflating latencies"
             )
-        if uncounted := sum(
-            not each.counted and each.sequence.status == "finished" for each in seen
-        ):
-            setup.notice(
-                f"{uncounted:,} responses gave no usage, so each of their chunks was counted as one token"
-            )
-        exact = (
-            each.sequence
-            for each in seen
-            if each.sequence.status == "finished" and not each.sequence.job.stop_at_eos
-        )
-        if short := sum(sequence.remaining != 0 for sequence in exact):
-            setup.notice(
-                f"{short:,} responses were not of the length asked for; the server may not honour ignore_eos"
-            )
+        self._notice_doubtful_lengths(responses)
 
         about = {
             "simulated": False,
             "profile": None,
-            "remote": {"url": self._settings.url, "model": model, "lag_p99_s": lag_s},
+            "remote": {"url": self._server.url, "model": model, "lag_p99_s": lag_p99_s},
         }
-        run = summarized(setup, workload, results, None, None, about)
-        # A client cannot see these.
-        run.summary |= dict.fromkeys(
-            ("steps", "preemptions", "swaps", "kv_transfers", "padding_share")
-        )
-        run.summary["tokens"] |= dict.fromkeys(("computed", "padding"))
-        run.summary["utilization"]["busy"] = None
+        run = summarize_run(setup, workload, results, limits=None, peak=None, about=about)
+        _blank_what_a_client_cannot_see(run.summary)
         return run
 
     def close(self) -> None:
         pass
+
+    def _notice_doubtful_lengths(self, responses: list[Observation]) -> None:
+        finished = [each for each in responses if each.sequence.status == "finished"]
+        uncounted = [each for each in finished if not each.counted]
+        if uncounted:
+            self._setup.notice(
+                f"{len(uncounted):,} responses gave no usage, "
+                "so each of their chunks was counted as one token"
+            )
+        fixed_length = [each.sequence for each in finished if not each.sequence.job.stop_at_eos]
+        wrong_length = [sequence for sequence in fixed_length if sequence.remaining != 0]
+        if wrong_length:
+            self._setup.notice(
+                f"{len(wrong_length):,} responses were not of the length asked for; "
+                "the server may not honour ignore_eos"
+            )
+
+
+def _blank_what_a_client_cannot_see(summary: dict[str, Any]) -> None:
+    for key in ("steps", "preemptions", "swaps", "kv_transfers", "padding_share"):
+        summary[key] = None
+    summary["tokens"]["computed"] = None
+    summary["tokens"]["padding"] = None
+    summary["utilization"]["busy"] = None

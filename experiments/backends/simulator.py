@@ -1,15 +1,18 @@
-"""`backend=simulator`."""
+"""`backend=simulator`: virtual time, with each step priced by a cost model."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from experiments.backends.run import Progress, Run, summarized
+from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
+from experiments.config.settings import ConstantHardware, LocalHardware
+from experiments.folder import Run
 from research.errors import InputError
 from research.results.metrics import Peak
 from research.results.tables import Results
-from research.settings import Duration, build, check, refuse_unknown
+from research.settings import check
 from research.workloads.client import Workload
 from simulator.actors import simulate
 from simulator.cost.hardware import BYTES_PER_VALUE, GPU, shard
@@ -18,123 +21,133 @@ from simulator.cost.step import ConstantCost, CostModel, Timing
 from simulator.link import Links
 from simulator.speculation import Acceptance
 
-CONSTANT_KV_TOKENS = (
-    1 << 24
-)  # hardware=constant has no memory to derive a pool from, so it gets an ample one
+# hardware=constant has no memory to derive a pool from, so it gets an ample one.
+CONSTANT_KV_TOKENS = 1 << 24
 NOTABLE_SHARE = 0.05  # of steps outside a profile's fitted range
 
 
-def read_gpu(setup: Setup) -> tuple[GPU, Profile]:
-    hardware = setup.config["hardware"]
-    if hardware.get("name") == "local":
-        refuse_unknown(hardware, ("name", "profile"), "hardware")
-        check("hardware.profile", hardware["profile"], str)
-    else:
-        gpu = build(GPU, hardware, "hardware")
-    profile = (
-        Profile.load(hardware["profile"]) if hardware["profile"] else Profile.from_datasheet(gpu)
-    )
+def read_gpu(hardware: GPU | LocalHardware) -> tuple[GPU, Profile]:
+    """Loads the hardware's profile. One that was made on the engine brings its own device."""
+    if isinstance(hardware, LocalHardware):
+        check("hardware.profile", hardware.profile, str)
+    elif not hardware.profile:
+        return hardware, Profile.from_datasheet(hardware)
+    profile = Profile.load(str(hardware.profile))
     if profile.device:
-        if hardware.get("tensor_parallel", 1) != 1:
+        if hardware.tensor_parallel != 1:
             raise InputError(
-                "hardware.tensor_parallel must be 1 with a profile of the engine, which runs on one device"
+                "hardware.tensor_parallel must be 1 with a profile of the engine, "
+                "which runs on one device"
             )
         return profile.device.as_gpu(), profile
-    if hardware["name"] == "local":
+    if isinstance(hardware, LocalHardware):
         raise InputError(
             "hardware.profile is of a GPU's operators, so also name that GPU with hardware="
         )
-    return gpu, profile
+    return hardware, profile
 
 
 class SimulatorBackend:
     def __init__(self, setup: Setup, profile: Profile | None = None) -> None:
-        """`profile` replaces the configured one, for fitting."""
+        """Raises `DoesNotFit` if the model does not. `profile` replaces the configured one."""
         self._setup = setup
-        refuse_unknown(setup.config["backend"], ("name",), "backend")
-        hardware, kv, shape = setup.config["hardware"], setup.serving.kv, setup.shape
+        hardware = setup.settings.hardware
+        serving = setup.settings.serving
+        kv = serving.kv
         self.profile: Profile | None = None
         self.peak: Peak | None = None
-        if hardware.get("name") == "constant":
-            refuse_unknown(hardware, ("name", "step_s"), "hardware")
-            check("hardware.step_s", hardware["step_s"], Duration)
-            self.timing: Timing = ConstantCost(seconds=hardware["step_s"])
-            blocks = kv.blocks or -(-CONSTANT_KV_TOKENS // kv.block_size)
+        self.timing: Timing
+        if isinstance(hardware, ConstantHardware):
+            self.timing = ConstantCost(seconds=hardware.step_s)
+            blocks = kv.blocks or math.ceil(CONSTANT_KV_TOKENS / kv.block_size)
         else:
-            gpu, configured = read_gpu(setup)
+            gpu, configured = read_gpu(hardware)
             self.profile = profile or configured
-            self.timing = CostModel(self.profile, gpu, shape, setup.serving.speculation.draft_cost)
-            device, ways = self.profile.device, gpu.tensor_parallel
-            self.peak = (
-                device.peak()
-                if device
-                else Peak(gpu.tflops * 1e12 * ways, gpu.memory_gb_per_s * 1e9 * ways)
-            )
-            blocks = kv.blocks or (device or gpu).kv_tokens(shape) // kv.block_size
-            self._warn_of_profile(self.profile)
-        self.limits = setup.serving.limits(
-            shape, blocks, blocks if kv.swap_blocks is None else kv.swap_blocks
-        )
+            self.peak = _peak(gpu, self.profile)
+            self.timing = CostModel(self.profile, gpu, setup.shape, serving.speculation.draft_cost)
+            device = self.profile.device or gpu
+            blocks = kv.blocks or device.kv_tokens(setup.shape) // kv.block_size
+            self._notice_unsuited(self.profile)
+        swap_blocks = blocks if kv.swap_blocks is None else kv.swap_blocks
+        self.limits = serving.limits(setup.shape, blocks, swap_blocks)
 
-    def simulate(self, workload: Workload, progress: Progress = lambda ended: None) -> Results:
-        setup, speculation = self._setup, self._setup.serving.speculation
-        acceptance = Acceptance(speculation.acceptance_rate, setup.seed)
-        options = {"acceptance": acceptance, "links": self._links(), "progress": progress}
-        return Results(
-            simulate(workload, setup.fleet(), self.limits, self.timing, **options), workload
+    def simulate(self, workload: Workload, advance: Advance = no_progress_bar) -> Results:
+        """Returns the results alone, for a caller that needs no summary."""
+        settings = self._setup.settings
+        record = simulate(
+            workload,
+            self._setup.fleet(),
+            self.limits,
+            self.timing,
+            acceptance=Acceptance(settings.serving.speculation.acceptance_rate, settings.seed),
+            links=self._links(),
+            progress=advance,
         )
+        return Results(record, workload)
 
-    def run(self, workload: Workload, progress: Progress = lambda ended: None) -> Run:
-        setup, results = self._setup, self.simulate(workload, progress)
+    def run(self, workload: Workload, advance: Advance = no_progress_bar) -> Run:
+        results = self.simulate(workload, advance)
         about: dict[str, Any] = {"simulated": True, "profile": None}
-        if profile := self.profile:
-            outside = _share_outside(results, profile)
+        if self.profile:
+            outside = _share_outside(results, self.profile)
+            if outside > NOTABLE_SHARE:
+                self._notice_out_of_range(self.profile, outside)
             about["profile"] = {
-                "name": profile.name,
-                "calibrated": profile.calibrated,
+                "name": self.profile.name,
+                "calibrated": self.profile.calibrated,
                 "steps_outside_fitted_range": outside,
             }
-            if outside > NOTABLE_SHARE:
-                limits = ", ".join(
-                    f"{most:,.0f} {name}" for name, most in profile.fitted_range.items()
-                )
-                setup.notice(
-                    f"{outside:.0%} of steps are outside the range that profile {profile.name} was fitted on ({limits})"
-                )
-        return summarized(setup, workload, results, self.limits, self.peak, about)
+        return summarize_run(
+            self._setup, workload, results, limits=self.limits, peak=self.peak, about=about
+        )
 
     def close(self) -> None:
         pass
 
     def _links(self) -> Links:
         """Every GPU sends its own shard of a block, over its own link."""
-        setup, cluster = self._setup, self._setup.cluster
-        part = shard(setup.shape, setup.config["hardware"].get("tensor_parallel", 1))
-        block_bytes = part.kv_values_per_token * self.limits.block_size
-        block_bytes *= self.peak.kv_bytes if self.peak else BYTES_PER_VALUE
-        return Links(
-            block_bytes / (cluster.link_gb_per_s * 1e9) if cluster.link_gb_per_s else 0,
-            cluster.link_latency_s,
+        settings = self._setup.settings
+        cluster = settings.cluster
+        part = shard(self._setup.shape, settings.hardware.tensor_parallel)
+        value_bytes = self.peak.kv_bytes if self.peak else BYTES_PER_VALUE
+        block_bytes = part.kv_values_per_token * self.limits.block_size * value_bytes
+        block_s = block_bytes / (cluster.link_gb_per_s * 1e9) if cluster.link_gb_per_s else 0
+        return Links(block_s, cluster.link_latency_s)
+
+    def _notice_unsuited(self, profile: Profile) -> None:
+        setup = self._setup
+        if not profile.calibrated:
+            setup.notice("this hardware is uncalibrated: step times come from its datasheet alone")
+        if profile.device and profile.device.model_weights != setup.shape.weights:
+            setup.notice(
+                f"profile {profile.name} was fitted on another model ({profile.device.model}); "
+                "set model="
+            )
+
+    def _notice_out_of_range(self, profile: Profile, share: float) -> None:
+        fitted = ", ".join(f"{most:,.0f} {name}" for name, most in profile.fitted_range.items())
+        self._setup.notice(
+            f"{share:.0%} of steps are outside the range that profile {profile.name} "
+            f"was fitted on ({fitted})"
         )
 
-    def _warn_of_profile(self, profile: Profile) -> None:
-        if not profile.calibrated:
-            self._setup.notice(
-                "this hardware is uncalibrated: step times come from its datasheet alone"
-            )
-        if profile.device and profile.device.model_weights != self._setup.shape.weights:
-            self._setup.notice(
-                f"profile {profile.name} was fitted on another model ({profile.device.model}); set model="
-            )
+
+def _peak(gpu: GPU, profile: Profile) -> Peak:
+    """Returns what one replica can do at best: as measured, or else by the datasheet."""
+    if profile.device:
+        return profile.device.peak()
+    gpus = gpu.tensor_parallel
+    return Peak(gpu.tflops * 1e12 * gpus, gpu.memory_gb_per_s * 1e9 * gpus)
 
 
 def _share_outside(results: Results, profile: Profile) -> float:
-    plans, most = results.plans, profile.fitted_range
+    """Returns the share of steps that are larger than any that the profile was fitted on."""
+    plans = results.plans
+    most = profile.fitted_range
     if not most or not len(plans["steps"]):
         return 0.0
-    outside = (
-        plans["prefill_tokens"] + plans["decode_tokens"] + plans["padding_tokens"] > most["tokens"]
-    )
+    tokens = plans["prefill_tokens"] + plans["decode_tokens"] + plans["padding_tokens"]
+    outside = tokens > most["tokens"]
     outside |= plans["running"] > most["decodes"]
     outside |= plans["longest_context"] > most["context"]
     return float(np.average(outside, weights=plans["steps"]))

@@ -1,6 +1,7 @@
-"""The simulator's whole process, start-up and result files included, beside NVIDIA AISimulate's."""
+"""The simulator's whole process, with start-up and result files, beside NVIDIA AISimulate's."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -9,84 +10,94 @@ from pathlib import Path
 from typing import Any
 
 from experiments import terminal, wording
-from experiments.benchmarks.settings import BenchSettings
 from experiments.config import Setup
+from experiments.config.commands import BenchSettings
 from experiments.folder import read_json
 from research.errors import HeadwayError, InputError
+from research.workloads.job import Job
 from research.workloads.settings import Trace
 from research.workloads.traces.reader import read_trace
 
-BUDGET, CAP = 512, 128
-LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
+TOKEN_BUDGET = 512
+MAX_BATCH_SIZE = 128
+MOONCAKE_BLOCK_TOKENS = 512
+# Our name for each latency, and AISimulate's for its mean.
+LATENCIES = {"ttft_s": "mean_ttft_ms", "tpot_s": "mean_tpot_ms", "e2e_s": "mean_e2e_latency_ms"}
 
 
-def bench_simulator(setup: Setup, settings: BenchSettings) -> dict[str, Any]:
-    """Llama-3.1-8B on one H100."""
-    if settings.trace is None:
+def bench_simulator(setup: Setup, options: BenchSettings) -> dict[str, Any]:
+    """Times a trace on Llama-3.1-8B and one H100. Returns each simulator's entry in bench.json."""
+    if options.trace is None:
         raise InputError("bench.trace must name a trace file for the simulator suite")
-    folder, trace = setup.invocation.folder, Path(settings.trace).resolve()
-    ours = f"policy.token_budget={BUDGET} policy.max_batch_size={CAP} report=false wandb.mode=disabled workload=trace"
-    paths = [f"workload.path='{trace}'", f"hydra.run.dir='{folder / 'headway'}'"]
-    commands = {"Headway": [sys.executable, "-m", "experiments.run", *ours.split(), *paths]}
-    if settings.aisimulate:
+    trace = Path(options.trace).resolve()
+    ours = setup.invocation.folder / "headway"
+    theirs = setup.invocation.folder / "aisimulate"
+    commands = {"Headway": _our_command(trace, ours)}
+    if options.aisimulate:
         config = _write_aisimulate_inputs(setup, trace)
-        commands["AISimulate"] = [
-            settings.aisimulate,
-            "predict",
-            "-c",
-            str(config),
-            "--overwrite",
-            "--output-dir",
-            str(folder / "aisimulate"),
-        ]
+        flags = ["-c", str(config), "--overwrite", "--output-dir", str(theirs)]
+        commands["AISimulate"] = [options.aisimulate, "predict", *flags]
 
-    seconds: dict[str, list[float]] = {name: [] for name in commands}
-    for name, command in [*commands.items()] * settings.repeats:
-        began = time.perf_counter()
-        process = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
-        )
-        seconds[name].append(time.perf_counter() - began)
-        if process.returncode:
-            raise HeadwayError(f"{name} failed: {process.stderr.strip()[-500:]}")
+    entries: dict[str, dict[str, Any]] = {name: {"process_s": []} for name in commands}
+    for _ in range(options.repeats):  # in turns, since a shared machine's speed drifts
+        for name, command in commands.items():
+            entries[name]["process_s"].append(_time_process(name, command))
 
-    summary = read_json(folder / "headway" / "summary.json")
-    means = {"Headway": [summary[name]["mean"] for name in LATENCIES]}
-    if settings.aisimulate:
-        theirs = json.loads((folder / "aisimulate" / "prediction.json").read_text(encoding="utf-8"))
-        means["AISimulate"] = [
-            theirs[f"mean_{name}_ms"] / 1e3 for name in ("ttft", "tpot", "e2e_latency")
-        ]
-    rows = [
-        [
-            name,
-            *map(wording.seconds, (min(times), max(times))),
-            f"{min(times) / min(seconds['Headway']):.2f}x",
-            *map(wording.seconds, means[name]),
-        ]
-        for name, times in seconds.items()
-    ]
-    terminal.say(
-        f"{trace.name}: {summary['requests']['submitted']:,} requests; the latencies are simulated means"
-    )
+    summary = read_json(ours / "summary.json")
+    entries["Headway"] |= {metric: summary[metric]["mean"] for metric in LATENCIES}
+    if options.aisimulate:
+        prediction = json.loads((theirs / "prediction.json").read_text(encoding="utf-8"))
+        entries["AISimulate"] |= {name: prediction[key] / 1e3 for name, key in LATENCIES.items()}
+
+    submitted = summary["requests"]["submitted"]
+    terminal.say(f"{trace.name}: {submitted:,} requests; the latencies are simulated means")
+    our_best_s = min(entries["Headway"]["process_s"])
+    rows = [_row(name, entry, our_best_s) for name, entry in entries.items()]
     terminal.table(["", "Process", "Slowest", "To Headway", "TTFT", "TPOT", "E2E"], rows)
-    return {
-        name: {"process_s": seconds[name], **dict(zip(LATENCIES, means[name], strict=True))}
-        for name in seconds
-    }
+    return entries
+
+
+def _our_command(trace: Path, out: Path) -> list[str]:
+    overrides = [
+        f"policy.token_budget={TOKEN_BUDGET}",
+        f"policy.max_batch_size={MAX_BATCH_SIZE}",
+        "report=false",
+        "wandb.mode=disabled",
+        "workload=trace",
+        f"workload.path='{trace}'",
+        f"hydra.run.dir='{out}'",
+    ]
+    return [sys.executable, "-m", "experiments.run", *overrides]
+
+
+def _time_process(name: str, command: list[str]) -> float:
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    began = time.perf_counter()
+    process = subprocess.run(command, capture_output=True, text=True, env=offline)
+    seconds = time.perf_counter() - began
+    if process.returncode:
+        last_words = process.stderr.strip()[-500:]
+        raise HeadwayError(f"{name} failed: {last_words}")
+    return seconds
+
+
+def _row(name: str, entry: dict[str, Any], our_best_s: float) -> list[str]:
+    best_s = min(entry["process_s"])
+    return [
+        name,
+        wording.seconds(best_s),
+        wording.seconds(max(entry["process_s"])),
+        f"{best_s / our_best_s:.2f}x",
+        *(wording.seconds(entry[metric]) for metric in LATENCIES),
+    ]
 
 
 def _write_aisimulate_inputs(setup: Setup, trace: Path) -> Path:
-    """It reads Mooncake's format. Every block gets a hash of its own, so that neither simulator has cache hits."""
-    folder, lines, hashes = setup.invocation.folder, [], range(0)
-    for job in read_trace(Trace(path=str(trace)), lambda: setup.tokenizer, {}).jobs:
-        hashes = range(hashes.stop, hashes.stop - (-job.prompt_tokens // 512))
-        lengths = {"input_length": job.prompt_tokens, "output_length": job.output_tokens}
-        lines.append(
-            json.dumps({"timestamp": job.arrival_ns / 1e6, **lengths, "hash_ids": list(hashes)})
-        )
-    (converted := folder / "mooncake.jsonl").write_text("\n".join(lines), encoding="utf-8")
-    workers = {"aggregated": {"scheduler": {"max_batched_tokens": BUDGET, "max_sequences": CAP}}}
+    """Writes the trace in a format that AISimulate reads. Returns the path of its config."""
+    folder = setup.invocation.folder
+    converted = folder / "mooncake.jsonl"
+    _write_mooncake(converted, read_trace(Trace(path=str(trace)), lambda: setup.tokenizer, {}).jobs)
+    scheduler = {"max_batched_tokens": TOKEN_BUDGET, "max_sequences": MAX_BATCH_SIZE}
     config = {
         "traffic": {
             "source": {"type": "trace", "paths": [str(converted)]},
@@ -97,8 +108,26 @@ def _write_aisimulate_inputs(setup: Setup, trace: Path) -> Path:
             "model": "meta-llama/Meta-Llama-3.1-8B",
             "hardware": "h100_sxm",
             "backend": "vllm",
-            "workers": workers,
+            "workers": {"aggregated": {"scheduler": scheduler}},
         },
     }
-    (path := folder / "aisimulate.yaml").write_text(json.dumps(config), encoding="utf-8")
+    path = folder / "aisimulate.yaml"
+    path.write_text(json.dumps(config), encoding="utf-8")  # JSON is YAML too
     return path
+
+
+def _write_mooncake(path: Path, jobs: list[Job]) -> None:
+    """Every block gets a hash of its own, so that neither simulator has cache hits."""
+    lines = []
+    next_hash = 0
+    for job in jobs:
+        blocks = math.ceil(job.prompt_tokens / MOONCAKE_BLOCK_TOKENS)
+        row = {
+            "timestamp": job.arrival_ns / 1e6,
+            "input_length": job.prompt_tokens,
+            "output_length": job.output_tokens,
+            "hash_ids": list(range(next_hash, next_hash + blocks)),
+        }
+        lines.append(json.dumps(row))
+        next_hash += blocks
+    path.write_text("\n".join(lines), encoding="utf-8")

@@ -1,1 +1,1 @@
-"""Fleet sizing: the search for the cheapest set-up, and how it is shown."""
+"""Searches against the SLOs: for the highest rate (`capacity`) and the cheapest fleet (`plan`)."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from omegaconf import OmegaConf
 
-from experiments.claims import Claim
 from experiments.config import SweepSettings
+from experiments.config.claims import Claim
 from experiments.folder import RESULT_FILES, RunFolder, read_json
 from research.errors import InputError
 from research.results.metrics import summarize_requests

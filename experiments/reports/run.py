@@ -1,26 +1,73 @@
-"""The views of one run: its HTML report, its Perfetto trace and its W&B run."""
+"""The views of one run: the terminal, its HTML report, its Perfetto trace and its W&B run."""
 
 import gc
 import json
 from typing import Any
 
-from experiments import wording
+from experiments import terminal, wording
 from experiments.config import Setup
+from experiments.config.plugins import is_built_in
 from experiments.folder import RunFolder, write_text
 from experiments.reports.series import time_series
+from research.policy import Policy
 from research.results.tables import Table
+
+MOST_GROUP_ROWS = 100
+
+
+def show_users_policy(setup: Setup) -> None:
+    """Prints the settings in force for a user's class, since they come from three places."""
+    cls = setup.settings.policy.cls
+    if is_built_in(cls):
+        return
+    policy = setup.policy()
+    values = dict(setup.settings.policy.values)
+    values.setdefault("plan_ahead", policy.plan_ahead)
+    for base in cls.__mro__:
+        if base in Policy.__mro__:
+            continue
+        for name, default in vars(base).items():
+            if not name.startswith("_") and isinstance(default, int | float | str | None):
+                values.setdefault(name, getattr(policy, name))
+    terminal.say(f"{cls.__name__}: " + " ".join(f"{key}={value}" for key, value in values.items()))
+
+
+def conclude(setup: Setup, summary: dict[str, Any]) -> None:
+    """Shows a run that has been written: in full, or in one line if it is part of a sweep."""
+    invocation = setup.invocation
+    if invocation.sweep:
+        outcomes = wording.outcomes(summary["requests"])
+        terminal.say(f"{invocation.folder.name}: {' '.join(invocation.overrides)}: {outcomes}")
+        for notice in setup.notices:
+            terminal.notice(notice)
+        publish(setup)
+    else:
+        show_with_warnings(summary)
+        publish(setup)
+        terminal.say(f"Results are in {invocation.folder}")
+
+
+def show_with_warnings(summary: dict[str, Any]) -> None:
+    terminal.show_run(summary)
+    for warning in wording.warnings(summary):
+        terminal.notice(warning)
 
 
 def publish(setup: Setup) -> None:
-    gc.collect()  # the run's record, whose actors refer to each other
+    """Makes the views that the settings ask for, from the files in the job's folder."""
+    settings = setup.settings
+    tracked = settings.wandb.mode != "disabled"
+    if not (settings.report or settings.perfetto or tracked):
+        return
+    gc.collect()  # frees the run's record, whose actors refer to each other
     run = RunFolder(setup.invocation.folder)
     requests = run.requests()
     series = time_series(run, requests)
-    if setup.config["report"]:
+    if settings.report:
         write_report(run, requests, series)
-    if setup.config["perfetto"]:
+    if settings.perfetto:
         write_perfetto(run, requests)
-    if setup.wandb.mode != "disabled":
+    if tracked:
         from experiments.reports.tracking import log_run
 
         log_run(setup, run, requests, series)
@@ -30,46 +77,34 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
     from experiments.reports import run_figures as figures
     from experiments.reports.style import Section, write_page
 
-    summary, total = run.summary, len(requests["id"])
-    shown = (
-        f"These are the {figures.SEATS} of {total:,} that arrived around the one with the worst TTFT."
-        * (total > figures.SEATS)
-    )
+    summary = run.summary
+    headlines = [list(line) for line in wording.headlines(summary)]
+    latencies = wording.latency_table(summary)
+    seats = "What each request was doing at each moment."
+    if len(requests["id"]) > figures.SEATS:
+        seats += (
+            f" These are the {figures.SEATS} of {len(requests['id']):,} "
+            "that arrived around the one with the worst TTFT."
+        )
     sections = [
-        Section(
-            "Headline numbers",
-            table=([], [list(line) for line in wording.headlines(summary)]),
-            labels=2,
-        ),
-        Section(
-            "Latency",
-            "Of finished requests.",
-            wording.latency_table(summary),
-            figures.distributions(requests),
-        ),
-        Section(
-            "Seat chart",
-            f"What each request was doing at each moment. {shown}",
-            figure=figures.seat_chart(run, requests),
-        ),
+        Section("Headline numbers", table=([], headlines), labels=2),
+        Section("Latency", "Of finished requests.", latencies, figures.distributions(requests)),
+        Section("Seat chart", seats, figure=figures.seat_chart(run, requests)),
     ]
+
     if summary["steps"] is None:
-        about = (
-            "A client sees no steps, so in the seat chart a request waits until its first token."
-        )
-        sections.append(Section("Over time", about, figure=figures.in_flight(series)))
+        text = "A client sees no steps, so in the seat chart a request waits until its first token."
+        sections.append(Section("Over time", text, figure=figures.in_flight(series)))
     else:
-        about = "Busy is time in steps. Useful is needed work over the device's peak."
-        sections.append(Section("Over time", about, figure=figures.over_time(series)))
-        sections.append(
-            Section(
-                "Where latency and compute went", figure=figures.where_it_went(summary, requests)
-            )
-        )
-    for kind in (kind for kind in wording.GROUPS if summary[kind]):
-        sections.append(
-            Section(kind.title(), table=wording.group_table(summary, kind, most=100), labels=2)
-        )
+        text = "Busy is time in steps. Useful is needed work over the device's peak."
+        sections.append(Section("Over time", text, figure=figures.over_time(series)))
+        breakdown = figures.where_it_went(summary, requests)
+        sections.append(Section("Where latency and compute went", figure=breakdown))
+
+    for kind in wording.GROUPS:
+        if summary[kind]:
+            table = wording.group_table(summary, kind, most=MOST_GROUP_ROWS)
+            sections.append(Section(kind.title(), table=table, labels=2))
     sections.append(Section("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
     write_page(
         run.path / "report.html",
@@ -81,40 +116,26 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
 
 
 def write_perfetto(run: RunFolder, requests: Table) -> None:
-    """Chrome's trace event format, with one track for each request."""
-
-    def event(name: str, row: int, start_s: float, end_s: float, **args: Any) -> dict[str, Any]:
-        return {
-            "name": name,
-            "ph": "X",
-            "pid": 1,
-            "tid": row + 1,
-            "ts": start_s * 1e6,
-            "dur": (end_s - start_s) * 1e6,
-            "args": args,
-        }
-
+    """Writes Chrome's trace event format, with one track for each request."""
     events = []
-    for row, (name, arrival_s, queue_s) in enumerate(
-        zip(requests["id"], requests["arrival_s"], requests["queue_s"], strict=True)
-    ):
-        events.append(
-            {
-                "name": "thread_name",
-                "ph": "M",
-                "pid": 1,
-                "tid": row + 1,
-                "args": {"name": f"request {name}"},
-            }
-        )
-        events.append(event("waiting", row, arrival_s, arrival_s + queue_s))
+    for row, request_id in enumerate(requests["id"]):
+        title = {"name": f"request {request_id}"}
+        events.append({"name": "thread_name", "ph": "M", **_track(row), "args": title})
+        arrival_s = requests["arrival_s"][row]
+        events.append(_span("waiting", row, arrival_s, arrival_s + requests["queue_s"][row]))
+
     timeline = run.timeline()
-    columns = (
-        timeline[key].tolist()
-        for key in ("activity", "request", "start_s", "end_s", "steps", "tokens")
-    )
-    events += [
-        event(*span, steps=steps, tokens_per_step=tokens)
-        for *span, steps, tokens in zip(*columns, strict=True)
-    ]
+    names = ("activity", "request", "start_s", "end_s", "steps", "tokens")
+    columns = [timeline[name].tolist() for name in names]
+    for activity, row, start_s, end_s, steps, tokens in zip(*columns, strict=True):
+        events.append(_span(activity, row, start_s, end_s, steps=steps, tokens_per_step=tokens))
     write_text(run.path / "trace.json", json.dumps({"traceEvents": events}))
+
+
+def _track(row: int) -> dict[str, int]:
+    return {"pid": 1, "tid": row + 1}
+
+
+def _span(name: str, row: int, start_s: float, end_s: float, **args: Any) -> dict[str, Any]:
+    microseconds = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
+    return {"name": name, "ph": "X", **_track(row), **microseconds, "args": args}

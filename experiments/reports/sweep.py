@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from experiments import terminal, wording
-from experiments.claims import Claim
 from experiments.config import SweepSettings, WandbSettings
+from experiments.config.claims import Claim
 from experiments.folder import as_text, write_text
 from experiments.reports.comparison import Comparison, Estimate
 from research.settings import build

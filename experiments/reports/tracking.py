@@ -1,7 +1,8 @@
 """Weights & Biases. It is only a view: by the time anything is logged, the results are on disk."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,65 +14,38 @@ from experiments.folder import RunFolder
 from experiments.reports.comparison import DETAILS, flatten
 from research.results.tables import Table
 
+MAX_NAME_LENGTH = 120
 TABLE_ROWS = 10_000  # where W&B cuts a table
-TABLE_COLUMNS = (
-    "id",
-    "status",
-    "tier",
-    "arrival_s",
-    "prompt_tokens",
-    "output_tokens",
-    "ttft_s",
-    "tpot_s",
-    "e2e_s",
-)
+LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
+TABLE_COLUMNS = ("id", "status", "tier", "arrival_s", "prompt_tokens", "output_tokens", *LATENCIES)
+
+# Is given the `wandb` module, which is slow to import, and the open W&B run.
+Log = Callable[[Any, Any], None]
 
 
 def log_run(setup: Setup, run: RunFolder, requests: Table, series: Table) -> None:
+    """Logs a run's config, summary, time series, requests and report."""
+
     def log(wandb: Any, tracked: Any) -> None:
-        tracked.define_metric("series/*", step_metric="time_s", summary="none")
-        for row in zip(*(values.tolist() for values in series.values()), strict=True):
-            tracked.log(
-                {
-                    name if name == "time_s" else f"series/{name}": value
-                    for name, value in zip(series, row, strict=True)
-                }
-            )
-        media = {
-            "request_table": _table(
-                wandb, {name: requests[name][:TABLE_ROWS].tolist() for name in TABLE_COLUMNS}
-            )
-        }
-        for name in ("ttft_s", "tpot_s", "e2e_s"):
-            if len(
-                values := requests[name][
-                    (requests["status"] == "finished") & ~np.isnan(requests[name])
-                ]
-            ):
-                media[f"histogram/{name}"] = wandb.Histogram(values)
-        tracked.log(media | _page(wandb, run.path))
+        _log_series(tracked, series)
+        tracked.log(_request_media(wandb, requests) | _page(wandb, run.path))
         numbers = {key: value for key, value in run.summary.items() if key not in DETAILS}
         tracked.summary.update(flatten(numbers, "/"))
 
-    invocation, labels = setup.invocation, setup.labels
-    others = [
-        override
-        for override in invocation.overrides
-        if not override.startswith(("policy=", "wandb.", "report="))
-    ]
-    name = " ".join([labels["policy"], *(override.rpartition("/")[2] for override in others)])[:120]
     _track(
         log,
-        setup.wandb,
+        setup.settings.wandb,
         run.path,
-        invocation.sweep,
-        name=name,
+        setup.invocation.sweep,
+        name=_run_name(setup),
         job_type="run",
-        config=run.summary["config"] | {"labels": labels},
+        config=run.summary["config"] | {"labels": asdict(setup.labels)},
     )
 
 
 def log_comparison(settings: WandbSettings, sweep: Path, columns: Mapping[str, list[Any]]) -> None:
+    """Logs a sweep's table and report, as one more run of its group."""
+
     def log(wandb: Any, tracked: Any) -> None:
         tracked.log({"comparison": _table(wandb, columns)} | _page(wandb, sweep))
 
@@ -79,9 +53,13 @@ def log_comparison(settings: WandbSettings, sweep: Path, columns: Mapping[str, l
 
 
 def _track(
-    log: Any, settings: WandbSettings, folder: Path, sweep: Path | None, **details: Any
+    log: Log, settings: WandbSettings, folder: Path, sweep: Path | None, **details: Any
 ) -> None:
-    group = settings.group or (sweep and "/".join(sweep.resolve().parts[-2:]))
+    """Opens a W&B run for `log`. Whatever goes wrong is a notice, since the results are safe."""
+    group = settings.group or None
+    if sweep and not group:
+        date_and_time = sweep.resolve().parts[-2:]
+        group = "/".join(date_and_time)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline should mean offline
     try:
         import wandb
@@ -94,32 +72,59 @@ def _track(
             x_disable_meta=True,
             x_save_requirements=False,
         )
-        place: dict[str, Any] = {
-            "project": settings.project,
-            "entity": settings.entity,
-            "group": group,
-            "dir": folder,
-        }
-        with wandb.init(mode=settings.mode, settings=quiet, **place, **details) as tracked:
+        with wandb.init(
+            mode=settings.mode,
+            project=settings.project,
+            entity=settings.entity,
+            group=group,
+            dir=folder,
+            settings=quiet,
+            **details,
+        ) as tracked:
             log(wandb, tracked)
-    except Exception as error:  # whatever goes wrong there must not fail a finished run
+    except Exception as error:
         terminal.notice(
             f"W&B logging failed ({type(error).__name__}: {error}); the results are in {folder}"
         )
 
 
+def _run_name(setup: Setup) -> str:
+    """Returns the policy and the overrides that bear on results, with paths cut to a file name."""
+    words = [setup.labels.policy]
+    for override in setup.invocation.overrides:
+        if not override.startswith(("policy=", "wandb.", "report=")):
+            _, _, last_part = override.rpartition("/")
+            words.append(last_part)
+    return " ".join(words)[:MAX_NAME_LENGTH]
+
+
+def _log_series(tracked: Any, series: Table) -> None:
+    """Logs the time series against the run's own clock."""
+    tracked.define_metric("series/*", step_metric="time_s", summary="none")
+    keys = [name if name == "time_s" else f"series/{name}" for name in series]
+    columns = [values.tolist() for values in series.values()]
+    for row in zip(*columns, strict=True):
+        tracked.log(dict(zip(keys, row, strict=True)))
+
+
+def _request_media(wandb: Any, requests: Table) -> dict[str, Any]:
+    first_rows = {name: requests[name][:TABLE_ROWS].tolist() for name in TABLE_COLUMNS}
+    media = {"request_table": _table(wandb, first_rows)}
+    finished = requests["status"] == "finished"
+    for name in LATENCIES:
+        values = requests[name][finished & ~np.isnan(requests[name])]
+        if len(values):
+            media[f"histogram/{name}"] = wandb.Histogram(values)
+    return media
+
+
 def _table(wandb: Any, columns: Mapping[str, list[Any]]) -> Any:
-    return wandb.Table(
-        columns=list(columns),
-        data=list(map(list, zip(*columns.values(), strict=True))),
-        allow_mixed_types=True,
-    )
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return wandb.Table(columns=list(columns), data=rows, allow_mixed_types=True)
 
 
 def _page(wandb: Any, folder: Path) -> dict[str, Any]:
     page = folder / "report.html"
-    return (
-        {"report": wandb.Html(page.read_text(encoding="utf-8"), inject=False)}
-        if page.exists()
-        else {}
-    )
+    if not page.exists():
+        return {}
+    return {"report": wandb.Html(page.read_text(encoding="utf-8"), inject=False)}

@@ -1,4 +1,4 @@
-"""`serve` as a user starts it, with the official client; and `backend=remote`, against it and against odd servers."""
+"""`serve` with the official client; and `backend=remote`, against it and against odd servers."""
 
 import asyncio
 import json
@@ -8,13 +8,14 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
 import pytest
 from aiohttp import web
 
 from experiments.backends.remote import RemoteBackend
-from experiments.config import compose_setup
+from experiments.config.compose import compose_setup
 from research import InputError
 from tests.experiments.support import QUIET, command, read
 
@@ -24,18 +25,11 @@ CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 @contextmanager
 def served(folder, *overrides):
-    arguments = [
-        sys.executable,
-        "-m",
-        "experiments.serve",
-        "server.port=0",
-        "hydra.run.dir=served",
-        *overrides,
-    ]
+    """Yields the server's process and its URL."""
+    line = [sys.executable, "-m", "experiments.serve", "server.port=0", "hydra.run.dir=served"]
+    line += [*overrides, *QUIET]
     env = os.environ | {"HEADWAY_API_KEY": KEY}
-    with subprocess.Popen(
-        [*arguments, *QUIET], cwd=folder, env=env, stdout=subprocess.PIPE, text=True
-    ) as process:
+    with subprocess.Popen(line, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process, process.stdout.readline().split()[-1]
         finally:
@@ -48,10 +42,8 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
         client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
         (model,) = [each.id for each in client.models.list()]
         answer = client.chat.completions.create(model=model, messages=CHAT, temperature=0)
-        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (
-            "The capital of France is Paris.",
-            "stop",
-        )
+        assert answer.choices[0].message.content == "The capital of France is Paris."
+        assert answer.choices[0].finish_reason == "stop"
 
         sampled = {
             "model": model,
@@ -89,20 +81,19 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
         assert len(list(in_flight)) == 60
         assert process.wait(60) == 0
 
-    summary, traffic = (
-        read(tmp_path / "served/summary.json"),
-        (tmp_path / "served/traffic.jsonl").read_text(),
-    )
+    summary = read(tmp_path / "served/summary.json")
+    traffic = (tmp_path / "served/traffic.jsonl").read_text()
     assert summary["requests"]["finished"] == summary["requests"]["submitted"] == 5
     assert "prompt_token_ids" not in traffic
     command("run", tmp_path, "workload=trace", "workload.path=served/traffic.jsonl", *QUIET)
-    assert [
-        read(tmp_path / "out/summary.json")["tokens"][kind] for kind in ("prompt", "output")
-    ] == [summary["tokens"][kind] for kind in ("prompt", "output")]
+    replayed = read(tmp_path / "out/summary.json")
+    for kind in ("prompt", "output"):
+        assert replayed["tokens"][kind] == summary["tokens"][kind]
 
 
 def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
-    model = f"model.path={tiny()[1]}"
+    _, model_folder = tiny()
+    model = f"model.path={model_folder}"
     with served(tmp_path, model, "kv.blocks=400") as (process, url):
         (tmp_path / "work.csv").write_text(
             "prompt_tokens,output_tokens\n" + "20,12\n" * 30 + "250,50\n"
@@ -115,29 +106,22 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
             "workload.path=work.csv",
             "workload.rate=30",
         )
-        assert (
-            "put its key in $OPENAI_API_KEY"
-            in command("run", tmp_path, *remote, ok=False, env={"OPENAI_API_KEY": ""}).stderr
-        )
+        keyless = command("run", tmp_path, *remote, ok=False, env={"OPENAI_API_KEY": ""})
+        assert "put its key in $OPENAI_API_KEY" in keyless.stderr
         command("run", tmp_path, *remote, env={"OPENAI_API_KEY": KEY})
         process.terminate()
         assert process.wait(60) == 0
     (tmp_path / "out").rename(tmp_path / "remote")
-    ours, theirs = (read(tmp_path / name / "summary.json") for name in ("remote", "served"))
-    assert ours["requests"] == theirs["requests"] and (
-        ours["requests"]["finished"],
-        ours["requests"]["rejected"],
-    ) == (
-        30,
-        1,
-    )
+    ours = read(tmp_path / "remote/summary.json")
+    theirs = read(tmp_path / "served/summary.json")
+    assert ours["requests"] == theirs["requests"]
+    assert (ours["requests"]["finished"], ours["requests"]["rejected"]) == (30, 1)
     assert ours["tokens"]["output"] == theirs["tokens"]["output"] == 360
     assert ours["ttft_s"]["mean"] > theirs["ttft_s"]["mean"] and ours["steps"] is None
     assert "exceed the model's context" in read(tmp_path / "remote/requests.csv")[-1]["reason"]
     assert (tmp_path / "remote/report.html").exists()
-    assert not [
-        path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
-    ]
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        assert KEY.encode() not in path.read_bytes(), path
 
     command("calibrate", tmp_path, "calibrate.runs=remote")
     (tmp_path / "out/profile.json").rename(tmp_path / "profile.json")
@@ -148,12 +132,8 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
 
 @pytest.mark.downloads
 def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
-    with served(
-        tmp_path, "model=gpt2", "model.weights=random", "kv.blocks=70", "server.drain_s=0.01"
-    ) as (
-        process,
-        url,
-    ):
+    settings = ["model=gpt2", "model.weights=random", "kv.blocks=70", "server.drain_s=0.01"]
+    with served(tmp_path, *settings) as (process, url):
         chunks = openai.OpenAI(base_url=url, api_key=KEY).completions.create(
             model="gpt2", prompt=[1], max_tokens=1000, stream=True, extra_body={"ignore_eos": True}
         )
@@ -162,16 +142,15 @@ def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
             list(chunks)
         assert process.wait(60) == 0
     assert read(tmp_path / "served/requests.csv")[0]["reason"] == "the server shut down"
-    assert (
-        "no request finished"
-        in command("validate", tmp_path, "validate.runs=served", ok=False).stderr
-    )
+    refused = command("validate", tmp_path, "validate.runs=served", ok=False)
+    assert "no request finished" in refused.stderr
 
 
 @contextmanager
 def other_server(handler):
     """Yields a function that plays a workload against a server with this handler."""
-    loop, app = asyncio.new_event_loop(), web.Application()
+    loop = asyncio.new_event_loop()
+    app = web.Application()
     app.router.add_post("/v1/completions", handler)
     runner = web.AppRunner(app, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
@@ -181,16 +160,8 @@ def other_server(handler):
 
     def play(*overrides):
         url = "backend.url=http://{}:{}".format(*runner.addresses[0])
-        setup = compose_setup(
-            [
-                "backend=remote",
-                url,
-                "backend.model=m",
-                "workload=fixed",
-                "workload.arrivals=all_at_once",
-                *overrides,
-            ]
-        )
+        burst = ["workload=fixed", "workload.arrivals=all_at_once"]
+        setup = compose_setup(["backend=remote", url, "backend.model=m", *burst, *overrides])
         return RemoteBackend(setup).run(setup.workload())
 
     try:
@@ -207,10 +178,11 @@ def events(*contents):
     )
 
 
-TEXT, END = {"choices": [{"text": "ab"}]}, {"choices": [{"text": "", "finish_reason": "length"}]}
+TEXT = {"choices": [{"text": "ab"}]}
+END = {"choices": [{"text": "", "finish_reason": "length"}]}
 
 
-def test_25_there_is_no_hidden_connection_limit_and_tokens_are_counted_from_usage():
+def test_there_is_no_hidden_connection_limit_and_tokens_are_counted_from_usage():
     everyone = asyncio.Barrier(150)
 
     async def handler(request):
@@ -219,15 +191,9 @@ def test_25_there_is_no_hidden_connection_limit_and_tokens_are_counted_from_usag
 
     with other_server(handler) as play:
         summary = play("workload.requests=150", "backend.timeout_s=30").summary
-    assert (
-        summary["requests"]["finished"],
-        summary["tokens"]["output"],
-        summary["itl_s"]["p90"],
-    ) == (
-        150,
-        150 * 128,
-        0,
-    )
+    assert summary["requests"]["finished"] == 150
+    assert summary["tokens"]["output"] == 150 * 128
+    assert summary["itl_s"]["p90"] == 0
 
 
 def test_each_failure_is_recorded_with_its_request_and_without_the_key(monkeypatch):
@@ -248,25 +214,20 @@ def test_each_failure_is_recorded_with_its_request_and_without_the_key(monkeypat
         run = play("workload.requests=7", "workload.concurrency=1", "backend.timeout_s=1")
         left = play("workload.requests=1", "workload.cancel_after_s=0.05")
     table = run.results.requests
-    assert table["status"].tolist() == [
-        "failed",
-        "rejected",
-        "failed",
-        "failed",
-        "failed",
-        "finished",
-        "failed",
+    expected = [
+        ("failed", "bad Bearer [key]"),
+        ("rejected", "503"),
+        ("failed", "finish_reason"),
+        ("failed", "lost"),
+        ("failed", "JSON"),
+        ("finished", ""),
+        ("failed", "Timeout"),
     ]
-    for reason, part in zip(
-        table["reason"],
-        ["bad Bearer [key]", "503", "finish_reason", "lost", "JSON", "", "Timeout"],
-        strict=True,
-    ):
+    assert table["status"].tolist() == [status for status, _ in expected]
+    for reason, (_, part) in zip(table["reason"], expected, strict=True):
         assert part in reason
-    assert all(
-        any(part in notice for notice in run.summary["run"]["notices"])
-        for part in ("no usage", "ignore_eos")
-    )
+    for part in ("no usage", "ignore_eos"):
+        assert any(part in notice for notice in run.summary["run"]["notices"])
     assert left.summary["requests"]["aborted"] == 1
 
 

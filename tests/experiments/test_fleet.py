@@ -1,24 +1,21 @@
 """Clusters from the command line, the planner, and the experiment presets."""
 
+import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
 import conf
-from experiments.backends.simulator import SimulatorBackend
-from experiments.claims import Claim
-from experiments.config import compose_setup
+from experiments.config.compose import compose_setup
 from experiments.folder import RunFolder
 from experiments.planning.trials import sample_of
 from experiments.reports.series import time_series
 from research import InputError
-from tests.experiments.support import QUIET, command, read
+from tests.experiments.support import QUIET, command, read, simulate
 
-
-def simulate(*overrides):
-    setup = compose_setup(list(overrides))
-    return SimulatorBackend(setup).run(setup.workload())
+EXPERIMENTS = Path(conf.__file__).parent / "experiment"
 
 
 def test_a_users_router_and_a_prefill_pool_with_its_own_settings(tmp_path):
@@ -29,54 +26,42 @@ def test_a_users_router_and_a_prefill_pool_with_its_own_settings(tmp_path):
         "    def route(self, request, replicas, now):\n"
         "        return replicas[request.prompt_tokens > self.cut]\n"
     )
-    cluster = (
-        "cluster.replicas=2 cluster.prefill_replicas=1 cluster.prefill_policy.token_budget=4096"
+    settings = (
+        "cluster.replicas=2 cluster.prefill_replicas=1 cluster.prefill_policy.token_budget=4096 "
+        "cluster.router._target_=mine.BySize +cluster.router.cut=1000 workload.requests=60"
     )
-    command(
-        "run",
-        tmp_path,
-        *cluster.split(),
-        "cluster.router._target_=mine.BySize",
-        "+cluster.router.cut=1000",
-        "workload.requests=60",
-        "wandb.mode=disabled",
-    )
+    command("run", tmp_path, *settings.split(), "wandb.mode=disabled")
     run = RunFolder(tmp_path / "out")
-    table, steps, summary = run.requests(), run.all_steps(), run.summary
+    table = run.requests()
+    steps = run.all_steps()
+    summary = run.summary
     handed = table["output_tokens"] > 1
-    assert (table["replica"][handed] == 1 + (table["prompt_tokens"][handed] > 1000)).all()
-    assert 512 < steps["prefill_tokens"].max() <= 4096 and set(
-        steps["replica"][steps["prefill_tokens"] > 0]
-    ) == {0}
-    assert (
-        summary["kv_transfers"] == handed.sum() == (run.timeline()["activity"] == "transfer").sum()
-    )
+    decode_replica = np.where(table["prompt_tokens"] > 1000, 2, 1)
+    assert (table["replica"][handed] == decode_replica[handed]).all()
+    assert 512 < steps["prefill_tokens"].max() <= 4096
+    assert set(steps["replica"][steps["prefill_tokens"] > 0]) == {0}
+    transfers = run.timeline()["activity"] == "transfer"
+    assert summary["kv_transfers"] == handed.sum() == transfers.sum()
     # 32 layers of 8 heads of 128, keys and values, in 2 bytes, at 50 GB/s
-    first = table["prompt_tokens"][0] + -table["prompt_tokens"][0] % 16
+    first = math.ceil(table["prompt_tokens"][0] / 16) * 16
     assert table["transfer_s"][0] == pytest.approx(first * 32 * 8 * 128 * 2 * 2 / 50e9 + 1e-4)
     series = time_series(run, table)
-    assert {name: series[name].mean() for name in summary["utilization"]} == pytest.approx(
-        summary["utilization"]
-    )
-    assert sum(each["busy"] for each in summary["replicas"].values()) / 3 == pytest.approx(
-        series["busy"].mean()
-    )
+    means = {name: series[name].mean() for name in summary["utilization"]}
+    assert means == pytest.approx(summary["utilization"])
+    busy = sum(each["busy"] for each in summary["replicas"].values()) / 3
+    assert busy == pytest.approx(series["busy"].mean())
 
 
 def test_one_replica_is_the_same_under_any_router():
-    alone, routed = (
-        simulate("workload.requests=80", *more)
-        for more in ([], ["cluster.replicas=1", "cluster.router=prefix"])
-    )
+    alone = simulate("workload.requests=80")
+    routed = simulate("workload.requests=80", "cluster.replicas=1", "cluster.router=prefix")
     assert alone.results.requests["e2e_s"].tolist() == routed.results.requests["e2e_s"].tolist()
 
 
 def test_prefix_routing_beats_round_robin_on_hit_rate():
     settings = "workload=multi_turn", "workload.requests=400", "cluster.replicas=4"
-    turns, sticky = (
-        simulate(*settings, f"cluster.router={router}").summary
-        for router in ("round_robin", "prefix")
-    )
+    turns = simulate(*settings, "cluster.router=round_robin").summary
+    sticky = simulate(*settings, "cluster.router=prefix").summary
     assert sticky["cache_hit_rate"] > turns["cache_hit_rate"] + 0.1
 
 
@@ -108,19 +93,14 @@ def test_a_plans_advice_holds_when_it_is_run_and_one_replica_fewer_does_not(tmp_
     )
     setups = read(tmp_path / "out/plan.json")["setups"]
     assert {each["gpu"] for each in setups} == {"h100", "a100"}
-    assert [each["cost_per_hour"] for each in setups] == sorted(
-        each["cost_per_hour"] for each in setups
-    )
+    costs = [each["cost_per_hour"] for each in setups]
+    assert costs == sorted(costs)
     for each in setups:
         summary = simulate(*each["overrides"]).summary
         assert summary["slo_attainment"] == each["slo_attainment"] >= 0.9
-        hours, tokens = (
-            summary["duration_s"] / 3600,
-            summary["tokens"]["prompt"] + summary["tokens"]["output"],
-        )
-        assert each["cost_per_million_tokens"] * tokens / 1e6 == pytest.approx(
-            each["cost_per_hour"] * hours
-        )
+        cost = each["cost_per_hour"] * summary["duration_s"] / 3600
+        tokens = summary["tokens"]["prompt"] + summary["tokens"]["output"]
+        assert each["cost_per_million_tokens"] * tokens / 1e6 == pytest.approx(cost)
         assert f"--max-num-seqs {each['max_batch_size']} " in each["vllm"]
     best = setups[0]
     fewer = simulate(*best["overrides"], f"cluster.replicas={best['replicas'] - 1}").summary
@@ -135,11 +115,10 @@ def test_a_plan_says_why_a_gpu_will_not_do_and_has_no_default_prices(tmp_path):
     )
     command("plan", tmp_path, *settings.split(), "workload.requests=20")
     result = read(tmp_path / "out/plan.json")
-    assert (
-        result["setups"] == []
-        and "slo.ttft_s" in result["none"][0]
-        and "does not fit" in result["none"][1]
-    )
+    h100, rtx4090 = result["none"]
+    assert result["setups"] == []
+    assert "slo.ttft_s" in h100
+    assert "does not fit" in rtx4090
 
 
 @pytest.mark.parametrize(
@@ -151,42 +130,29 @@ def test_a_plan_with_nothing_to_plot_still_gets_its_report(tmp_path, odd):
 
 
 def test_a_plan_does_not_take_a_bad_setting_for_a_gpu_that_will_not_do(tmp_path):
-    assert (
-        "hardware.profile"
-        in command("plan", tmp_path, "plan.prices.a100=3", "hardware.profile=none", ok=False).stderr
-    )
+    process = command("plan", tmp_path, "plan.prices.a100=3", "hardware.profile=none", ok=False)
+    assert "hardware.profile" in process.stderr
 
 
 def test_a_sample_keeps_the_pace_and_whole_conversations():
-    workload = compose_setup(
-        ["workload=multi_turn", "workload.requests=8000", "workload.rate=10"]
-    ).workload()
-    jobs = sample_of(workload, 2000).jobs
+    setup = compose_setup(["workload=multi_turn", "workload.requests=8000", "workload.rate=10"])
+    jobs = sample_of(setup.workload(), 2000).jobs
     assert len(jobs) == 2000 and {job.follows for job in jobs} <= {None, *(job.id for job in jobs)}
     assert 500 / max(job.arrival_ns / 1e9 for job in jobs) == pytest.approx(10, rel=0.15)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(path.stem for path in Path(conf.__file__).parent.glob("experiment/[a-z]*.yaml"))
-)
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXPERIMENTS.glob("[a-z]*.yaml")))
 def test_an_experiments_findings_name_runs_and_metrics_that_it_has(name):
-    swept = yaml.safe_load((Path(conf.__file__).parent / f"experiment/{name}.yaml").read_text())[
-        "hydra"
-    ]["sweeper"]["params"]
-    values = {key: text.split(",") for key, text in swept.items()}
-    setup = compose_setup(
-        [f"experiment={name}", *(f"{key}={each[-1]}" for key, each in values.items())]
-    )
-    claim = Claim.of(setup.config)
-    assert all(
-        str(value) in values[key]
-        for each in claim.findings
-        for key, value in (each.of | each.over).items()
-    )
-    summary = simulate("workload.requests=20", "tiers=three").summary | {
-        "capacity": {"rate_per_s": 1},
-        "ratio": 1,
-    }
+    preset = yaml.safe_load((EXPERIMENTS / f"{name}.yaml").read_text())
+    swept = {key: text.split(",") for key, text in preset["hydra"]["sweeper"]["params"].items()}
+    last_point = [f"{key}={values[-1]}" for key, values in swept.items()]
+    claim = compose_setup([f"experiment={name}", *last_point]).settings.claim
+    for finding in claim.findings:
+        for key, value in (finding.of | finding.over).items():
+            assert str(value) in swept[key]
+
+    summary = simulate("workload.requests=20", "tiers=three").summary
+    summary |= {"capacity": {"rate_per_s": 1}, "ratio": 1}
     for metric in (*claim.panels, *(each.metric for each in claim.findings)):
         value = summary
         for key in metric.split("."):
@@ -195,7 +161,7 @@ def test_an_experiments_findings_name_runs_and_metrics_that_it_has(name):
 
 
 def test_an_experiment_prints_its_number_beside_the_published_one(tmp_path):
-    """The longest of 32 lengths uniform on 100 to 4,000 averages 100 + 3,900 x 32/33, so 47.2% is padding."""
+    """The longest of 32 lengths on 100 to 4,000 averages 100 + 3,900 x 32/33: 47.2% is padding."""
     one = "experiment=padding", "workload.prompt_sigma=0", "policy.max_batch_size=16,32"
     process = command("run", tmp_path, "-m", *one, *QUIET)
     (line,) = [line for line in process.stdout.splitlines() if "about 47%" in line]

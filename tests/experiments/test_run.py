@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,12 @@ import pytest
 from pyarrow import parquet
 
 import conf
-from experiments.backends.simulator import SimulatorBackend
-from experiments.config import compose_setup
 from experiments.folder import RunFolder
 from research import HeadwayError
-from tests.experiments.support import QUIET, command, read
+from tests.experiments.support import QUIET, command, read, simulate
 from tests.support import PREEMPTIONS, PRESETS
 
 ROOT = Path(__file__).parents[2]
-
-
-def simulate(*overrides):
-    setup = compose_setup(list(overrides))
-    return SimulatorBackend(setup).run(setup.workload())
 
 
 def test_the_run_folder_of_the_squeeze(tmp_path):
@@ -33,20 +27,12 @@ def test_the_run_folder_of_the_squeeze(tmp_path):
         "policy=fcfs hardware=constant kv.block_size=4 kv.blocks=4 kv.prefix_cache=false "
         "workload=trace workload.path=squeeze.csv"
     )
-    process = command(
-        "run",
-        tmp_path,
-        *settings.split(),
-        "slo.tpot_s=0.012",
-        "perfetto=true",
-        "wandb.mode=disabled",
-    )
+    others = ["slo.tpot_s=0.012", "perfetto=true", "wandb.mode=disabled"]
+    process = command("run", tmp_path, *settings.split(), *others)
     out = tmp_path / "out"
-    summary, requests, steps = (
-        read(out / "summary.json"),
-        read(out / "requests.csv"),
-        parquet.read_table(out / "steps.parquet"),
-    )
+    summary = read(out / "summary.json")
+    requests = read(out / "requests.csv")
+    steps = parquet.read_table(out / "steps.parquet")
     assert summary["format_version"] == 1 and summary["config"]["kv"]["blocks"] == 4
     assert summary["requests"] == {
         "submitted": 3,
@@ -63,17 +49,8 @@ def test_the_run_folder_of_the_squeeze(tmp_path):
         "cached": 0,
         "padding": 0,
     }
-    assert (
-        summary["steps"],
-        summary["preemptions"],
-        summary["duration_s"],
-        summary["utilization"]["busy"],
-    ) == (
-        11,
-        1,
-        0.11,
-        1,
-    )
+    assert (summary["steps"], summary["preemptions"], summary["duration_s"]) == (11, 1, 0.11)
+    assert summary["utilization"]["busy"] == 1
     assert summary["tpot_s"]["max"] == pytest.approx(0.1 / 7)
     assert (summary["slo_attainment"], summary["goodput_per_s"]) == pytest.approx((1 / 3, 1 / 0.11))
     assert ",".join(requests[0]).startswith(
@@ -87,48 +64,34 @@ def test_the_run_folder_of_the_squeeze(tmp_path):
     ]
     assert steps["kv_blocks"].to_pylist() == [2, 4, 4, 4, 4, 3, 3, 3, 3, 3, 3]
     assert "1 rejected" in process.stdout and "it needs 25 KV blocks" in process.stderr
-    spans = [
-        event["name"]
-        for event in read(out / "trace.json")["traceEvents"]
-        if event["tid"] == 2 and event["ph"] == "X"
-    ]
+    events = read(out / "trace.json")["traceEvents"]
+    spans = [event["name"] for event in events if event["tid"] == 2 and event["ph"] == "X"]
     assert spans == ["waiting", "prefill", "decode", "evicted", "recompute", "decode"]
 
 
 def test_every_preset_composes_with_every_preemption_and_sees_the_same_arrivals():
-    runs = [
-        simulate(
-            f"policy={preset}", f"policy.preemption={mode}", "workload.requests=25", "kv.blocks=400"
-        )
-        for preset in PRESETS
-        for mode in PREEMPTIONS
-    ]
-    assert (
-        len(
-            {
-                (*run.results.requests["arrival_s"], *run.results.requests["prompt_tokens"])
-                for run in runs
-            }
-        )
-        == 1
-    )
-    notices = {
-        run.summary["run"]["labels"]["policy"]
-        for run in runs
-        if any("does not apply" in text for text in run.summary["run"]["notices"])
-    }
-    assert notices == {"static", "dynamic", "orca"}
+    workloads = set()
+    with_notices = set()
+    for preset, mode in product(PRESETS, PREEMPTIONS):
+        policy = [f"policy={preset}", f"policy.preemption={mode}"]
+        run = simulate(*policy, "workload.requests=25", "kv.blocks=400")
+        requests = run.results.requests
+        workloads.add((*requests["arrival_s"], *requests["prompt_tokens"]))
+        if any("does not apply" in text for text in run.summary["run"]["notices"]):
+            with_notices.add(run.summary["run"]["labels"]["policy"])
+    assert len(workloads) == 1
+    assert with_notices == {"static", "dynamic", "orca"}
 
 
 @pytest.mark.parametrize("group", ["workload", "model", "hardware", "tiers"])
 def test_every_preset_of_the_other_groups_runs(group):
     for path in Path(conf.__file__).parent.glob(f"{group}/[a-z]*.yaml"):
-        if path.stem not in ("trace", "local", "datasheet"):
-            large = ["hardware.tensor_parallel=4"] * (path.stem in ("llama3_70b",))
-            summary = simulate(
-                f"{group}={path.stem}", "workload.requests=8", "workload.clip=true", *large
-            ).summary
-            assert summary["requests"]["finished"] == 8, path
+        if path.stem in ("trace", "local", "datasheet"):
+            continue
+        overrides = [f"{group}={path.stem}", "workload.requests=8", "workload.clip=true"]
+        if path.stem == "llama3_70b":
+            overrides.append("hardware.tensor_parallel=4")
+        assert simulate(*overrides).summary["requests"]["finished"] == 8, path
 
 
 def test_results_do_not_depend_on_the_hash_seed(tmp_path):
@@ -148,13 +111,8 @@ def test_a_simulation_imports_no_torch(tmp_path):
         "run", tmp_path, *QUIET, "workload.requests=5", env={"PYTHONPROFILEIMPORTTIME": "1"}
     )
     imported = set(re.findall(r"\| +(\w+)$", process.stderr, re.MULTILINE))
-    assert "simpy" in imported and not imported & {
-        "torch",
-        "transformers",
-        "numba",
-        "wandb",
-        "matplotlib",
-    }
+    assert "simpy" in imported
+    assert not imported & {"torch", "transformers", "numba", "wandb", "matplotlib"}
 
 
 @pytest.mark.parametrize(
@@ -244,11 +202,8 @@ def test_the_page_on_writing_a_policy_works_as_written(tmp_path):
     blocks = re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL)
     for name, code in blocks:
         (tmp_path / name).write_text(code)
-    lines = [
-        line.split()
-        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
-        for line in block.replace("\\\n", "").splitlines()
-    ]
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    lines = [line.split() for line in scripts.replace("\\\n", "").splitlines()]
     assert len(blocks) >= 2 and len(lines) >= 3
     for _, *words in lines:
         if words[0] == "-m":
@@ -258,33 +213,27 @@ def test_the_page_on_writing_a_policy_works_as_written(tmp_path):
 
 
 def test_the_engine_writes_outputs_and_its_folder_replays(tmp_path, tiny):
-    settings = f"backend=engine model.path={tiny()[1]} workload=fixed "
-    settings += "workload.prompt_tokens=20 workload.output_tokens=30 workload.rate=500 kv.blocks=8"
-    command("calibrate", tmp_path, *settings.split()[:2], "calibrate.seconds=1")
+    _, model_folder = tiny()
+    engine = ["backend=engine", f"model.path={model_folder}"]
+    command("calibrate", tmp_path, *engine, "calibrate.seconds=1")
     (tmp_path / "out/profile.json").rename(tmp_path / "profile.json")
-    command(
-        "validate",
-        tmp_path,
-        *settings.split(),
-        "policy=mlfq",
-        "policy.preemption=auto",
-        "hardware.profile=profile.json",
-        "validate.repeats=2",
+    settings = (
+        "workload=fixed workload.prompt_tokens=20 workload.output_tokens=30 workload.rate=500 "
+        "kv.blocks=8 policy=mlfq policy.preemption=auto hardware.profile=profile.json "
+        "validate.repeats=2"
     )
+    command("validate", tmp_path, *engine, *settings.split())
     run = RunFolder(tmp_path / "out/engine_0")
-    assert [(row["id"], len(row["token_ids"])) for row in run.outputs()] == [
-        (str(n), 30) for n in range(12)
-    ]
+    lengths = [(row["id"], len(row["token_ids"])) for row in run.outputs()]
+    assert lengths == [(str(n), 30) for n in range(12)]
     assert run.summary["preemptions"] > 0 and not run.summary["run"]["simulated"]
-    assert [
-        entry["same_decisions"] for entry in read(tmp_path / "out/validation.json")["runs"]
-    ] == [True, True]
+    entries = read(tmp_path / "out/validation.json")["runs"]
+    assert [entry["same_decisions"] for entry in entries] == [True, True]
 
 
 def test_the_azure_trace_replays_whole(data):
-    summary = simulate(
-        "workload=trace", f"workload.path={data}/traces/azure/AzureLLMInferenceTrace_conv.csv"
-    ).summary
+    trace = data / "traces/azure/AzureLLMInferenceTrace_conv.csv"
+    summary = simulate("workload=trace", f"workload.path={trace}").summary
     assert summary["requests"]["finished"] == summary["requests"]["submitted"] == 19_366
     assert (summary["tokens"]["prompt"], summary["tokens"]["output"]) == (22_361_870, 4_088_665)
 
@@ -297,11 +246,11 @@ def test_mooncake_hits_what_its_hashes_allow(data):
         "workload.requests=1500",
     ]
     run = simulate(*overrides, "policy=sequential", "hardware=constant", "kv.blocks=100000000")
-    seen, expected = set(), 0
+    seen = set()
+    expected = 0
     for job in run.results.record.jobs:
         prefixes = [job.hashes.values[: n + 1] for n in range(len(job.hashes.values))]
-        expected += (
-            min(512 * sum(prefix in seen for prefix in prefixes), job.prompt_tokens - 1) // 16 * 16
-        )
+        known_tokens = 512 * len(seen.intersection(prefixes))
+        expected += min(known_tokens, job.prompt_tokens - 1) // 16 * 16
         seen.update(prefixes)
     assert run.summary["tokens"]["cached"] == expected > 0

@@ -1,5 +1,6 @@
-"""An `experiment=` preset: a sweep, with what to draw and which numbers to put beside the published ones."""
+"""An `experiment=` preset: what a sweep draws, and the numbers it sets beside published ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from research.settings import build
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One published number, and how to compute ours from the sweep."""
+
     what: str
     published: str
     metric: str  # a column of results.csv
@@ -18,20 +21,20 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
+    """The `experiment.*` keys."""
+
     title: str
     command: Literal["run", "capacity"] = "run"
-    axis: dict[str, str] = field(
-        default_factory=dict
-    )  # the swept key that goes across, and its label
+    axis: dict[str, str] = field(default_factory=dict)  # the swept key that goes across: its label
     panels: dict[str, str]  # metrics and their labels; `ratio` is that of the first finding
     variant: str | None = None  # to sweep over, where several keys change together
-    findings: list[Any]
+    findings: list[Finding]
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Claim | None":
+    def of(cls, config: Mapping[str, Any]) -> "Claim | None":
+        """Returns the checked claim of a whole config, or None if it is not an experiment's."""
         if not config.get("experiment"):
             return None
         claim = build(cls, config["experiment"], "experiment")
-        return replace(
-            claim, findings=[build(Finding, each, "experiment.findings") for each in claim.findings]
-        )
+        findings = [build(Finding, each, "experiment.findings") for each in claim.findings]
+        return replace(claim, findings=findings)

@@ -1,0 +1,144 @@
+"""Reads the runs of real servers that LLMServingSim and AIConfigurator publish."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.accuracy.measurements import Measurement, latencies
+from experiments.backends.simulator import SimulatorBackend
+from experiments.config import Setup
+from experiments.config.compose import compose_setup
+from research.clock import to_ns
+from research.errors import InputError
+from research.workloads.client import Workload
+from research.workloads.job import Job
+from simulator.cost.hardware import DoesNotFit
+
+# Their names, and our presets.
+GPUS = {
+    "RTX4090": "rtx4090",
+    "RTXPRO6000": "rtx_pro_6000",
+    "h100_sxm": "h100",
+    "h200_sxm": "h200",
+    "a100_sxm": "a100",
+}
+MODELS = {"Llama-3.1-8B": "llama3_8b", "Llama-3.1-70B": "llama3_70b", "Qwen3-32B": "qwen3_32b"}
+
+REQUESTS_PER_CLIENT = 10  # in the simulation of a closed-loop run
+
+
+def from_llmservingsim(folder: Path, hardware_overrides: list[str]) -> Measurement:
+    """Reads a folder `examples/GPU/MODEL/vllm`, which times each request from inside vLLM."""
+    meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
+    engine = meta["engine_kwargs"]
+    model_folder = folder.parent
+    gpu = model_folder.parent.name
+
+    overrides = _vllm_overrides(
+        gpu, meta["model"], engine["tensor_parallel_size"], hardware_overrides
+    )
+    overrides.append(f"policy.max_batch_size={engine['max_num_seqs']}")
+    overrides.append(f"policy.token_budget={engine['max_num_batched_tokens']}")
+    blocks = meta.get("kv_cache", {}).get("num_gpu_blocks")
+    if blocks:
+        overrides.append(f"kv.blocks={blocks - 1}")  # vLLM reserves one
+
+    rows = sorted(_json_lines(folder / "requests.jsonl"), key=_request_number)
+    prompts = _prompts(folder, meta["dataset_path"]) or [None] * len(rows)
+    start_s = min(row["queued_ts"] for row in rows)
+    jobs = []
+    for row, token_ids in zip(rows, prompts, strict=False):
+        job = Job(
+            row["request_id"],
+            prompt_tokens=row["input_toks"],
+            output_tokens=row["output_toks"],
+            arrival_ns=to_ns(row["queued_ts"] - start_s),
+            token_ids=token_ids,
+        )
+        jobs.append(job)
+    measured = latencies(
+        ttft_s=np.array([row["first_token_ts"] - row["queued_ts"] for row in rows]),
+        e2e_s=np.array([row["last_token_ts"] - row["queued_ts"] for row in rows]),
+        output_tokens=np.array([row["output_toks"] for row in rows]),
+    )
+    name = f"vLLM {meta['vllm_version']}, {gpu}, {model_folder.name}"
+    return Measurement(name, compose_setup(overrides), Workload(jobs), measured, from_queue=True)
+
+
+def _json_lines(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+def _request_number(row: dict[str, Any]) -> int:
+    _, _, number = row["request_id"].rpartition("-")
+    return int(number)
+
+
+def _prompts(folder: Path, dataset_path: str) -> list[tuple[int, ...] | None]:
+    """Returns the workload's token ids, if its file is under some folder further up."""
+    for root in folder.parents:
+        if (root / dataset_path).is_file():
+            return [tuple(row["input_tok_ids"]) for row in _json_lines(root / dataset_path)]
+    return []
+
+
+def from_aiconfigurator(
+    rows: list[dict[str, str]], hardware_overrides: list[str]
+) -> list[Measurement]:
+    """Reads silicon_sample.csv, where each row has the mean latencies of one closed-loop run.
+
+    The server's flags are unknown, so these are vLLM's defaults of the time. A row whose weights
+    or clients do not fit in memory is left out.
+    """
+    setups: dict[str, Setup] = {}
+    measurements = []
+    for row in rows:
+        ways = int(row["tp_size"])
+        _, _, model = row["model_path"].rpartition("/")
+        group = f"{row['backend']} {row['backend_version']}, {model}, {ways} x {row['system']}"
+        if group not in setups:
+            overrides = _vllm_overrides(row["system"], row["model_path"], ways, hardware_overrides)
+            overrides += ["policy.plan_ahead=false", "workload=fixed", "workload.length_spread=0.1"]
+            setups[group] = compose_setup(overrides)
+        measurement = _closed_loop_run(row, setups[group], group)
+        if measurement:
+            measurements.append(measurement)
+    return measurements
+
+
+def _closed_loop_run(row: dict[str, str], setup: Setup, group: str) -> Measurement | None:
+    clients = int(row["batch_size"])
+    prompt_tokens = int(row["isl"])
+    output_tokens = int(row["osl"])
+    try:
+        kv_tokens = SimulatorBackend(setup).limits.kv_tokens
+    except DoesNotFit:
+        return None
+    if clients * (prompt_tokens + output_tokens) > kv_tokens:
+        return None
+    workload = setup.workload(
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        concurrency=clients,
+        requests=REQUESTS_PER_CLIENT * clients,
+    )
+    ttft_s = np.array([float(row["silicon_ttft_ms"]) / 1e3])
+    tpot_s = np.array([float(row["silicon_tpot_ms"]) / 1e3])
+    means = {"ttft_s": ttft_s, "tpot_s": tpot_s, "e2e_s": ttft_s + tpot_s * (output_tokens - 1)}
+    name = f"{clients} clients, {prompt_tokens} in, {output_tokens} out"
+    return Measurement(name, setup, workload, means, group)
+
+
+def _vllm_overrides(gpu: str, model: str, ways: int, hardware_overrides: list[str]) -> list[str]:
+    """Returns the overrides that describe a vLLM server. The user's come last, and so win."""
+    overrides = ["policy=vllm"]
+    preset = next((preset for name, preset in MODELS.items() if name in model), None)
+    overrides.append(f"model={preset}" if preset else f"model.path='{model}'")
+    if gpu in GPUS:
+        overrides.append(f"hardware={GPUS[gpu]}")
+    elif not any(text.startswith("hardware=") for text in hardware_overrides):
+        raise InputError(f"there is no preset for a GPU called {gpu}; give hardware=")
+    return [*overrides, f"hardware.tensor_parallel={ways}", *hardware_overrides]

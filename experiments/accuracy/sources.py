@@ -1,0 +1,131 @@
+"""Reads measured runs: our own run folders, any benchmark's log, and two public data sets."""
+
+import csv
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.accuracy.measurements import Measurement, finished_only, latencies
+from experiments.accuracy.public_runs import from_aiconfigurator, from_llmservingsim
+from experiments.config import Invocation, Setup, validate_config
+from experiments.config.compose import compose_setup, trace_section
+from experiments.folder import RunFolder
+from research.errors import InputError
+from research.results.tables import Table
+from research.workloads.client import Workload
+
+
+def read_measurements(paths: list[str] | str, setup: Setup | None = None) -> list[Measurement]:
+    """Reads each path as whichever kind it is.
+
+    A run brings its own settings, but for any hardware keys among the overrides of `setup`.
+    A benchmark's log has no settings, and takes all those of `setup`.
+    """
+    found = []
+    for each in [paths] if isinstance(paths, str) else paths:
+        path = Path(str(each))  # a folder named by a number reaches us as one
+        try:
+            found += _read(path, setup)
+        except InputError:
+            raise
+        except KeyError as error:
+            raise InputError(f"{path} is not a measured run: it has no {error}") from error
+        except (OSError, ValueError, TypeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"{path} is not a measured run: {cause}") from error
+    return found
+
+
+def stored_setup(run: RunFolder) -> Setup:
+    """Sets a finished run up again, from the config in its summary."""
+    labels = run.summary["run"]["labels"]
+    invocation = Invocation(
+        run.path, presets={"workload": labels["workload"]}, policy_label=labels["policy"]
+    )
+    return Setup(validate_config(run.summary["config"]), invocation)
+
+
+def _read(path: Path, setup: Setup | None) -> list[Measurement]:
+    overrides = setup.invocation.overrides if setup else []
+    hardware_overrides = [text for text in overrides if text.lstrip("+").startswith("hardware")]
+    if (path / "summary.json").is_file():
+        return [_from_run_folder(RunFolder(path), hardware_overrides)]
+    for folder in (path, path / "vllm"):
+        if (folder / "meta.json").is_file():
+            return [from_llmservingsim(folder.resolve(), hardware_overrides)]
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    if rows and "silicon_tpot_ms" in rows[0]:
+        return from_aiconfigurator(rows, hardware_overrides)
+    return [_from_log(path, rows, setup)]
+
+
+def _from_run_folder(run: RunFolder, hardware_overrides: list[str]) -> Measurement:
+    stored = stored_setup(run)
+    if not run.summary["requests"]["finished"]:
+        raise InputError(f"no request finished in {run.path}, so it has no latencies to compare")
+    on_engine = stored.settings.backend == "engine"
+    if on_engine and not hardware_overrides and not stored.settings.hardware.profile:
+        raise InputError(
+            f"to predict {run.path}, "
+            "give hardware.profile=FILE from `python -m experiments.calibrate`"
+        )
+    hardware = _hardware_to_simulate(stored, hardware_overrides)
+    simulated = stored.with_sections(backend={"name": "simulator"}, hardware=hardware)
+    about = run.summary["run"]
+    if about["kv_blocks"]:  # the pools keep the sizes that they really had
+        pools = {"blocks": about["kv_blocks"], "swap_blocks": about["swap_blocks"]}
+        simulated = simulated.with_keys(kv=pools)
+
+    workload = stored.workload()
+    requests = run.requests()
+    if [job.id for job in workload.jobs] != requests["id"].tolist():
+        raise InputError(f"the workload of {run.path} has changed since it ran")
+    workload = _with_real_lengths(workload, requests)
+    return Measurement(str(run.path), simulated, workload, finished_only(requests))
+
+
+def _hardware_to_simulate(stored: Setup, overrides: list[str]) -> dict[str, Any]:
+    """Returns a run's own hardware with the overridden keys, unless `hardware=` replaces it all."""
+    given = compose_setup(overrides)
+    given_keys = asdict(given.settings.hardware)
+    if given.invocation.sets("hardware"):
+        return given_keys
+    section = asdict(stored.settings.hardware)
+    if stored.settings.backend == "engine":  # it ran on its machine, whatever `hardware` said
+        section = {"name": "local", "profile": stored.settings.hardware.profile}
+    for key, value in given_keys.items():
+        if given.invocation.sets(f"hardware.{key}"):
+            section[key] = value
+    return section
+
+
+def _with_real_lengths(workload: Workload, requests: Table) -> Workload:
+    """Gives each finished job the output that it had, since a text prompt may have met an EOS."""
+    jobs = list(workload.jobs)
+    for row in np.flatnonzero(requests["status"] == "finished"):
+        jobs[row] = jobs[row].replace(output_tokens=int(requests["output_tokens"][row]))
+    return replace(workload, jobs=jobs)
+
+
+def _from_log(path: Path, rows: list[dict[str, str]], setup: Setup | None) -> Measurement:
+    """Reads any benchmark's log: a native workload file that also has `ttft_s` and `e2e_s`."""
+    if setup is None or setup.settings.backend == "engine":
+        raise InputError(
+            f"{path} does not say what served it: "
+            "give backend=simulator and its model=, hardware= and policy="
+        )
+    times = []
+    for line, row in enumerate(rows, start=2):  # the header is line 1
+        try:
+            times.append([float(row[name] or "nan") for name in ("ttft_s", "e2e_s")])
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}, column ttft_s or e2e_s: {error}") from error
+    replaying = setup.with_sections(workload=trace_section(path))
+    workload = replaying.workload()
+    in_workload = [float(row["output_tokens"]) > 0 for row in rows]
+    ttft_s, e2e_s = np.array(times)[in_workload].T
+    output_tokens = np.array([job.output_tokens for job in workload.jobs])
+    return Measurement(str(path), replaying, workload, latencies(ttft_s, e2e_s, output_tokens))

@@ -1,0 +1,43 @@
+"""What the backends share: how they report progress, and how they describe a run."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from experiments.config import Setup
+from experiments.folder import Run
+from research.core.limits import Limits
+from research.results.metrics import Peak, summarize
+from research.results.tables import Results
+from research.workloads.client import Workload
+
+# Moves a progress bar on by so many. A backend counts the requests that have ended.
+Advance = Callable[[int], None]
+
+
+def no_progress_bar(count: int) -> None:
+    """The `Advance` of a caller that shows nothing."""
+
+
+def summarize_run(
+    setup: Setup,
+    workload: Workload,
+    results: Results,
+    *,
+    limits: Limits | None,
+    peak: Peak | None,
+    about: dict[str, Any],
+) -> Run:
+    """Returns the results with their summary. `about` holds the backend's own keys under `run`."""
+    description = {
+        "labels": asdict(setup.labels),
+        "overrides": setup.invocation.overrides,
+        "workload": workload.description,
+        "kv_blocks": limits.blocks if limits else None,
+        "swap_blocks": limits.swap_blocks if limits else None,
+        "model_shape": asdict(setup.shape),
+        "peak": asdict(peak) if peak else None,
+        "notices": setup.notices,
+    }
+    metrics = summarize(results, setup.shape, peak, open_loop=not workload.concurrency)
+    return Run(results, metrics | {"run": description | about, "config": setup.settings.config})

@@ -1,0 +1,209 @@
+"""Builds what checked settings describe: the model, the policies and the workload."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from experiments.config.settings import Settings
+from experiments.config.validation import validate_config
+from research.cluster.cluster import Fleet
+from research.errors import InputError
+from research.models.shape import ModelShape
+from research.policy import Policy
+from research.workloads.client import Workload
+from research.workloads.job import GREEDY, Job
+from research.workloads.settings import Trace
+from research.workloads.shaping import shape_workload
+from research.workloads.synthetic import generate
+
+if TYPE_CHECKING:
+    from engines.models.checkpoint import Checkpoint
+    from engines.models.text import Tokenizer
+
+STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How a job was asked for, and where its results go."""
+
+    folder: Path = Path()
+    overrides: list[str] = field(default_factory=list)  # as they were typed
+    presets: dict[str, Any] = field(default_factory=dict)  # the one chosen in each group
+    sweep: Path | None = None  # the folder of the sweep that it is part of
+    policy_label: str | None = None  # None names the policy after its class
+
+    def sets(self, key: str) -> bool:
+        """Returns whether an override gives this very key a value."""
+        return any(override_key(override) == key for override in self.overrides)
+
+
+def override_key(override: str) -> str:
+    """Returns `kv.blocks` for `kv.blocks=8`, with or without a leading `+`."""
+    key, _, _ = override.lstrip("+").partition("=")
+    return key
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Short names for tables and W&B."""
+
+    policy: str
+    backend: str
+    model: str
+    hardware: str
+    workload: str
+
+
+class Setup:
+    """Makes one job's objects from its settings, each when it is first asked for.
+
+    Whatever the user should be told, by this class or by a backend, goes through `notice`.
+    The run stores `notices` in its summary, and the commands print them.
+    """
+
+    def __init__(self, settings: Settings, invocation: Invocation) -> None:
+        self.settings = settings
+        self.invocation = invocation
+        self.labels = _labels(settings, invocation)
+        self.notices: list[str] = []
+        self._notice_ignored_settings()
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+
+    def with_keys(self, **sections: Mapping[str, Any]) -> "Setup":
+        """Returns a new setup in which some keys of these sections are changed."""
+        config = self.settings.config
+        merged = {name: {**config[name], **keys} for name, keys in sections.items()}
+        return self.with_sections(**merged)
+
+    def with_sections(self, **sections: dict[str, Any]) -> "Setup":
+        """Returns a new setup in which these sections are replaced whole."""
+        return Setup(validate_config(self.settings.config | sections), self.invocation)
+
+    @cached_property
+    def checkpoint(self) -> "Checkpoint":
+        """The model's files. A preset needs none, unless the engine loads its weights."""
+        from engines.models.checkpoint import Checkpoint
+
+        model = self.settings.model
+        random_weights = model.weights == "random"
+        loads_weights = self.settings.backend == "engine" and not random_weights
+        if model.path is None and not loads_weights:
+            return Checkpoint(model.hub, model.config, random_weights)
+        return Checkpoint.open(model.source, random_weights=random_weights)
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        model = self.settings.model
+        if model.path is None and self.settings.backend != "engine":
+            return ModelShape.from_config(model.config)
+        return ModelShape.from_config(self.checkpoint.config)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        """The model's tokenizer, or for the simulator a stand-in if that cannot be had."""
+        from engines.models.text import Tokenizer
+
+        model = self.settings.model
+        try:
+            return Tokenizer(model.tokenizer or model.source)
+        except InputError:
+            if model.tokenizer or self.settings.backend != "simulator":
+                raise
+        # Many tokenizers are behind a login, and the simulator needs only the lengths.
+        stand_in = Tokenizer(STAND_IN_TOKENIZER)
+        self.notice(
+            f"the tokenizer of {model.source} is not available, so text was measured with that of "
+            f"{STAND_IN_TOKENIZER} and lengths are approximate; set model.tokenizer"
+        )
+        return stand_in
+
+    def policy(self) -> Policy:
+        """Returns a fresh policy."""
+        return self.settings.policy.make()
+
+    def fleet(self) -> Fleet:
+        """Returns a fresh router, and a fresh policy for every replica."""
+        settings = self.settings
+        cluster = settings.cluster
+        policies = []
+        if settings.prefill_policy:
+            policies += [settings.prefill_policy.make() for _ in range(cluster.prefill_replicas)]
+        elif any(value is not None for value in cluster.prefill_policy.values()):
+            self.notice(
+                "cluster.prefill_policy does not apply without cluster.prefill_replicas, "
+                "and is ignored"
+            )
+        policies += [self.policy() for _ in range(cluster.replicas)]
+        return Fleet(policies, cluster.prefill_replicas, settings.router.make(), settings.seed)
+
+    def workload(self, **changes: Any) -> Workload:
+        """Reads or generates the requests. `changes` replace `workload.*` keys for this call."""
+        settings = self.settings
+        traffic = replace(settings.traffic, **changes)
+        if isinstance(traffic, Trace):
+            from research.workloads.traces.reader import read_trace
+
+            trace = read_trace(traffic, lambda: self.tokenizer, settings.tiers)
+            jobs = trace.jobs
+            timed = trace.timed
+            source = f"{traffic.path} ({trace.source})"
+        else:
+            jobs = generate(traffic, settings.seed)
+            timed = False
+            source = self.labels.workload
+        context_tokens, _ = self.shape.context_limit
+        workload = shape_workload(
+            self._with_sampling(jobs),
+            traffic,
+            seed=settings.seed,
+            tiers=list(settings.tiers.values()),
+            context_tokens=context_tokens,
+            timed=timed,
+            source=source,
+        )
+        if self.labels.policy == "priority" and len({job.priority for job in workload.jobs}) == 1:
+            self.notice(
+                "every request has the same priority, so this is fcfs; "
+                "tiers=three gives them different ones"
+            )
+        return workload
+
+    def _with_sampling(self, jobs: list[Job]) -> list[Job]:
+        """Gives each job the `sampling.*` keys, with a seed of its own."""
+        sampling = self.settings.sampling
+        if not sampling.temperature and not sampling.stop:
+            return jobs
+        first_seed = (self.settings.seed + sampling.seed) << 32
+        sampled = []
+        for seed, job in enumerate(jobs, first_seed):
+            stop = sampling.stop if job.stop_at_eos else GREEDY.stop
+            sampled.append(job.replace(sampling=replace(sampling, seed=seed, stop=stop)))
+        return sampled
+
+    def _notice_ignored_settings(self) -> None:
+        policy = self.policy()
+        for key in policy.ignores:
+            if getattr(policy, key) != getattr(type(policy), key):
+                self.notice(f"policy.{key} does not apply to {self.labels.policy}, and is ignored")
+        if policy.padded and self.settings.serving.speculation.draft_tokens:
+            self.notice("speculation.draft_tokens does not apply to padded batches, and is ignored")
+
+
+def _labels(settings: Settings, invocation: Invocation) -> Labels:
+    if isinstance(settings.traffic, Trace):
+        workload = Path(settings.traffic.path).name
+    else:
+        workload = invocation.presets.get("workload", "synthetic")
+    return Labels(
+        policy=invocation.policy_label or settings.policy.cls.__name__,
+        backend=settings.backend,
+        model=settings.model.path or settings.model.name,
+        hardware=settings.hardware.name,
+        workload=workload,
+    )

@@ -1,0 +1,72 @@
+"""The sections that belong to one command each. `conf/NAME.yaml` explains their keys."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from research.settings import Count, Duration, Positive
+from research.workloads.settings import Synthetic
+
+Counts = Annotated[
+    list[int],
+    "a list of whole numbers, each 1 or more",
+    lambda values: len(values) > 0 and all(type(value) is int and value >= 1 for value in values),
+]
+Suites = Annotated[
+    list[str], "a list of engine, simulator", lambda suites: set(suites) <= {"engine", "simulator"}
+]
+Port = Annotated[int, "a whole number from 0 to 65535", lambda port: 0 <= port <= 65535]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchWorkload:
+    batch: Count
+    lengths: Synthetic | None  # None is the shipped engine_benchmark.jsonl
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    suites: Suites
+    repeats: Count
+    workloads: dict[str, BenchWorkload]
+    llama_server: str | None
+    gguf: list[str] | str
+    llama_flags: list[Any]
+    trace: str | None
+    aisimulate: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateSettings:
+    tables: str | None
+    runs: list[str] | str
+    published: str | None
+    fit: list[str]
+    seconds: Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings:
+    prices: dict[str, float]  # of each candidate GPU, for an hour
+    tensor_parallel: Counts
+    token_budgets: Counts
+    max_batch_sizes: Counts
+    disaggregated: bool
+    max_gpus: Count
+    sample_requests: Count
+    window_s: Duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str
+    port: Port
+    api_key_env: str
+    max_body_bytes: Count
+    drain_s: Duration
+    record_prompts: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidateSettings:
+    runs: list[str] | str
+    repeats: Count

@@ -1,0 +1,151 @@
+"""Hydra's part: from presets and overrides to the plain config that is then validated."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from experiments.config.build import Invocation, Setup, override_key
+from experiments.config.plugins import is_built_in, load_class
+from experiments.config.validation import LEFT_TO_THE_CLASS, validate_config
+from research import policies
+from research.errors import InputError
+from research.policy import Policy
+
+HYDRA_VERSION = "1.3"
+
+
+def _pick(key: Any, choices: DictConfig, default: Any) -> Any:
+    """`${pick:key,{a:1,b:2},default}`: a default that depends on another setting."""
+    return choices.get(key, default)
+
+
+def _class_default(name: str) -> Any:
+    """`${default:FCFS.token_budget}`: an attribute of a built-in policy's class."""
+    value = attrgetter(name)(policies)
+    return OmegaConf.create(list(value)) if isinstance(value, tuple) else value
+
+
+OmegaConf.register_new_resolver("pick", _pick, replace=True)
+OmegaConf.register_new_resolver("default", _class_default, replace=True)
+
+
+def compose_setup(overrides: list[str], folder: Path = Path()) -> Setup:
+    """Returns what `python -m experiments.run` would set up with these overrides."""
+    config, presets = _compose("config", overrides)
+    return setup_from_hydra(config, Invocation(folder, overrides, presets), "config")
+
+
+def setup_from_hydra(composed: DictConfig, invocation: Invocation, config_name: str) -> Setup:
+    """Resolves and validates what Hydra composed from `conf/CONFIG_NAME.yaml` and the overrides."""
+    config = _resolved(composed)
+    cls = load_class(Policy, config["policy"].get("_target_"), "policy")
+    if not invocation.sets("policy._target_"):
+        label = invocation.presets.get("policy") if is_built_in(cls) else None
+    elif label := _preset_of(cls):
+        # A built-in class gets its own preset, whichever one was chosen.
+        overrides = _under_preset(label, invocation.overrides)
+        recomposed, _ = _compose(config_name, overrides)
+        config = _resolved(recomposed)
+    else:
+        config["policy"] = _layered(cls, config["policy"], invocation)
+    return Setup(validate_config(config), replace(invocation, policy_label=label))
+
+
+def preset_names(group: str) -> list[str]:
+    """Returns the names of the shipped presets of a group, such as `hardware`."""
+    names = (file.name for file in files("conf").joinpath(group).iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+@cache
+def hardware_section(preset: str) -> dict[str, Any]:
+    """Returns the `hardware.*` keys of a preset. Callers share the result."""
+    return _section("hardware", [f"hardware={preset}"])
+
+
+def trace_section(path: Path) -> dict[str, Any]:
+    """Returns the `workload.*` keys that replay a file as it is."""
+    # The path goes in afterwards, since it may hold characters that an override cannot.
+    section = _section("workload", ["workload=trace", "workload.path=placeholder"])
+    return section | {"path": str(path.resolve())}
+
+
+def _section(name: str, overrides: list[str]) -> dict[str, Any]:
+    config, _ = _compose("config", overrides)
+    return _resolved(config[name])
+
+
+def _compose(config_name: str, overrides: list[str]) -> tuple[DictConfig, dict[str, Any]]:
+    """Returns the config, and the preset that was chosen in each group."""
+    context: AbstractContextManager[Any] = nullcontext()
+    if not GlobalHydra.instance().is_initialized():
+        context = hydra.initialize_config_module("conf", version_base=HYDRA_VERSION)
+    with context:
+        config = hydra.compose(config_name, overrides, return_hydra_config=True)
+    with open_dict(config):
+        presets = dict(config.pop("hydra").runtime.choices)
+    return config, presets
+
+
+def _resolved(config: DictConfig) -> dict[str, Any]:
+    try:
+        plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise InputError(f"{error.full_key} must be set") from error
+    except OmegaConfBaseException as error:
+        first_line, _, _ = str(error).partition("\n")
+        raise InputError(f"{error.full_key}: {first_line}") from error
+    return cast(dict[str, Any], plain)
+
+
+@cache
+def _preset_classes() -> dict[str, type[Policy]]:
+    classes = {}
+    for name in preset_names("policy"):
+        with files("conf").joinpath(f"policy/{name}.yaml").open(encoding="utf-8") as file:
+            target = OmegaConf.select(OmegaConf.load(file), "_target_")
+        classes[name] = load_class(Policy, target, "policy")
+    return classes
+
+
+def _preset_of(cls: type[Policy]) -> str | None:
+    return next((name for name, each in _preset_classes().items() if each is cls), None)
+
+
+def _under_preset(preset: str, overrides: list[str]) -> list[str]:
+    """Returns the overrides with `policy=PRESET` in place of the chosen policy and class."""
+    rewritten = [f"policy={preset}"]
+    for override in overrides:
+        key = override_key(override)
+        if key in ("policy", "policy._target_"):
+            continue
+        if key.startswith("policy."):
+            # Whether a key needs `+` depends on the preset, and `++` suits both.
+            override = "++" + override.lstrip("+")
+        rewritten.append(override)
+    return rewritten
+
+
+def _layered(cls: type[Policy], preset: dict[str, Any], invocation: Invocation) -> dict[str, Any]:
+    """Returns the keys of a user's class: the command line's, else its own, else the preset's."""
+    section = dict(preset)
+    preset_class = _preset_classes().get(invocation.presets["policy"], Policy)
+    if preset_class.plan_ahead and section.get("plan_ahead") is None:
+        section["plan_ahead"] = True
+    own_classes = [base for base in cls.__mro__ if base is not Policy]
+    for key, value in section.items():
+        left_to_the_class = value is None and key in LEFT_TO_THE_CLASS
+        if left_to_the_class or invocation.sets(f"policy.{key}"):
+            continue
+        if any(key in vars(base) for base in own_classes):
+            section[key] = getattr(cls, key)
+    return section

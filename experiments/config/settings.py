@@ -1,0 +1,130 @@
+"""A job's settings, typed. Sections that a component defines are declared beside it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from engines.settings import EngineSettings, RemoteSettings
+from experiments.config.claims import Claim
+from experiments.config.commands import (
+    BenchSettings,
+    CalibrateSettings,
+    PlanSettings,
+    ServerSettings,
+    ValidateSettings,
+)
+from experiments.config.plugins import Plugin
+from research.cluster.router import Router
+from research.cluster.settings import ClusterSettings, ServingSettings
+from research.policy import Policy
+from research.settings import Duration, NonNegative, Share
+from research.workloads.job import Sampling, Tier
+from research.workloads.settings import Synthetic, Trace
+from simulator.cost.hardware import GPU
+
+BackendName = Literal["simulator", "engine", "remote"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    name: str
+    hub: str
+    config: dict[str, Any]
+    path: str | None = None
+    weights: Literal["pretrained", "random"] = "pretrained"
+    tokenizer: str | None = None
+
+    @property
+    def source(self) -> str:
+        """The folder or hub name that its files come from."""
+        return self.path or self.hub
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalHardware:
+    """`hardware=local`: the one device that the engine runs on."""
+
+    name: str
+    profile: str | None
+
+    tensor_parallel = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstantHardware:
+    """`hardware=constant`: every step takes `step_s`."""
+
+    name: str
+    step_s: Duration
+
+    profile = None
+    tensor_parallel = 1
+
+
+Hardware = GPU | LocalHardware | ConstantHardware
+
+
+@dataclass(frozen=True, kw_only=True)
+class SLO:
+    ttft_s: Duration | None
+    tpot_s: Duration | None
+    attainment: Share
+    itl_p99_s: Duration | None
+    queue_p50_s: Duration | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    baseline: str | None = None
+    warmup_s: NonNegative = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class WandbSettings:
+    mode: Literal["offline", "online", "disabled"]
+    project: str
+    entity: str | None
+    group: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Everything that a config says. `validate_config` makes it, so every value has been checked.
+
+    The files that it names, such as a trace or a checkpoint, have not been opened yet.
+    """
+
+    seed: int
+
+    # What serves
+    model: ModelSettings
+    hardware: Hardware
+    backend: BackendName
+    engine: EngineSettings  # the defaults, on another backend
+    remote: RemoteSettings | None  # None on another backend
+    policy: Plugin[Policy]
+    prefill_policy: Plugin[Policy] | None  # None without a prefill pool
+    router: Plugin[Router]
+    cluster: ClusterSettings
+    serving: ServingSettings
+
+    # What is asked of it
+    traffic: Synthetic | Trace
+    tiers: dict[str, Tier]  # at least one
+    sampling: Sampling
+    slo: SLO
+
+    # What is shown
+    report: bool
+    perfetto: bool
+    wandb: WandbSettings
+    sweep: SweepSettings
+    claim: Claim | None
+
+    # Each of these is None under the other commands.
+    bench: BenchSettings | None
+    calibrate: CalibrateSettings | None
+    plan: PlanSettings | None
+    server: ServerSettings | None
+    validate: ValidateSettings | None
+
+    config: dict[str, Any]  # the same values, to store; validating it gives these settings again

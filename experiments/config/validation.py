@@ -1,0 +1,227 @@
+"""Checks a config, given as plain mappings. Every key is either used or refused."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from engines.settings import EngineSettings, RemoteSettings
+from experiments.config.claims import Claim
+from experiments.config.commands import (
+    BenchSettings,
+    BenchWorkload,
+    CalibrateSettings,
+    PlanSettings,
+    ServerSettings,
+    ValidateSettings,
+)
+from experiments.config.plugins import Plugin, load_plugin
+from experiments.config.settings import (
+    SLO,
+    BackendName,
+    ConstantHardware,
+    Hardware,
+    LocalHardware,
+    ModelSettings,
+    Settings,
+    SweepSettings,
+    WandbSettings,
+)
+from research.cluster.router import Router
+from research.cluster.settings import KV, Admission, ClusterSettings, ServingSettings, Speculation
+from research.errors import InputError
+from research.policy import Policy
+from research.routers import PRESETS as ROUTERS
+from research.settings import Natural, Positive, build, check, refuse_unknown
+from research.workloads.job import Sampling, Tier
+from research.workloads.settings import Synthetic, Trace
+from simulator.cost.hardware import GPU
+
+T = TypeVar("T")
+
+SCALARS = {"seed": Natural, "report": bool, "perfetto": bool}
+GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers", "experiment")
+SECTIONS = ("kv", "admission", "speculation", "sampling", "cluster", "slo", "sweep", "wandb")
+COMMANDS = ("calibrate", "validate", "bench", "plan", "server")
+
+# For these policy keys, null leaves the value to the class. The presets have them as null because
+# Hydra then accepts both `policy.KEY=` and `+policy.KEY=`, and scripts use both.
+LEFT_TO_THE_CLASS = ("plan_ahead", "order", "long_prefill_token_threshold")
+
+
+def validate_config(config: Mapping[str, Any]) -> Settings:
+    """Returns the settings of a whole config, which may be one that a run stored.
+
+    Raises an `InputError` that names the first key that is unknown, missing or wrong.
+    """
+    refuse_unknown(config, (*SCALARS, *GROUPS, *SECTIONS, *COMMANDS), "")
+    for key, value in config.items():
+        check(key, value, SCALARS.get(key, dict))
+
+    slo = build(SLO, config["slo"], "slo")
+    cluster = build(ClusterSettings, config["cluster"], "cluster")
+    traffic = _traffic(config["workload"])
+    backend, engine, remote = _backend(config["backend"])
+    policy_section = _without_open_keys(config["policy"])
+    policy = load_plugin(Policy, policy_section, "policy")
+
+    stored = dict(config)
+    stored["policy"] = _with_open_keys_filled(config["policy"], policy.make())
+    if isinstance(traffic, Trace):  # so that a stored run finds its trace from anywhere
+        path = os.path.abspath(os.path.expanduser(traffic.path))
+        stored["workload"] = config["workload"] | {"path": path}
+
+    return Settings(
+        seed=config["seed"],
+        model=build(ModelSettings, config["model"], "model"),
+        hardware=_hardware(config["hardware"]),
+        backend=backend,
+        engine=engine,
+        remote=remote,
+        policy=policy,
+        prefill_policy=_prefill_policy(cluster, policy_section),
+        router=_router(cluster.router),
+        cluster=cluster,
+        serving=_serving(config),
+        traffic=traffic,
+        tiers=_tiers(config["tiers"], slo),
+        sampling=build(Sampling, config["sampling"], "sampling"),
+        slo=slo,
+        report=config["report"],
+        perfetto=config["perfetto"],
+        wandb=build(WandbSettings, config["wandb"], "wandb"),
+        sweep=build(SweepSettings, config["sweep"], "sweep"),
+        claim=Claim.of(config),
+        bench=_bench(config),
+        calibrate=_optional(CalibrateSettings, config, "calibrate"),
+        plan=_plan(config),
+        server=_optional(ServerSettings, config, "server"),
+        validate=_optional(ValidateSettings, config, "validate"),
+        config=stored,
+    )
+
+
+def _hardware(section: dict[str, Any]) -> Hardware:
+    if section.get("name") == "local":
+        return build(LocalHardware, section, "hardware")
+    if section.get("name") == "constant":
+        return build(ConstantHardware, section, "hardware")
+    return build(GPU, section, "hardware")
+
+
+def _backend(section: dict[str, Any]) -> tuple[BackendName, EngineSettings, RemoteSettings | None]:
+    check("backend.name", section.get("name"), BackendName)
+    name = section["name"]
+    keys = {key: value for key, value in section.items() if key != "name"}
+    if name == "engine":
+        return name, build(EngineSettings, keys, "backend"), None
+    if name == "remote":
+        return name, EngineSettings(), build(RemoteSettings, keys, "backend")
+    refuse_unknown(section, ["name"], "backend")
+    return name, EngineSettings(), None
+
+
+def _without_open_keys(section: dict[str, Any]) -> dict[str, Any]:
+    """Returns a policy's section without the keys that it leaves to the class."""
+    return {
+        key: value
+        for key, value in section.items()
+        if value is not None or key not in LEFT_TO_THE_CLASS
+    }
+
+
+def _with_open_keys_filled(section: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """Returns a policy's section with the policy's own values for the keys that were left to it."""
+    filled = _without_open_keys(section)
+    for key in section:
+        # A user's class need not have the key, and may have a method of that name.
+        declared = getattr(type(policy), key, None)
+        if key not in filled and declared is not None and not callable(declared):
+            filled[key] = getattr(policy, key)
+    return filled
+
+
+def _prefill_policy(
+    cluster: ClusterSettings, policy_section: dict[str, Any]
+) -> Plugin[Policy] | None:
+    """The prefill pool changes some keys of `policy`, unless it names a class of its own."""
+    if not cluster.prefill_replicas:
+        return None
+    section = _not_null(cluster.prefill_policy)
+    if "_target_" not in section:
+        section = policy_section | section
+    return load_plugin(Policy, section, "cluster.prefill_policy")
+
+
+def _router(given: str | dict[str, Any]) -> Plugin[Router]:
+    section = {"_target_": given} if isinstance(given, str) else dict(given)
+    if "_target_" not in section:
+        raise InputError("to give a router settings, choose it with cluster.router._target_=NAME")
+    name = str(section["_target_"])
+    if name in ROUTERS:
+        section["_target_"] = f"research.routers.{ROUTERS[name].__name__}"
+    elif "." not in name:
+        raise InputError(
+            f"cluster.router must be one of {', '.join(ROUTERS)} or module.Class, not {name!r}"
+        )
+    return load_plugin(Router, section, "cluster.router")
+
+
+def _serving(config: Mapping[str, Any]) -> ServingSettings:
+    return ServingSettings(
+        kv=build(KV, config["kv"], "kv"),
+        admission=build(Admission, config["admission"], "admission"),
+        speculation=build(Speculation, config["speculation"], "speculation"),
+    )
+
+
+def _traffic(section: dict[str, Any]) -> Synthetic | Trace:
+    if "path" in section:
+        return build(Trace, section, "workload")
+    return build(Synthetic, section, "workload")
+
+
+def _tiers(section: dict[str, Any], slo: SLO) -> dict[str, Tier]:
+    """A tier that has no latency limits of its own takes those of `slo`."""
+    limits = {"ttft_s": slo.ttft_s, "tpot_s": slo.tpot_s}
+    tiers = {}
+    for key, values in (section or {"default": {}}).items():
+        name = str(key)
+        check(f"tiers.{name}", values, dict)
+        tiers[name] = build(Tier, limits | values | {"name": name}, f"tiers.{name}")
+    return tiers
+
+
+def _bench(config: Mapping[str, Any]) -> BenchSettings | None:
+    bench = _optional(BenchSettings, config, "bench")
+    if bench is None:
+        return None
+    workloads = {}
+    for name, values in bench.workloads.items():
+        if not values:  # null turns a workload off
+            continue
+        key = f"bench.workloads.{name}"
+        workload = build(BenchWorkload, values, key)
+        if workload.lengths is not None:
+            lengths = build(Synthetic, workload.lengths, f"{key}.lengths")
+            workload = replace(workload, lengths=lengths)
+        workloads[name] = workload
+    return replace(bench, workloads=workloads)
+
+
+def _plan(config: Mapping[str, Any]) -> PlanSettings | None:
+    plan = _optional(PlanSettings, config, "plan")
+    if plan is None:
+        return None
+    prices = _not_null(plan.prices)
+    for gpu, price in prices.items():
+        check(f"plan.prices.{gpu}", price, Positive)
+    return replace(plan, prices=prices)
+
+
+def _optional(cls: type[T], config: Mapping[str, Any], section: str) -> T | None:
+    return build(cls, config[section], section) if section in config else None
+
+
+def _not_null(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if value is not None}

@@ -1,0 +1,30 @@
+"""A run's folder. Every report is made from these files, and none from a run in memory."""
+
+from experiments.folder.files import (
+    FORMAT_VERSION,
+    RESULT_FILES,
+    as_text,
+    atomic,
+    from_text,
+    read_json,
+    write_json,
+    write_text,
+)
+from experiments.folder.reading import RunFolder
+from experiments.folder.writing import Run, set_aside_results, write_error, write_run
+
+__all__ = [
+    "FORMAT_VERSION",
+    "RESULT_FILES",
+    "Run",
+    "RunFolder",
+    "as_text",
+    "atomic",
+    "from_text",
+    "read_json",
+    "set_aside_results",
+    "write_error",
+    "write_json",
+    "write_run",
+    "write_text",
+]
