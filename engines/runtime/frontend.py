@@ -78,7 +78,7 @@ class Frontend:
         job = Job(
             str(next(self._ids)), len(ids), max_tokens, arrival_ns, priority, tenant, self._tier
         )
-        job.token_ids, job.stop_at_eos, job.sampling = tuple(ids), not ignore_eos, sampling
+        job = job.replace(token_ids=tuple(ids), stop_at_eos=not ignore_eos, sampling=sampling)
         tokens: asyncio.Queue[Token | None] = asyncio.Queue()
         stream = self._tokenizer.stream(sampling.stop, ids) if self._tokenizer else None
         sequence = service.add(job, ids, stream, tokens.put_nowait)

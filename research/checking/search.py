@@ -68,8 +68,8 @@ def random_case(generator: random.Random) -> Case:
             pick("xy"),
             token_ids=ids,
         )
-        job.tier = pick([TIERS[0], *TIERS])
-        job.cancel_after_ns = pick([None] * 4 + [between(0, 24) * STEP_NS // 2])
+        job = job.replace(tier=pick([TIERS[0], *TIERS]))
+        job = job.replace(cancel_after_ns=pick([None] * 4 + [between(0, 24) * STEP_NS // 2]))
         jobs.append(job)
     needed = -(-max(job.kv_tokens for job in jobs) // block_size)
     limits = Limits(

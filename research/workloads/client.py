@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from copy import copy
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
@@ -72,6 +71,5 @@ class Client:
 
     def _plan(self, job: Job, arrival_ns: int | None) -> None:
         if arrival_ns is not None:
-            job = copy(job)
-            job.arrival_ns = arrival_ns
+            job = job.replace(arrival_ns=arrival_ns)
         heappush(self._arrivals, (job.arrival_ns + self._delay_ns(job), next(self._order), job))

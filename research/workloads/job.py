@@ -51,7 +51,7 @@ DEFAULT_TIER = Tier()
 GREEDY = Sampling()
 
 
-class Job(msgspec.Struct, gc=False):
+class Job(msgspec.Struct, frozen=True, gc=False):
     """One request, as the client sends it."""
 
     id: str

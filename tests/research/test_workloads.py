@@ -30,6 +30,12 @@ def test_arrivals_have_their_rate_and_burstiness(arrivals, variation):
     assert between.std() / between.mean() == pytest.approx(variation, abs=0.08)
 
 
+def test_a_job_cannot_be_changed():
+    (job,) = make(requests=1)
+    with pytest.raises(AttributeError):
+        job.prompt_tokens = 1
+
+
 def test_a_ramp_is_linear_in_time():
     between = gaps(make(rate=2.0, end_rate=10.0, arrivals="uniform"))
     halfway = np.searchsorted(between.cumsum(), between.sum() / 2)

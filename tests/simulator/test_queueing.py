@@ -51,8 +51,7 @@ def test_one_seat_follows_lindleys_recursion_exactly():
 
 def test_one_seat_under_srpt_is_the_textbook_queue():
     jobs = poisson(300, 4.4, grid=STEP)
-    for job in jobs:
-        job.prompt_tokens = 1
+    jobs = [job.replace(prompt_tokens=1) for job in jobs]
     left, finished, now = {n: job.output_tokens for n, job in enumerate(jobs)}, {}, 0
     while left:
         if ready := [n for n in left if jobs[n].arrival_ns <= now]:
