@@ -1,6 +1,7 @@
-"""Finds a model's files, on disk or on the Hugging Face hub. Importing this does not import torch."""
+"""Finds a model's files, on disk or on the Hugging Face hub. This module does not import torch."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +15,18 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's config, and where to find the rest of it."""
+
     path: str  # a hub name, a folder or a config.json
     config: Mapping[str, Any]
     random_weights: bool = False
 
     @classmethod
     def open(cls, path: str, *, random_weights: bool = False) -> "Checkpoint":
-        local = Path(path).expanduser()
-        file = (
-            local
-            if local.is_file()
-            else folder_of(path, CONFIG_FILES, "config.json") / "config.json"
-        )
+        """Reads the config. No weights are downloaded until `weight_files` asks for them."""
+        file = Path(path).expanduser()
+        if not file.is_file():
+            file = folder_of(path, CONFIG_FILES, "config.json") / "config.json"
         return cls(path, read_json(file), random_weights)
 
     @property
@@ -34,69 +35,95 @@ class Checkpoint:
         return str(self.config.get("dtype") or self.config.get("torch_dtype") or "")
 
     def weight_files(self) -> list[Path]:
+        """Returns the safetensors files, after downloading any that are missing."""
         folder = folder_of(self.path, WEIGHT_FILES, "model*.safetensors")
-        if (index := folder / "model.safetensors.index.json").is_file():
-            return [
-                folder / name
-                for name in sorted(set(read_json(index).get("weight_map", {}).values()))
-            ]
-        if files := sorted(folder.glob("*.safetensors")):
-            return files
-        raise InputError(
-            f"model.path: {self.path} has no .safetensors weights; model.weights=random runs without them"
-        )
+        index = folder / "model.safetensors.index.json"
+        if index.is_file():
+            shards = set(read_json(index).get("weight_map", {}).values())
+            return [folder / shard for shard in sorted(shards)]
+        files = sorted(folder.glob("*.safetensors"))
+        if not files:
+            raise InputError(
+                f"model.path: {self.path} has no .safetensors weights; "
+                "model.weights=random runs without them"
+            )
+        return files
 
     def eos_token_ids(self) -> frozenset[int]:
-        configs = [self.config]
+        """Returns every token that ends an output, in the config or the generation config."""
+        ids = _eos_token_ids(self.config)
         if not self.random_weights:
             file = folder_of(self.path, CONFIG_FILES, "config.json") / "generation_config.json"
-            configs += [read_json(file)] if file.is_file() else []
-        listed = [config.get("eos_token_id") for config in configs]
-        return frozenset(
-            token
-            for ids in listed
-            if ids is not None
-            for token in (ids if isinstance(ids, list) else [ids])
-        )
+            if file.is_file():
+                ids |= _eos_token_ids(read_json(file))
+        return ids
 
 
 def folder_of(path: str, patterns: tuple[str, ...], needed: str) -> Path:
-    """A local folder as it is, or a hub model's. Once `needed` has been downloaded, the network is left alone."""
+    """Returns a local folder as it is, or a hub model's with the files that match `patterns`.
+
+    Once those are in the hub's cache, the network is left alone. `needed` is the pattern that must
+    match, for a cached folder to count.
+    """
     local = Path(path).expanduser()
+    if local.is_dir():
+        return local
     if local.exists():
-        return local if local.is_dir() else local.parent
+        return local.parent
     if path.startswith((".", "/", "~")) or path.endswith(".json") or path.count("/") > 1:
         raise InputError(f"model.path: there is no file or folder {path}")
-    from huggingface_hub import constants, snapshot_download
-
-    cache = Path(constants.HF_HUB_CACHE, f"models--{path.replace('/', '--')}")
-    if (ref := cache / "refs" / "main").is_file() and _is_complete(
-        folder := cache / "snapshots" / ref.read_text(), needed
-    ):
-        return folder
     try:
-        return Path(snapshot_download(path, allow_patterns=list(patterns)))
+        return _snapshot(path, list(patterns), needed)
     except Exception as error:  # the hub's client raises many kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause, _, _ = str(error).strip().partition("\n")
         raise InputError(
             f"model.path: {path} is not a folder, and could not be fetched from the hub: {cause}"
         ) from error
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Returns the object in one of a model's JSON files, or raises `InputError`."""
     try:
         content = json.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"model.path: cannot read {file}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"model.path: cannot read {file}: {cause}") from error
     if not isinstance(content, dict):
         raise InputError(f"model.path: {file} should hold a JSON object")
     return content
 
 
+def _snapshot(name: str, patterns: list[str], needed: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    # The cache comes first. Otherwise every run would ask the hub for a newer revision, and wait
+    # for a timeout where the hub cannot be reached.
+    try:
+        cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+    except FileNotFoundError:  # nothing is cached, or the client knows that files are missing
+        pass
+    else:
+        if _is_complete(cached, needed):
+            return cached
+    return Path(snapshot_download(name, allow_patterns=patterns))
+
+
 def _is_complete(folder: Path, needed: str) -> bool:
-    """A sharded download may have been interrupted: the shards' names say how many there should be."""
+    """Whether `needed` is there, with all of its shards.
+
+    The hub's client cannot tell for a cache that was filled file by file, or by an older version.
+    """
     files = list(folder.glob(needed))
-    shards = files[0].stem.partition("-of-")[2] if files else ""
-    return bool(files) and (not shards.isdigit() or len(files) == int(shards))
+    if not files:
+        return False
+    shard = re.search(r"-of-(?P<total>\d+)$", files[0].stem)
+    return shard is None or len(files) == int(shard["total"])
+
+
+def _eos_token_ids(config: Mapping[str, Any]) -> frozenset[int]:
+    ids = config.get("eos_token_id")
+    if ids is None:
+        return frozenset()
+    if isinstance(ids, list):
+        return frozenset(ids)
+    return frozenset([ids])
