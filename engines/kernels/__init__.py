@@ -13,29 +13,21 @@ from research.models.shape import ModelShape
 def choose_kernels(
     settings: EngineSettings, shape: ModelShape, block_size: int, stored_as: str
 ) -> Kernels:
-    """`stored_as` is the checkpoint's dtype."""
-    device = _device(settings.device)
-    on_gpu = device.type == "cuda"
-    dtype: str = settings.dtype
-    if dtype == "auto":
-        dtype = (
-            "float32"
-            if not on_gpu
-            else "float16"
-            if stored_as == "float16" or not torch.cuda.is_bf16_supported(False)
-            else "bfloat16"
-        )
+    """Returns the kernels that `settings` ask for, where `auto` means the fastest that can run.
+
+    `stored_as` is the checkpoint's dtype. This sets the calling thread's CUDA device and number of
+    threads, so call it on the thread that will run the model.
+    """
+    device = _choose_device(settings.device)
+    dtype = _choose_dtype(settings.dtype, device, stored_as)
     name: str = settings.kernels
     if name == "auto":
-        name = "triton" if on_gpu and find_spec("triton") else "reference"
-        name = (
-            "simd" if device.type == "cpu" and dtype == "float32" and find_spec("numba") else name
-        )
+        name = _fastest_kernels(device, dtype)
     if settings.threads:
         torch.set_num_threads(settings.threads)
 
     if name == "simd":
-        if device.type != "cpu" or dtype != "float32" or not find_spec("numba"):
+        if not _simd_can_run(device, dtype):
             raise InputError(
                 "backend.kernels=simd needs numba, backend.device=cpu and backend.dtype=float32"
             )
@@ -47,21 +39,45 @@ def choose_kernels(
             raise InputError("backend.kernels=triton needs the triton package")
         from engines.kernels.gpu import TritonKernels
 
-        return TritonKernels(shape, block_size, device, getattr(torch, dtype))
-    return Kernels(shape, block_size, device, getattr(torch, dtype))
+        return TritonKernels(shape, block_size, device, dtype)
+    return Kernels(shape, block_size, device, dtype)
 
 
-def _device(name: str) -> torch.device:
+def _choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+    kind, _, number = name.partition(":")
+    number = number or "0"
+    if kind not in ("cpu", "cuda") or not number.isdigit():
         raise InputError(f"backend.device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if kind == "cpu":
         return torch.device("cpu")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"backend.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices"
-        )
-    torch.cuda.set_device(int(index or 0))
-    return torch.device("cuda", int(index or 0))
+    index = int(number)
+    gpus = torch.cuda.device_count()
+    if index >= gpus:
+        raise InputError(f"backend.device is {name}, but torch sees {gpus} CUDA devices")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(name: str, device: torch.device, stored_as: str) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    if stored_as == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16
+
+
+def _fastest_kernels(device: torch.device, dtype: torch.dtype) -> str:
+    if _simd_can_run(device, dtype):
+        return "simd"
+    if device.type == "cuda" and find_spec("triton"):
+        return "triton"
+    return "reference"
+
+
+def _simd_can_run(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and find_spec("numba") is not None

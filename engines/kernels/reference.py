@@ -1,7 +1,11 @@
-"""Every operation that the models need, in plain PyTorch. The tuned kernels are subclasses, tested against this."""
+"""Every operation that the models need, in plain PyTorch.
 
+The tuned kernels are subclasses of `Kernels`, and are tested against it.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,36 +14,59 @@ from torch import Tensor
 from engines.executor.batch import Batch
 from research.models.shape import ModelShape
 
+# The columns of `Batch.rows`: a row's first token in the batch, its number of tokens, the position
+# at which they start, and where its block table begins in `Batch.tables`.
+ROW_FIELDS = 4
+FIRST, COUNT, START, TABLE = range(ROW_FIELDS)
+
 
 @dataclass
 class Inputs:
-    """A batch on the device."""
+    """A `Batch` on the device."""
 
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
     tables: Tensor
-    work: Any  # the rows, in the form that this implementation's attention wants
+    rows: Any  # in the form that this implementation's attention wants
 
 
 @dataclass(frozen=True)
 class Norm:
+    """The parameters of an RMS norm."""
+
     weight: Tensor
     eps: float
 
 
+class HeadNorms(NamedTuple):
+    """The norms that some models apply to each head, before RoPE."""
+
+    query: Norm
+    key: Norm
+
+
 class Kernels:
-    """A layer's KV cache is (2, blocks, KV heads, block size, head size): keys, then values."""
+    """The operations of a forward pass, for one model on one device.
+
+    Activations have a row for each token. A row of `qkv` holds the token's query heads, then its
+    key heads, then its value heads. A layer's `cache` is (2, blocks, KV heads, block size, head
+    size): the keys, then the values.
+    """
 
     name = "reference"
 
     def __init__(
         self, shape: ModelShape, block_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.shape, self.block_size, self.device, self.dtype = shape, block_size, device, dtype
-        self.weight_bytes = dtype.itemsize  # of the widest matrix as stored
+        self.shape = shape
+        self.block_size = block_size
+        self.device = device
+        self.dtype = dtype
+        self.weight_bytes = dtype.itemsize  # of one value, in the widest matrix as stored
 
     def vector(self, values: Tensor) -> Tensor:
+        """Returns a copy of a bias or a norm's weight, on the device and in its dtype."""
         return values.to(self.device, self.dtype, copy=True)
 
     def matrix(self, weight: Tensor) -> Any:
@@ -47,17 +74,21 @@ class Kernels:
         return weight.to(self.device, self.dtype).contiguous()
 
     def table(self, weight: Tensor) -> Tensor:
-        """Prepares an embedding table."""
+        """Prepares an embedding table. Convert the rows that you look up to `dtype`."""
         return weight.to(self.device, self.dtype)
 
     def load(self, batch: Batch) -> Inputs:
-        arrays = batch.token_ids, batch.positions, batch.slots, batch.tables
-        token_ids, positions, slots, tables = (
-            torch.from_numpy(values).to(self.device) for values in arrays
+        """Puts a batch on the device."""
+        return Inputs(
+            token_ids=torch.from_numpy(batch.token_ids).to(self.device),
+            positions=torch.from_numpy(batch.positions).to(self.device),
+            slots=torch.from_numpy(batch.slots).to(self.device),
+            tables=torch.from_numpy(batch.tables).to(self.device),
+            rows=batch.rows,
         )
-        return Inputs(token_ids, positions, slots, tables, batch.rows)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        """Returns x @ weight.T + bias, for a weight that `matrix` has prepared."""
         return F.linear(x, weight, bias)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
@@ -65,6 +96,7 @@ class Kernels:
         return _rms_norm(residual.add_(x), norm)
 
     def silu_gate(self, x: Tensor) -> Tensor:
+        """Returns the SiLU of each row's first half, times its second half."""
         gate, up = x.chunk(2, dim=-1)
         return F.silu(gate) * up
 
@@ -74,52 +106,63 @@ class Kernels:
         cache: Tensor,
         inputs: Inputs,
         rope: Tensor | None,
-        norms: tuple[Norm, Norm] | None,
+        norms: HeadNorms | None,
     ) -> None:
-        """Applies any per-head norms and RoPE to the queries, in place, and to the keys; then caches keys and values.
+        """Applies any norms and RoPE to the queries and keys, and caches the keys and values.
 
-        `rope` is (positions, head size): the cosines, then the sines.
+        The queries change in place. `rope` is (positions, head size): the cosines, then the sines.
         """
-        queries, keys, values = self._heads(qkv)
-        for index, x in enumerate((queries, keys)):
-            if norms:
-                x.copy_(_rms_norm(x, norms[index]))
-            if rope is not None:
-                cos, sin = rope[inputs.positions, None].chunk(2, dim=-1)
-                low, high = x.chunk(2, dim=-1)
-                x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        block, offset = inputs.slots // self.block_size, inputs.slots % self.block_size
-        cache[0][block, :, offset] = keys
-        cache[1][block, :, offset] = values
+        queries, keys, values = self._split_heads(qkv)
+        if norms:
+            queries.copy_(_rms_norm(queries, norms.query))
+            keys.copy_(_rms_norm(keys, norms.key))
+        if rope is not None:
+            cos, sin = rope[inputs.positions, None].chunk(2, dim=-1)
+            queries.copy_(_rotate(queries, cos, sin))
+            keys.copy_(_rotate(keys, cos, sin))
+        key_cache, value_cache = cache
+        block = inputs.slots // self.block_size
+        offset = inputs.slots % self.block_size
+        key_cache[block, :, offset] = keys
+        value_cache[block, :, offset] = values
 
     def attention(self, qkv: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
-        """Each request's queries attend to its own context, gathered through its block table."""
-        queries = self._heads(qkv)[0]
+        """Each request's queries attend to its own context, gathered through its block table.
+
+        Call `rotate_and_store` first. The result is (tokens, heads * head size).
+        """
+        queries, _, _ = self._split_heads(qkv)
         out = torch.empty(queries.shape, dtype=self.dtype, device=self.device)
-        for first, count, start, table in inputs.work.tolist():
+        for first, count, start, table in inputs.rows.tolist():
+            tokens = slice(first, first + count)
             length = start + count
-            blocks = inputs.tables[table : table + -(-length // self.block_size)]
-            # Cut the unwritten slots off instead of masking them: they may hold NaN, and NaN times zero is NaN.
-            keys, values = cache[:, blocks].transpose(1, 2).flatten(2, 3)[:, None, :, :length]
-            position = torch.arange(length, device=self.device)
-            own = queries[None, first : first + count].transpose(1, 2)
-            mixed = F.scaled_dot_product_attention(
-                own, keys, values, position <= position[start:, None], enable_gqa=True
-            )
-            out[first : first + count] = mixed[0].transpose(0, 1)
+            blocks = inputs.tables[table : table + math.ceil(length / self.block_size)]
+            context = cache[:, blocks].transpose(1, 2).flatten(2, 3)  # (2, KV heads, slots, size)
+            # Cut the unwritten slots off instead of masking them: they may hold NaN, and NaN times
+            # zero is NaN.
+            keys, values = context[:, None, :, :length]
+
+            positions = torch.arange(length, device=self.device)
+            visible = positions <= positions[start:, None]
+            by_head = queries[None, tokens].transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
+            out[tokens] = mixed.squeeze(0).transpose(0, 1)
         return out.flatten(1)
 
-    def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Returns views of the queries, keys and values, each (tokens, heads, head size)."""
         shape = self.shape
-        return tuple(
-            qkv.unflatten(1, (-1, shape.head_dim)).split_with_sizes(
-                [shape.heads, shape.kv_heads, shape.kv_heads], dim=1
-            )
-        )
+        by_head = qkv.unflatten(1, (-1, shape.head_dim))
+        return tuple(by_head.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], dim=1))
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
-    return norm.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)).to(
-        x.dtype
-    )
+    mean_square = wide.pow(2).mean(dim=-1, keepdim=True)
+    normed = wide * torch.rsqrt(mean_square + norm.eps)
+    return norm.weight * normed.to(x.dtype)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

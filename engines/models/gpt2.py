@@ -11,7 +11,27 @@ from engines.kernels.reference import Inputs, Kernels
 from engines.models.weights import Weights
 
 
+class GPT2Layer:
+    """The weights of one decoder layer, whose tensors' names begin with `prefix`."""
+
+    def __init__(self, weights: Weights, prefix: str, kernels: Kernels, eps: float) -> None:
+        def linear(name: str, inputs: int, outputs: int) -> Callable[[Tensor], Tensor]:
+            transposed = weights.get(f"{prefix}.{name}.weight", inputs, outputs)
+            weight = kernels.matrix(transposed.T)
+            bias = kernels.vector(weights.get(f"{prefix}.{name}.bias", outputs))
+            return partial(kernels.linear, weight=weight, bias=bias)
+
+        shape = kernels.shape
+        self.attention_norm = _layer_norm(weights, f"{prefix}.ln_1", kernels, eps)
+        self.qkv = linear("attn.c_attn", shape.hidden, 3 * shape.hidden)
+        self.out = linear("attn.c_proj", shape.hidden, shape.hidden)
+        self.mlp_norm = _layer_norm(weights, f"{prefix}.ln_2", kernels, eps)
+        self.up = linear("mlp.c_fc", shape.hidden, shape.mlp)
+        self.down = linear("mlp.c_proj", shape.mlp, shape.hidden)
+
+
 class GPT2:
+    # A config that has one of these keys must give it one of these values.
     SUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
         "scale_attn_weights": (True,),
@@ -20,63 +40,43 @@ class GPT2:
     }
 
     def __init__(self, config: Mapping[str, Any], weights: Weights, kernels: Kernels) -> None:
-        self._kernels, shape, hidden = kernels, kernels.shape, kernels.shape.hidden
+        self._kernels = kernels
+        shape = kernels.shape
+        eps = config.get("layer_norm_epsilon", 1e-5)
 
-        def norm(name: str) -> Callable[[Tensor], Tensor]:
-            weight, bias = (
-                kernels.vector(weights.get(f"{name}.{part}", hidden)) for part in ("weight", "bias")
-            )
-            return partial(
-                F.layer_norm,
-                normalized_shape=(hidden,),
-                weight=weight,
-                bias=bias,
-                eps=config.get("layer_norm_epsilon", 1e-5),
-            )
-
-        def linear(name: str, inputs: int, outputs: int) -> Callable[[Tensor], Tensor]:
-            weight = kernels.matrix(
-                weights.get(f"{name}.weight", inputs, outputs).T
-            )  # GPT-2 stores them transposed
-            return partial(
-                kernels.linear,
-                weight=weight,
-                bias=kernels.vector(weights.get(f"{name}.bias", outputs)),
-            )
-
-        self._embedding = kernels.table(weights.get("wte.weight", shape.vocab, hidden))
-        self._positions = kernels.table(weights.get("wpe.weight", shape.context_tokens, hidden))
+        self._embedding = kernels.table(weights.get("wte.weight", shape.vocab, shape.hidden))
+        positions = weights.get("wpe.weight", shape.context_tokens, shape.hidden)
+        self._positions = kernels.table(positions)
         self._layers = [
-            (
-                norm(f"h.{index}.ln_1"),
-                linear(f"h.{index}.attn.c_attn", hidden, 3 * hidden),
-                linear(f"h.{index}.attn.c_proj", hidden, hidden),
-                norm(f"h.{index}.ln_2"),
-                linear(f"h.{index}.mlp.c_fc", hidden, shape.mlp),
-                linear(f"h.{index}.mlp.c_proj", shape.mlp, hidden),
-            )
-            for index in range(shape.layers)
+            GPT2Layer(weights, f"h.{index}", kernels, eps) for index in range(shape.layers)
         ]
-        self._norm = norm("ln_f")
-        self._head = kernels.matrix(
-            self._embedding
-            if shape.tied_head
-            else weights.get("lm_head.weight", shape.vocab, hidden)
-        )
+        self._norm = _layer_norm(weights, "ln_f", kernels, eps)
+        if shape.tied_head:
+            self._head = kernels.matrix(self._embedding)
+        else:
+            self._head = kernels.matrix(weights.get("lm_head.weight", shape.vocab, shape.hidden))
 
     def hidden(self, inputs: Inputs, caches: list[Tensor]) -> Tensor:
         kernels = self._kernels
-        x = self._embedding.index_select(0, inputs.token_ids).to(
-            kernels.dtype
-        ) + self._positions.index_select(0, inputs.positions)
-        for (attention_norm, to_qkv, out, mlp_norm, up, down), cache in zip(
-            self._layers, caches, strict=True
-        ):
-            qkv = to_qkv(attention_norm(x))
-            kernels.rotate_and_store(qkv, cache, inputs, None, None)
-            x += out(kernels.attention(qkv, cache, inputs))
-            x += down(F.gelu(up(mlp_norm(x)), approximate="tanh"))
+        tokens = self._embedding.index_select(0, inputs.token_ids).to(kernels.dtype)
+        x = tokens + self._positions.index_select(0, inputs.positions)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            qkv = layer.qkv(layer.attention_norm(x))
+            kernels.rotate_and_store(qkv, cache, inputs, rope=None, norms=None)
+            x += layer.out(kernels.attention(qkv, cache, inputs))
+
+            up = layer.up(layer.mlp_norm(x))
+            x += layer.down(F.gelu(up, approximate="tanh"))
         return self._norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._kernels.linear(hidden, self._head)
+
+
+def _layer_norm(
+    weights: Weights, name: str, kernels: Kernels, eps: float
+) -> Callable[[Tensor], Tensor]:
+    size = kernels.shape.hidden
+    weight = kernels.vector(weights.get(f"{name}.weight", size))
+    bias = kernels.vector(weights.get(f"{name}.bias", size))
+    return partial(F.layer_norm, normalized_shape=(size,), weight=weight, bias=bias, eps=eps)

@@ -1,6 +1,7 @@
-"""A checkpoint's tensors by name: read from its safetensors files one at a time, or drawn at random."""
+"""A checkpoint's tensors by name: read from its files one at a time, or drawn at random."""
 
 import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,39 +11,54 @@ from torch import Tensor
 from engines.models.checkpoint import Checkpoint
 from research.errors import InputError
 
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+RANDOM_STD = 0.02
+
 
 class Weights:
+    """Names leave out the `model.` or `transformer.` that some checkpoints begin them with."""
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._checkpoint, self._device = checkpoint, device
-        self._files: dict[str, tuple[Any, str]] = {}
-        for path in [] if checkpoint.random_weights else checkpoint.weight_files():
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"model.path: cannot read {path}: {error}") from error
-            for name in file.keys():  # noqa: SIM118 - not a dict
-                self._files[name.removeprefix("model.").removeprefix("transformer.")] = file, name
+        """Random weights are drawn on `device`. Real ones are read onto the host."""
+        self._checkpoint = checkpoint
+        self._device = device
+        self._stored: dict[str, tuple[Any, str]] = {}  # each name's open file, and its key there
+        if not checkpoint.random_weights:
+            for path in checkpoint.weight_files():
+                self._open(path)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored
 
     def get(self, name: str, *shape: int) -> Tensor:
+        """Returns floats of this shape, or raises `InputError` if the checkpoint has none."""
         if self._checkpoint.random_weights:
-            generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-            mean = float(len(shape) == 1 and name.endswith("weight"))  # a norm's scale
-            return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(
-                mean, 0.02, generator=generator
-            )
-        if name not in self._files:
+            return self._draw(name, shape)
+        if name not in self._stored:
             raise InputError(f"model.path: the weights of {self._checkpoint.path} have no {name}")
-        file, key = self._files[name]
+        file, key = self._stored[name]
         tensor: Tensor = file.get_tensor(key)
-        if tensor.shape != shape or tensor.dtype not in (
-            torch.float32,
-            torch.bfloat16,
-            torch.float16,
-        ):
+        if tensor.shape != shape or tensor.dtype not in FLOAT_DTYPES:
             raise InputError(
-                f"model.path: {key} is {tensor.dtype} of {tuple(tensor.shape)}; the config implies floats of {shape}"
+                f"model.path: {key} is {tensor.dtype} of {tuple(tensor.shape)}; "
+                f"the config implies floats of {shape}"
             )
         return tensor
+
+    def _open(self, path: Path) -> None:
+        try:
+            file = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"model.path: cannot read {path}: {error}") from error
+        keys = file.keys()
+        for key in keys:
+            name = key.removeprefix("model.").removeprefix("transformer.")
+            self._stored[name] = (file, key)
+
+    def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The name is the seed, so every process draws the same tensor."""
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        is_norm_scale = len(shape) == 1 and name.endswith("weight")
+        mean = 1.0 if is_norm_scale else 0.0
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return tensor.normal_(mean, RANDOM_STD, generator=generator)

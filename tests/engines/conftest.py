@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ SMALL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
 }
-SMALL |= {"max_position_embeddings": 256}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -42,24 +43,21 @@ CONFIGS = {
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Makes a small random model with transformers and saves it in shards. Returns the model and its folder."""
-    made = {}
+    """`tiny(name)` returns a small random model of transformers', and the folder of its shards."""
 
-    def make(name="llama"):
-        if name not in made:
-            family, sizes = CONFIGS[name]
-            torch.manual_seed(len(name))
-            config = transformers.AutoConfig.for_model(
-                family, vocab_size=101, bos_token_id=None, eos_token_id=None, **sizes
-            )
-            model = transformers.AutoModelForCausalLM.from_config(config).eval()
-            for (
-                parameter
-            ) in model.parameters():  # biases and norms too, or leaving them out would go unnoticed
-                parameter.data.add_(0.15 * torch.randn_like(parameter))
-            folder = tmp_path_factory.mktemp(name)
-            model.save_pretrained(folder, max_shard_size="50KB")
-            made[name] = model, str(folder)
-        return made[name]
+    @cache
+    def make(name):
+        family, sizes = CONFIGS[name]
+        torch.manual_seed(len(name))
+        config = transformers.AutoConfig.for_model(
+            family, vocab_size=101, bos_token_id=None, eos_token_id=None, **sizes
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        # Biases and norms too, or leaving them out would go unnoticed.
+        for parameter in model.parameters():
+            parameter.data.add_(0.15 * torch.randn_like(parameter))
+        folder = tmp_path_factory.mktemp(name)
+        model.save_pretrained(folder, max_shard_size="50KB")
+        return model, str(folder)
 
-    return make
+    return lambda name="llama": make(name)

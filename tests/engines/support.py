@@ -1,5 +1,6 @@
 import random
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -17,69 +18,62 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not
 ALL_KERNELS = ["reference", "simd", pytest.param("triton", marks=needs_triton)]
 
 
-def settings(kernels="auto", **more):
-    return EngineSettings(
-        **{"kernels": kernels, "dtype": "float32", "device": "cpu" if kernels == "simd" else "auto"}
-        | more
-    )
+def settings(kernels="auto", **changes):
+    device = "cpu" if kernels == "simd" else "auto"
+    return replace(EngineSettings(kernels=kernels, dtype="float32", device=device), **changes)
 
 
 def deploy(path, kernels="auto", speculation=None, backend=None, admission=None, **kv):
+    """A context manager for a `Deployment` with small pools of small blocks."""
     serving = ServingSettings(
-        KV(**{"block_size": 4, "blocks": 200, "swap_blocks": 64} | kv),
-        Admission(**admission or {}),
-        Speculation(**speculation or {}),
+        kv=replace(KV(block_size=4, blocks=200, swap_blocks=64), **kv),
+        admission=Admission(**admission or {}),
+        speculation=Speculation(**speculation or {}),
     )
-    return closing(
-        Deployment(Checkpoint.open(path), settings(kernels, **backend or {}), serving, swaps=True)
-    )
+    engine_settings = settings(kernels, **backend or {})
+    return closing(Deployment(Checkpoint.open(path), engine_settings, serving, swaps=True))
 
 
 def mixed_jobs(count=8, vocab=101, gap_ns=2_000_000, **fields):
     """Prompts of many lengths that begin alike, with priorities and tenants."""
     rng = random.Random(0)
     stem = [rng.randrange(vocab) for _ in range(9)]
-    made = []
+    jobs = []
     for index in range(count):
-        ids = (
-            *stem[: rng.choice([0, 5, 9, 9])],
-            *(rng.randrange(vocab) for _ in range(rng.randint(1, 14))),
+        shared = stem[: rng.choice([0, 5, 9, 9])]
+        own = [rng.randrange(vocab) for _ in range(rng.randint(1, 14))]
+        job = Job(
+            id=str(index),
+            prompt_tokens=len(shared + own),
+            output_tokens=rng.randint(8, 20),
+            arrival_ns=index * gap_ns,
+            priority=-(index % 3),
+            tenant="xy"[index % 2],
+            token_ids=tuple(shared + own),
+            **fields,
         )
-        made.append(
-            Job(
-                str(index),
-                len(ids),
-                rng.randint(8, 20),
-                index * gap_ns,
-                -(index % 3),
-                "xy"[index % 2],
-                token_ids=ids,
-                **fields,
-            )
-        )
-    return made
+        jobs.append(job)
+    return jobs
 
 
 def generated_by_transformers(model, jobs):
-    outputs = []
+    """Each job's greedy output."""
+    generated = []
     for job in jobs:
         prompt = torch.tensor([job.token_ids])
-        options = {
-            "do_sample": False,
-            "max_new_tokens": job.output_tokens,
-            "eos_token_id": None,
-            "pad_token_id": 0,
-        }
-        outputs.append(
-            model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[
-                0, job.prompt_tokens :
-            ].tolist()
+        (tokens,) = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            max_new_tokens=job.output_tokens,
+            eos_token_id=None,
+            pad_token_id=0,
         )
-    return outputs
+        generated.append(tokens[job.prompt_tokens :].tolist())
+    return generated
 
 
 def outputs(record):
-    return [
-        sequence.output_ids
-        for sequence in sorted(record.sequences, key=lambda sequence: int(sequence.job.id))
-    ]
+    """Each request's output, in the order of `mixed_jobs`."""
+    sequences = sorted(record.sequences, key=lambda sequence: int(sequence.job.id))
+    return [sequence.output_ids for sequence in sequences]

@@ -1,5 +1,6 @@
 """The tuned kernels against the reference, and the reference's arithmetic against float64."""
 
+import math
 import os
 import subprocess
 import sys
@@ -8,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from engines.executor.batch import Batch, Row, split_rows
 from engines.executor.kv_cache import KVCache
 from engines.kernels import choose_kernels
-from engines.kernels.reference import Kernels, Norm
+from engines.kernels.reference import HeadNorms, Kernels, Norm
 from research.core.step import Copy
 from research.models.shape import ModelShape
 from tests.engines.support import GPU, needs_triton, settings
@@ -38,9 +40,8 @@ TOLERANCE = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 6e-2}
 
 
 def assert_close(got, want, dtype="float32"):
-    torch.testing.assert_close(
-        got.float().cpu(), want.float(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype]
-    )
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(got.float().cpu(), want.float(), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("name, dtype", TUNED)
@@ -51,19 +52,27 @@ def assert_close(got, want, dtype="float32"):
 def test_attention_over_scattered_blocks_in_a_pool_of_nan(
     name, dtype, heads, kv_heads, head_dim, block_size
 ):
-    """Fault 12 too: a masked slot times zero would still be NaN."""
+    """No unwritten slot may be read: masking is not enough, since NaN times zero is NaN."""
     torch.manual_seed(0)
     shape = replace(SHAPE, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
     tuned = choose_kernels(settings(name, dtype=dtype), shape, block_size, "")
     plain = Kernels(shape, block_size, torch.device("cpu"), torch.float32)
-    each = -(-150 // block_size)
-    tables = torch.randperm(3 * each).reshape(3, each).tolist()
-    angles, scales = torch.rand(150, head_dim // 2) * 6, 1 + 0.2 * torch.randn(2, head_dim)
+    blocks_each = math.ceil(150 / block_size)
+    tables = torch.randperm(3 * blocks_each).reshape(3, blocks_each).tolist()
+    angles = torch.rand(150, head_dim // 2) * 6
     rope = torch.cat([angles.cos(), angles.sin()], 1)
-    caches = {
-        kernels: KVCache(kernels, 3 * each, 0).layers[0].fill_(torch.nan)
-        for kernels in (tuned, plain)
-    }
+    scales = 1 + 0.2 * torch.randn(2, head_dim)
+    caches = {}
+    for kernels in (tuned, plain):
+        (layer,) = KVCache(kernels, 3 * blocks_each, 0).layers
+        caches[kernels] = layer.fill_(torch.nan)
+
+    def attend(kernels, rows, qkv):
+        inputs = kernels.load(Batch.pack(rows, block_size))
+        qkv = kernels.vector(qkv)
+        norms = HeadNorms(*(Norm(kernels.vector(scale), 1e-6) for scale in scales))
+        kernels.rotate_and_store(qkv, caches[kernels], inputs, rope.to(kernels.device), norms)
+        return kernels.attention(qkv, caches[kernels], inputs)
 
     starts = [0, 0, 0]
     for counts in [(70, 1, 5), (1, 37, 2), (66, 1, 1), (1, 1, 1)]:
@@ -71,16 +80,8 @@ def test_attention_over_scattered_blocks_in_a_pool_of_nan(
             Row([0] * count, start, table, range(0))
             for count, start, table in zip(counts, starts, tables, strict=True)
         ]
-        qkv, results = (
-            torch.randn(sum(counts), (heads + 2 * kv_heads) * head_dim).to(tuned.dtype),
-            [],
-        )
-        for kernels, cache in caches.items():
-            inputs, own = kernels.load(Batch.pack(rows, block_size)), kernels.vector(qkv)
-            norms = tuple(Norm(kernels.vector(scale), 1e-6) for scale in scales)
-            kernels.rotate_and_store(own, cache, inputs, rope.to(kernels.device), norms)
-            results.append(kernels.attention(own, cache, inputs))
-        assert_close(*results, dtype)
+        qkv = torch.randn(sum(counts), (heads + 2 * kv_heads) * head_dim).to(tuned.dtype)
+        assert_close(attend(tuned, rows, qkv), attend(plain, rows, qkv), dtype)
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
@@ -88,19 +89,23 @@ def test_attention_over_scattered_blocks_in_a_pool_of_nan(
 def test_norm_and_activation(name, dtype):
     torch.manual_seed(0)
     kernels = choose_kernels(settings(name, dtype=dtype), SHAPE, 16, "")
-    x, residual, weight, gate_up = (
-        torch.randn(size).to(kernels.dtype).double() for size in ((5, 70), (5, 70), 70, (3, 2200))
-    )
-    gate_up[0, :4] = torch.tensor([-200.0, 200.0, -20.0, 0.0])
+
+    def random(*size):
+        """Values that the kernels' dtype holds exactly."""
+        return torch.randn(size).to(kernels.dtype).double()
+
+    x = random(5, 70)
+    residual = random(5, 70)
+    weight = random(70)
     updated = kernels.vector(residual)
     normed = kernels.add_norm(kernels.vector(x), updated, Norm(kernels.vector(weight), 1e-5))
     assert_close(updated, x + residual, dtype)
-    assert_close(normed, torch.nn.functional.rms_norm(x + residual, [70], weight, 1e-5), dtype)
-    assert_close(
-        kernels.silu_gate(kernels.vector(gate_up)),
-        torch.nn.functional.silu(gate_up[:, :1100]) * gate_up[:, 1100:],
-        dtype,
-    )
+    assert_close(normed, F.rms_norm(x + residual, [70], weight, 1e-5), dtype)
+
+    gate_up = random(3, 2200)
+    gate_up[0, :4] = torch.tensor([-200.0, 200.0, -20.0, 0.0])
+    gate, up = gate_up.chunk(2, dim=1)
+    assert_close(kernels.silu_gate(kernels.vector(gate_up)), F.silu(gate) * up, dtype)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,8 @@ def test_simd_gemm_is_exact_for_any_shape_and_narrows_only_what_loses_nothing(st
     kernels = choose_kernels(settings("simd"), SHAPE, 16, "")
     for outputs, inputs in [(1, 1), (33, 7), (100, 3000)]:
         weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored).float()
-        packed, x = kernels.matrix(weight), torch.randn(100, inputs)
+        packed = kernels.matrix(weight)
+        x = torch.randn(100, inputs)
         everything = kernels.linear(x, packed)
         assert_close(everything, x.double() @ weight.double().T)
         for rows in range(1, 19):  # and a row's result is the same to the bit in any batch
@@ -136,31 +142,19 @@ def test_simd_kernels_on_older_cpus(features, tmp_path):
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        "simd and not older and not triton",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command += ["-k", "simd and not older and not triton"]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:]
 
 
 def test_swap_really_moves_blocks():
-    cache = KVCache(
-        choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, ""), 200, 150
-    )
+    kernels = choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, "")
+    cache = KVCache(kernels, blocks=200, swap_blocks=150)
     original = cache.on_device.normal_().clone()
-    source, host, target = (
-        list(range(199, 99, -1)),
-        [*range(70, 150), *range(39, -1, -2)],
-        list(range(100)),
-    )
+    source = list(range(199, 99, -1))
+    host = [*range(70, 150), *range(39, -1, -2)]
+    target = list(range(100))
     cache.copy(Copy(True, source, host))
     cache.on_device.fill_(torch.nan)
     cache.copy(Copy(False, target, host))
@@ -179,17 +173,8 @@ def test_a_step_too_large_for_one_pass_is_cut_between_tokens():
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_triton_kernels_compile_within_shared_memory_and_without_spills(architecture):
     env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.engines.compile_kernels", str(architecture)],
-        env=env,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", "tests.engines.compile_kernels", str(architecture)]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
-    assert {line.split()[0] for line in result.stdout.splitlines()} == {
-        "add_norm",
-        "silu_gate",
-        "rotate_and_store",
-        "attend",
-        "combine",
-    }
+    compiled = {line.split()[0] for line in result.stdout.splitlines()}
+    assert compiled == {"add_norm", "silu_gate", "rotate_and_store", "attend", "combine"}

@@ -31,20 +31,27 @@ from tests.support import PRESETS
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_transformers(tiny, name, kernels):
-    """Two requests in ragged batches, in a pool of NaN (fault 12). Triton runs through the graphs' padded buffers."""
+    """Two requests in ragged batches, in a pool of NaN that shows any read of an unwritten slot.
+
+    Triton runs through the graphs' padded buffers.
+    """
     model, folder = tiny(name)
     paged = PagedModel(Checkpoint.open(folder), settings(kernels), 4)
     paged.allocate(24, 0)
     paged.cache.on_device.fill_(torch.nan)
     ids = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
-    tables, cuts = [list(range(0, 24, 2)), list(range(23, 0, -2))], [[0, 33, 38, 39], [0, 1, 2, 3]]
+    tables = [list(range(0, 24, 2)), list(range(23, 0, -2))]
+    cuts = [[0, 33, 38, 39], [0, 1, 2, 3]]  # where each request's steps begin and end
     want = model(ids).logits.detach()
     for spans in zip(*map(pairwise, cuts), strict=True):
-        rows = [
-            Row(ids[r, a:b].tolist(), a, tables[r], range(b - a)) for r, (a, b) in enumerate(spans)
-        ]
-        expected = torch.cat([want[r, a:b] for r, (a, b) in enumerate(spans)])
-        torch.testing.assert_close(paged.logits(rows).cpu(), expected, atol=1e-4, rtol=1e-4)
+        rows = []
+        expected = []
+        for request, (start, stop) in enumerate(spans):
+            token_ids = ids[request, start:stop].tolist()
+            rows.append(Row(token_ids, start, tables[request], range(stop - start)))
+            expected.append(want[request, start:stop])
+        got = paged.logits(rows).cpu()
+        torch.testing.assert_close(got, torch.cat(expected), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -55,26 +62,25 @@ def test_the_weight_count_matches_transformers(tiny, name):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("path", [SMOLLM2, "openai-community/gpt2"])
-def test_real_weights_give_transformers_tokens_through_preemption_and_swap(path):
+@pytest.mark.parametrize(
+    "path, presets",
+    [
+        (SMOLLM2, ["fcfs", "priority", "sjf", "chunked_prefill"]),
+        ("openai-community/gpt2", ["chunked_prefill"]),
+    ],
+    ids=["smollm2", "gpt2"],
+)
+def test_real_weights_give_transformers_tokens_through_preemption_and_swap(path, presets):
     jobs = [job.replace(output_tokens=20) for job in mixed_jobs(count=4, vocab=40_000, gap_ns=0)]
-    want = generated_by_transformers(
-        transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), jobs
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    want = generated_by_transformers(model, jobs)
     with deploy(path, blocks=14, prefix_cache=False) as deployment:
-        for preset in (
-            ("fcfs", "priority", "sjf", "chunked_prefill")
-            if path == SMOLLM2
-            else ("chunked_prefill",)
-        ):
+        for preset in presets:
             for preemption, how in (("recompute", "evicted"), ("swap", "swapped")):
-                record, _ = play(
-                    deployment,
-                    Workload(jobs),
-                    PRESETS[preset](preemption=preemption, token_budget=16),
-                )
+                policy = PRESETS[preset](preemption=preemption, token_budget=16)
+                record, _ = play(deployment, Workload(jobs), policy)
                 assert outputs(record) == want
-                assert {absence[1] for absence in record.absences} == {how}
+                assert {absence.how for absence in record.absences} == {how}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +96,8 @@ def test_real_weights_give_transformers_tokens_through_preemption_and_swap(path)
     ],
 )
 def test_what_would_run_wrongly_is_refused_by_name(tiny, change, named):
-    good = Checkpoint.open(tiny()[1])
+    _, folder = tiny()
+    good = Checkpoint.open(folder)
     with pytest.raises(InputError, match=named):
         PagedModel(Checkpoint(good.path, {**good.config, **change}), settings(), 4)
 
@@ -98,14 +105,16 @@ def test_what_would_run_wrongly_is_refused_by_name(tiny, change, named):
 def test_a_request_past_the_sliding_window_is_rejected_by_name(tiny):
     jobs = mixed_jobs(count=2)
     jobs[0] = jobs[0].replace(output_tokens=100)
-    with deploy(tiny("mistral")[1]) as deployment:
+    _, folder = tiny("mistral")
+    with deploy(folder) as deployment:
         record, _ = play(deployment, Workload(jobs), ChunkedPrefill())
     assert [sequence.status for sequence in record.sequences] == ["rejected", "finished"]
     assert "sliding window of 100" in record.sequences[0].reason
 
 
 def test_random_weights_need_only_a_config(tiny, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(Checkpoint.open(tiny()[1]).config))
+    _, folder = tiny()
+    (tmp_path / "config.json").write_text(json.dumps(Checkpoint.open(folder).config))
     with pytest.raises(InputError, match=r"model\.weights=random"):
         PagedModel(Checkpoint.open(str(tmp_path)), settings(), 4)
     paged = PagedModel(Checkpoint.open(str(tmp_path), random_weights=True), settings(), 4)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.kernels.cpu import attention, elementwise, gemm
-from engines.kernels.reference import Inputs, Kernels, Norm
+from engines.kernels.reference import HeadNorms, Inputs, Kernels, Norm
 from research.models.shape import ModelShape
 
 if "NUMBA_THREADING_LAYER" not in os.environ:
@@ -21,17 +21,18 @@ _NO_ROPE = np.empty((0, 0), np.float32)
 
 
 class SimdKernels(Kernels):
+    """With `narrow_weights`, a matrix is stored in 16 bits if that changes none of its values."""
+
     name = "simd"
 
     def __init__(self, shape: ModelShape, block_size: int, narrow_weights: bool = True) -> None:
         super().__init__(shape, block_size, torch.device("cpu"), torch.float32)
         self._narrow = narrow_weights
-        self.weight_bytes = 2
+        self.weight_bytes = 2  # until a matrix needs more
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
-        torch.set_num_threads(
-            self._threads
-        )  # numba's first use sets OpenMP's count, which torch reads, to every core
+        # Numba's first use sets OpenMP's number of threads, which torch reads, to every core.
+        torch.set_num_threads(self._threads)
 
     def matrix(self, weight: Tensor) -> gemm.Packed:
         packed = gemm.pack(weight, self._narrow)
@@ -66,37 +67,34 @@ class SimdKernels(Kernels):
         cache: Tensor,
         inputs: Inputs,
         rope: Tensor | None,
-        norms: tuple[Norm, Norm] | None,
+        norms: HeadNorms | None,
     ) -> None:
-        heads, by_head = self.shape.heads, self._by_head(_array(qkv))
+        by_head = self._by_head(_array(qkv))
         if norms:
-            elementwise.norm_heads(by_head, 0, heads, _array(norms[0].weight), norms[0].eps)
-            elementwise.norm_heads(
-                by_head, heads, heads + self.shape.kv_heads, _array(norms[1].weight), norms[1].eps
-            )
+            query, key = norms
+            first_key = self.shape.heads
+            first_value = first_key + self.shape.kv_heads
+            elementwise.norm_heads(by_head, 0, first_key, _array(query.weight), query.eps)
+            elementwise.norm_heads(by_head, first_key, first_value, _array(key.weight), key.eps)
+        positions = _array(inputs.positions)
+        slots = _array(inputs.slots)
         angles = _NO_ROPE if rope is None else _array(rope)
-        elementwise.rotate_and_store(
-            by_head, _array(cache), _array(inputs.positions), _array(inputs.slots), angles
-        )
+        elementwise.rotate_and_store(by_head, _array(cache), positions, slots, angles)
 
     def attention(self, qkv: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
         by_head = self._by_head(_array(qkv))
+        tables = _array(inputs.tables)
         out = np.empty((len(by_head), self.shape.heads * self.shape.head_dim), np.float32)
-        attention.attention(
-            by_head,
-            _array(cache),
-            inputs.work,
-            _array(inputs.tables),
-            self._by_head(out),
-            self._threads,
-        )
+        out_by_head = self._by_head(out)
+        attention.attention(by_head, _array(cache), inputs.rows, tables, out_by_head, self._threads)
         return _tensor(out)
 
     def _by_head(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(len(values), -1, self.shape.head_dim)
 
 
-# Each GEMM pushes torch's code out of the cache, which makes calls into torch slow. So a tensor remembers its array.
+# Each GEMM pushes torch's code out of the cache, which makes calls into torch slow. So a tensor
+# remembers the array that shares its memory.
 
 
 def _tensor(values: NDArray[Any]) -> Tensor:
@@ -106,8 +104,8 @@ def _tensor(values: NDArray[Any]) -> Tensor:
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
-    if (values := vars(tensor).get("array")) is None:
-        values = vars(tensor)["array"] = (
-            tensor.detach().numpy()
-        )  # detached, or the two would keep each other alive
+    values: NDArray[Any] | None = vars(tensor).get("array")
+    if values is None:
+        values = tensor.detach().numpy()  # detached, or the two would keep each other alive
+        vars(tensor)["array"] = values
     return values

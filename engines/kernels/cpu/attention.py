@@ -1,49 +1,59 @@
 """Paged attention that reads each block where it lies.
 
-The query heads that share a KV head are rows of one small matrix, together with those of the next
-tokens of a prompt. Keys are stored transposed, so scores and output are both plain matrix products.
+A tile is a small matrix of queries: the heads that share a KV head, and in a prompt those of the
+next tokens too. Keys are stored transposed, so scores and output are both plain matrix products.
 """
 
 import numpy as np
 from numba import njit, prange
 
-from engines.kernels.cpu.elementwise import FAST, Floats, Ints, exp, f32
-from engines.kernels.cpu.simd import KEY_WIDTH, PANEL, ROWS, key_product, value_product
+from engines.executor.batch import Ints
+from engines.kernels.cpu.elementwise import FAST, Float32s, exp, f32
+from engines.kernels.cpu.simd import FLOAT_BYTES, KEY_WIDTH, PANEL, ROWS, key_product, value_product
+from engines.kernels.reference import COUNT, FIRST, START, TABLE
+
+MAGNITUDE_BITS = 0x7FFFFFFF  # all of a float32's but the sign
 
 
 @njit(parallel=True, nogil=True, cache=True)
 def attention(
-    qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Floats, threads: int
+    qkv: Float32s, cache: Float32s, rows: Ints, tables: Ints, out: Float32s, threads: int
 ) -> None:
-    """`qkv` and `out` are (tokens, heads, head size)."""
+    """Writes every token's attention to `out`. It and `qkv` are (tokens, heads, head size)."""
     for thread in prange(threads):
         _attend_share(qkv, cache, rows, tables, out, np.int64(thread), threads)
 
 
 @njit(cache=True)
 def _attend_share(
-    qkv: Floats, cache: Floats, rows: Ints, tables: Ints, out: Floats, thread: int, threads: int
+    qkv: Float32s,
+    cache: Float32s,
+    rows: Ints,
+    tables: Ints,
+    out: Float32s,
+    thread: int,
+    threads: int,
 ) -> None:
-    """Tiles are dealt round the threads like cards, which evens out long and short contexts."""
+    """Does one thread's tiles. They are dealt like cards, to even out long and short contexts."""
     _, _, kv_heads, block_size, head_dim = cache.shape
-    group, scale = out.shape[1] // kv_heads, f32(head_dim**-0.5)
+    group = out.shape[1] // kv_heads
+    scale = f32(head_dim**-0.5)
     longest = 0
     for row in range(len(rows)):
-        longest = max(longest, rows[row, 1] + rows[row, 2])
-    queries, mixed = np.empty((ROWS, head_dim), f32), np.empty((ROWS, head_dim), f32)
-    scores, totals = (
-        np.empty((ROWS, (longest + block_size) // 16 * 16 + 16), f32),
-        np.empty(ROWS, f32),
-    )
+        longest = max(longest, rows[row, COUNT] + rows[row, START])
+    score_columns = (longest + block_size) // 16 * 16 + 16  # whole blocks, in whole cache lines
+
+    queries = np.empty((ROWS, head_dim), f32)
+    mixed = np.empty((ROWS, head_dim), f32)
+    scores = np.empty((ROWS, score_columns), f32)
+    totals = np.empty(ROWS, f32)
 
     dealt = 0
     for row in range(len(rows)):
-        first, count, start, table = (
-            rows[row, 0],
-            rows[row, 1],
-            rows[row, 2],
-            tables[rows[row, 3] :],
-        )
+        first = rows[row, FIRST]
+        count = rows[row, COUNT]
+        start = rows[row, START]
+        table = tables[rows[row, TABLE] :]
         for kv_head in range(kv_heads):
             for top in range(0, count * group, ROWS):
                 dealt += 1
@@ -52,15 +62,20 @@ def _attend_share(
                 height = min(ROWS, count * group - top)
                 length = start + (top + height - 1) // group + 1  # what the tile's last row sees
                 for r in range(height):
-                    token, head = first + (top + r) // group, kv_head * group + (top + r) % group
+                    token = first + (top + r) // group
+                    head = kv_head * group + (top + r) % group
                     for i in range(head_dim):
                         queries[r, i] = qkv[token, head, i] * scale
+
                 _score(queries, height, cache, table, kv_head, length, scores)
                 for r in range(height):
-                    totals[r] = _exponentiate(scores[r], start + (top + r) // group + 1, length)
+                    visible = start + (top + r) // group + 1
+                    totals[r] = _exponentiate(scores[r], visible, length)
                 _mix(scores, height, cache, table, kv_head, length, mixed)
+
                 for r in range(height):
-                    token, head = first + (top + r) // group, kv_head * group + (top + r) % group
+                    token = first + (top + r) // group
+                    head = kv_head * group + (top + r) % group
                     inverse = f32(1) / totals[r]
                     for i in range(head_dim):
                         out[token, head, i] = mixed[r, i] * inverse
@@ -68,34 +83,47 @@ def _attend_share(
 
 @njit(cache=True)
 def _score(
-    queries: Floats,
+    queries: Float32s,
     height: int,
-    cache: Floats,
+    cache: Float32s,
     table: Ints,
     kv_head: int,
     length: int,
-    scores: Floats,
+    scores: Float32s,
 ) -> None:
+    """Sets `scores` to the first `height` queries times the context's keys, block by block."""
     _, _, kv_heads, block_size, head_dim = cache.shape
-    size, blocks = block_size * head_dim, (length + block_size - 1) // block_size
+    head_values = block_size * head_dim  # that one head has in one block
+    blocks = (length + block_size - 1) // block_size
     for index in range(blocks):
-        here = (table[index] * kv_heads + kv_head) * size
-        following = (table[min(index + 1, blocks - 1)] * kv_heads + kv_head) * size
+        next_index = min(index + 1, blocks - 1)
+        here = (table[index] * kv_heads + kv_head) * head_values
+        following = (table[next_index] * kv_heads + kv_head) * head_values
         for column in range(0, block_size, KEY_WIDTH):
-            a, b = (queries, 0, head_dim), (cache, here + column, block_size)
-            c = scores, index * block_size + column, scores.shape[1]
-            ahead = np.int64(cache.ctypes.data) + 4 * (following + column), 4 * block_size
-            key_product(a, b, c, (height, head_dim, block_size - column), False, ahead)
+            a = (queries, 0, head_dim)
+            b = (cache, here + column, block_size)
+            c = (scores, index * block_size + column, scores.shape[1])
+            size = (height, head_dim, block_size - column)
+            next_keys = np.int64(cache.ctypes.data) + FLOAT_BYTES * (following + column)
+            ahead = (next_keys, FLOAT_BYTES * block_size)
+            add = False
+            key_product(a, b, c, size, add, ahead)
 
 
 @njit(fastmath=FAST | {"nnan"}, cache=True)
-def _exponentiate(scores: Floats, visible: int, length: int) -> np.float32:
-    """The softmax's numerators, in place, and their sum. Later positions, up to `length`, get no weight."""
-    # Floats order as integers do once the negative ones' other bits are flipped, and an integer maximum vectorises.
-    bits, top = scores.view(np.int32), np.int32(-(2**31))
+def _exponentiate(scores: Float32s, visible: int, length: int) -> np.float32:
+    """Turns the first `visible` scores into the softmax's numerators, and returns their sum.
+
+    Later positions, up to `length`, get no weight.
+    """
+    # Floats order as integers do once the negative ones' other bits are flipped, and an integer
+    # maximum vectorises.
+    bits = scores.view(np.int32)
+    top = np.int32(-(2**31))
     for i in range(visible):
-        top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
-    peak = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+        top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & MAGNITUDE_BITS)))
+    peak = np.int32(top ^ ((top >> 31) & MAGNITUDE_BITS)).view(np.float32)
+
     for i in range(visible):
         scores[i] = exp(scores[i] - peak)
     total = f32(0)
@@ -107,30 +135,30 @@ def _exponentiate(scores: Floats, visible: int, length: int) -> np.float32:
 
 @njit(cache=True)
 def _mix(
-    weights: Floats,
+    weights: Float32s,
     height: int,
-    cache: Floats,
+    cache: Float32s,
     table: Ints,
     kv_head: int,
     length: int,
-    mixed: Floats,
+    mixed: Float32s,
 ) -> None:
-    _, pool, kv_heads, block_size, head_dim = cache.shape
-    size, blocks = block_size * head_dim, (length + block_size - 1) // block_size
+    """Sets `mixed` to the first `height` rows of weights times the context's values."""
+    _, key_blocks, kv_heads, block_size, head_dim = cache.shape  # the values lie after all the keys
+    head_values = block_size * head_dim
+    blocks = (length + block_size - 1) // block_size
     for index in range(blocks):
-        here = ((pool + table[index]) * kv_heads + kv_head) * size
-        following = ((pool + table[min(index + 1, blocks - 1)]) * kv_heads + kv_head) * size
-        written = min(
-            block_size, length - index * block_size
-        )  # the rest of the block may hold anything, NaN too
+        next_index = min(index + 1, blocks - 1)
+        here = ((key_blocks + table[index]) * kv_heads + kv_head) * head_values
+        following = ((key_blocks + table[next_index]) * kv_heads + kv_head) * head_values
+        # The rest of the block may hold anything, NaN too.
+        written = min(block_size, length - index * block_size)
         for column in range(0, head_dim, PANEL):
-            a, b = (weights, index * block_size, weights.shape[1]), (cache, here + column, head_dim)
-            ahead = np.int64(cache.ctypes.data) + 4 * (following + column), 4 * head_dim
-            value_product(
-                a,
-                b,
-                (mixed, column, head_dim),
-                (height, written, head_dim - column),
-                index > 0,
-                ahead,
-            )
+            a = (weights, index * block_size, weights.shape[1])
+            b = (cache, here + column, head_dim)
+            c = (mixed, column, head_dim)
+            size = (height, written, head_dim - column)
+            next_values = np.int64(cache.ctypes.data) + FLOAT_BYTES * (following + column)
+            ahead = (next_values, FLOAT_BYTES * head_dim)
+            add = index > 0
+            value_product(a, b, c, size, add, ahead)

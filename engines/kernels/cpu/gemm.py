@@ -1,4 +1,8 @@
-"""x @ weight.T for the few rows of a decode step, where time goes on streaming the weights, and for whole prompts."""
+"""The linear layers' product, x @ weight.T.
+
+It serves both whole prompts and the few rows of a decode step, where the time goes on streaming the
+weights from memory.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,64 +14,82 @@ from numba import njit, prange
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engines.kernels.cpu.elementwise import Float32s
 from engines.kernels.cpu.simd import HAS_FLOAT16, LANES, PANEL, ROWS, weight_product
 
 CACHED_VALUES = 1 << 17  # of x, that stay in the L2 cache while the weights go by
+CHECKED_ROWS = 256  # of a weight at a time, which bounds the memory of the check
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A weight cut into panels of PANEL outputs, each laid out in the order it is read."""
+    """A weight cut into panels of PANEL outputs, each laid out in the order it is read.
 
-    panels: NDArray[
-        Any
-    ]  # (panels, inputs, PANEL) of float32 or float16, or (panels, inputs, LANES) of bfloat16 pairs
+    `panels` is (panels, inputs, PANEL) of float32, or of float16 viewed as uint16. For bfloat16 it
+    is (panels, inputs, LANES) of uint32, with two values in each.
+    """
+
+    panels: NDArray[Any]
     outputs: int
 
     @property
     def value_bytes(self) -> int:
-        return int(self.panels.strides[1]) // PANEL
+        _, bytes_per_input, _ = self.panels.strides
+        return int(bytes_per_input) // PANEL
 
 
 def pack(weight: Tensor, narrow: bool) -> Packed:
-    panels = (
-        F.pad(weight, (0, 0, 0, -len(weight) % PANEL)).unflatten(0, (-1, PANEL)).transpose(1, 2)
-    )
+    """Packs a weight of (outputs, inputs). With `narrow`, in 16 bits if that changes no value."""
+    outputs = len(weight)
+    missing_outputs = -outputs % PANEL
+    padded = F.pad(weight, (0, 0, 0, missing_outputs))
+    panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2)
     if narrow and _is_exact_in(weight, torch.bfloat16):
         pairs = panels.bfloat16().unflatten(2, (2, LANES)).transpose(2, 3).contiguous()
-        return Packed(pairs.view(torch.uint32).squeeze(3).numpy(), len(weight))
-    if narrow and HAS_FLOAT16 and _is_exact_in(weight, torch.float16):
-        return Packed(panels.half().contiguous().view(torch.uint16).numpy(), len(weight))
-    return Packed(panels.float().contiguous().numpy(), len(weight))
+        stored = pairs.view(torch.uint32).squeeze(3)
+    elif narrow and HAS_FLOAT16 and _is_exact_in(weight, torch.float16):
+        stored = panels.half().contiguous().view(torch.uint16)
+    else:
+        stored = panels.float().contiguous()
+    return Packed(stored.numpy(), outputs)
 
 
 def _is_exact_in(weight: Tensor, dtype: torch.dtype) -> bool:
-    return weight.dtype == dtype or all(
-        torch.equal(part.to(dtype).to(weight.dtype), part) for part in weight.split(256)
-    )
+    if weight.dtype == dtype:
+        return True
+    parts = weight.split(CHECKED_ROWS)
+    return all(torch.equal(part.to(dtype).to(weight.dtype), part) for part in parts)
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def gemm(x: NDArray[np.float32], panels: NDArray[Any], out: NDArray[np.float32]) -> None:
-    """Each output is summed in one fixed order, so a row's result does not depend on what it is batched with."""
-    (rows, depth), outputs, width = x.shape, out.shape[1], panels.shape[2]
+def gemm(x: Float32s, panels: NDArray[Any], out: Float32s) -> None:
+    """Sets `out` to x @ weight.T, for the weight that `panels` holds.
+
+    Each output is summed in one fixed order, so a row's result does not depend on its batch.
+    """
+    rows, depth = x.shape
+    _, outputs = out.shape
+    _, _, width = panels.shape
     panel_bytes = depth * width * panels.itemsize
-    band = max(1, CACHED_VALUES // depth // ROWS) * ROWS
+    band = max(1, CACHED_VALUES // depth // ROWS) * ROWS  # rows of x for each pass over the weights
     for top in range(0, rows, band):
         height = min(band, rows - top)
         tiles = (height + ROWS - 1) // ROWS
         for index in prange(len(panels)):
             panel = np.int64(index)
-            following = np.int64(panels.ctypes.data) + (panel + 1) * panel_bytes
+            next_panel = np.int64(panels.ctypes.data) + (panel + 1) * panel_bytes
             for tile in range(tiles):
-                first, last = top + tile * height // tiles, top + (tile + 1) * height // tiles
-                # Each tile fetches its share of the next panel, so memory stays busy during the arithmetic.
-                ahead = (
-                    following + tile * panel_bytes // tiles,
-                    (panel_bytes // depth + tiles - 1) // tiles,
-                )
-                a, b = (x, first * depth, depth), (panels, panel * depth * width, width)
-                c = out, first * outputs + panel * PANEL, outputs
-                weight_product(
-                    a, b, c, (last - first, depth, outputs - panel * PANEL), False, ahead
-                )
+                start = top + tile * height // tiles
+                stop = top + (tile + 1) * height // tiles
+                # Each tile fetches its share of the next panel, so that memory stays busy during
+                # the arithmetic.
+                share = next_panel + tile * panel_bytes // tiles
+                bytes_per_step = (panel_bytes // depth + tiles - 1) // tiles
+                ahead = (share, bytes_per_step)
+
+                a = (x, start * depth, depth)
+                b = (panels, panel * depth * width, width)
+                c = (out, start * outputs + panel * PANEL, outputs)
+                size = (stop - start, depth, outputs - panel * PANEL)
+                add = False
+                weight_product(a, b, c, size, add, ahead)

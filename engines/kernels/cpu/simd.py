@@ -1,7 +1,7 @@
-"""The one micro-kernel under both the linear layers and attention: a small matrix product held in vector registers.
+"""The micro-kernel under the linear layers and attention: a small matrix product in registers.
 
-Numba will not keep a tile of accumulators in registers by itself, so this is written as LLVM IR with
-generic vector types, which LLVM lowers to AVX-512, AVX2, SSE or NEON.
+Numba will not keep a tile of accumulators in registers by itself, so this is written as LLVM IR
+with generic vector types, which LLVM lowers to AVX-512, AVX2, SSE or NEON.
 """
 
 from typing import Any
@@ -12,170 +12,218 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
-    ","
-)
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-# Two vectors for each row, the two weight vectors and one broadcast must fit in 32 registers, or in 16.
-ROWS = 8 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 6
-HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
 
-_INT, _LONG, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
+def _cpu_has(feature: str) -> bool:
+    """Whether the CPU that numba compiles for has it. NUMBA_CPU_FEATURES can name an older one."""
+    features = config.CPU_FEATURES
+    if features is None:
+        features = get_host_cpu_features()
+    return f"+{feature}" in features.split(",")
+
+
+# LANES is the number of floats in a vector.
+if _cpu_has("avx512f"):
+    LANES = 16
+elif _cpu_has("avx"):
+    LANES = 8
+else:
+    LANES = 4
+
+# Two vectors for each row, two of weights and one broadcast must fit in 32 registers, or in 16.
+ROWS = 8 if _cpu_has("avx512f") or _cpu_has("neon") else 6
+PANEL = 2 * LANES  # the width of a product with weights or values
+KEY_WIDTH = min(PANEL, 16)  # and with keys: at most a block of the default size
+HAS_FLOAT16 = _cpu_has("f16c") or _cpu_has("neon")
+CACHE_LINE_BYTES = 64
+FLOAT_BYTES = 4
+
+_INT = ir.IntType(32)
+_LONG = ir.IntType(64)
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_VOID = ir.VoidType()
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_INTS = ir.VectorType(_INT, LANES)
+_ZEROS = _FLOATS(None)
 
 
 class _Vectors:
-    """Emits vector instructions."""
+    """Emits vector instructions. Every argument and result is an LLVM value."""
 
     def __init__(self, builder: Any) -> None:
         self._builder = builder
 
     def splat(self, scalar: Any) -> Any:
+        """A vector with `scalar` in every lane."""
         empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
-        return self._builder.shuffle_vector(
-            self._builder.insert_element(empty, scalar, _INT(0)), empty, _INTS(None)
-        )
+        in_first_lane = self._builder.insert_element(empty, scalar, _INT(0))
+        return self._builder.shuffle_vector(in_first_lane, empty, _INTS([0] * LANES))
 
     def lanes_below(self, width: Any, first: int) -> Any:
-        lanes = _INTS(list(range(first, first + LANES)))
-        return self._builder.icmp_signed("<", lanes, self.splat(self._builder.trunc(width, _INT)))
+        """A mask of the lanes within `width`, for a vector that begins at column `first`."""
+        columns = _INTS(list(range(first, first + LANES)))
+        widths = self.splat(self._builder.trunc(width, _INT))
+        return self._builder.icmp_signed("<", columns, widths)
 
     def load(self, pointer: Any, kind: Any = _FLOATS) -> Any:
         return self._builder.load(self._builder.bitcast(pointer, kind.as_pointer()), align=2)
 
     def load_masked(self, pointer: Any, mask: Any) -> Any:
-        return self._call(
-            f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, pointer, _INT(4), mask, _FLOATS(None)
-        )
+        """Lanes outside the mask are not read, and come back as zeros."""
+        alignment = _INT(FLOAT_BYTES)
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return self._call(name, _FLOATS, pointer, alignment, mask, _ZEROS)
 
     def store_masked(self, value: Any, pointer: Any, mask: Any) -> None:
-        self._call(
-            f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, pointer, _INT(4), mask
-        )
+        alignment = _INT(FLOAT_BYTES)
+        self._call(f"llvm.masked.store.v{LANES}f32.p0", _VOID, value, pointer, alignment, mask)
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._call(f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
 
     def prefetch(self, address: Any) -> None:
-        self._call(
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            self._builder.inttoptr(address, _BYTES),
-            _INT(0),
-            _INT(2),
-            _INT(1),
-        )
+        pointer = self._builder.inttoptr(address, _BYTE_POINTER)
+        to_read = _INT(0)
+        into_l2 = _INT(2)
+        as_data = _INT(1)
+        self._call("llvm.prefetch.p0", _VOID, pointer, to_read, into_l2, as_data)
 
     def load_weights(self, pointer: Any, dtype: Any) -> list[Any]:
         """Two vectors of a packed panel, widened to float32."""
         builder = self._builder
-        if (
-            dtype == types.uint32
-        ):  # a bfloat16 is the top half of a float32, and each word holds one for each vector
+        if dtype == types.uint32:
+            # A bfloat16 is the top half of a float32, and each word holds one for each vector.
             pairs = self.load(pointer, _INTS)
-            halves = (
-                builder.shl(pairs, self.splat(_INT(16))),
-                builder.and_(pairs, self.splat(_INT(-1 << 16))),
-            )
-            return [builder.bitcast(half, _FLOATS) for half in halves]
-        pointers = pointer, builder.gep(pointer, [_LONG(LANES)])
+            low = builder.shl(pairs, self.splat(_INT(16)))
+            high = builder.and_(pairs, self.splat(_INT(-1 << 16)))
+            return [builder.bitcast(low, _FLOATS), builder.bitcast(high, _FLOATS)]
+        pointers = [pointer, builder.gep(pointer, [_LONG(LANES)])]
         if dtype == types.uint16:
-            return [
-                builder.fpext(self.load(at, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
-                for at in pointers
-            ]
+            return [builder.fpext(self.load(at, _HALVES), _FLOATS) for at in pointers]
         return [self.load(at) for at in pointers]
 
     def _call(self, name: str, returns: Any, *args: Any) -> Any:
         kind = ir.FunctionType(returns, [arg.type for arg in args])
-        return self._builder.call(
-            cgutils.get_or_insert_function(self._builder.module, kind, name), args
-        )
+        function = cgutils.get_or_insert_function(self._builder.module, kind, name)
+        return self._builder.call(function, args)
 
 
-def _tile_product(vectors: int, *, packed: bool) -> Any:
-    """Makes `product(a, b, c, size, add, ahead)`: c = a @ b, or c += a @ b with `add`.
+def _integers(context: Any, builder: Any, kinds: Any, argument: Any) -> list[Any]:
+    """The integers in a tuple argument whose members have these numba types, as int64."""
+    integers = []
+    for value, kind in zip(cgutils.unpack_tuple(builder, argument), kinds, strict=True):
+        if isinstance(kind, types.Integer):
+            integers.append(context.cast(builder, value, kind, types.int64))
+    return integers
 
-    Each matrix is (array, offset of its first element, row stride). `size` is (rows, depth, width), with at most ROWS
-    rows and `vectors` vectors of width. `ahead` is (address, bytes for each step of depth) of memory to prefetch.
-    A `packed` b is a whole panel of weights; any other is float32 and is read no further than `width`.
+
+class _Matrix:
+    """An argument of (array, offset of the first element, row stride)."""
+
+    def __init__(self, context: Any, builder: Any, kinds: Any, argument: Any) -> None:
+        array_kind, _, _ = kinds
+        array, _, _ = cgutils.unpack_tuple(builder, argument)
+        self.dtype = array_kind.dtype
+        self._builder = builder
+        self._data = context.make_array(array_kind)(context, builder, array).data
+        self._offset, self._stride = _integers(context, builder, kinds, argument)
+
+    def at(self, row: Any, column: Any) -> Any:
+        """A pointer to one element."""
+        builder = self._builder
+        row_start = builder.add(self._offset, builder.mul(row, self._stride))
+        return builder.gep(self._data, [builder.add(row_start, column)])
+
+
+class _Product:
+    """Emits the code of one call to a function that `_tile_product` has made."""
+
+    def __init__(
+        self, context: Any, builder: Any, signature: Any, args: Any, vectors: int, packed: bool
+    ) -> None:
+        self._builder = builder
+        self._simd = _Vectors(builder)
+        self._vectors = vectors
+        self._packed = packed
+
+        a, b, c, size, self._add, ahead = args
+        a_kinds, b_kinds, c_kinds, size_kinds, _, ahead_kinds = signature.args
+        self._a = _Matrix(context, builder, a_kinds, a)
+        self._b = _Matrix(context, builder, b_kinds, b)
+        self._c = _Matrix(context, builder, c_kinds, c)
+        self._rows, self._depth, width = _integers(context, builder, size_kinds, size)
+        self._ahead_address, self._ahead_step = _integers(context, builder, ahead_kinds, ahead)
+        self._masks = [self._simd.lanes_below(width, v * LANES) for v in range(vectors)]
+
+    def emit(self) -> None:
+        # Registers cannot be indexed, so each number of rows gets its own loop.
+        for rows in range(1, ROWS + 1):
+            with self._builder.if_then(self._builder.icmp_signed("==", self._rows, _LONG(rows))):
+                self._emit_loop(rows)
+
+    def _emit_loop(self, rows: int) -> None:
+        builder = self._builder
+        simd = self._simd
+        cells = [(r, v) for r in range(rows) for v in range(self._vectors)]  # a register each
+        places = {(r, v): self._c.at(_LONG(r), _LONG(v * LANES)) for r, v in cells}
+        sums = {cell: cgutils.alloca_once_value(builder, _ZEROS) for cell in cells}
+
+        with builder.if_then(self._add):
+            for r, v in cells:
+                builder.store(simd.load_masked(places[r, v], self._masks[v]), sums[r, v])
+
+        with cgutils.for_range(builder, self._depth) as loop:
+            self._prefetch(loop.index)
+            right = self._row_of_b(loop.index)
+            for r in range(rows):
+                left = simd.splat(builder.load(self._a.at(_LONG(r), loop.index)))
+                for v in range(self._vectors):
+                    total = simd.multiply_add(left, right[v], builder.load(sums[r, v]))
+                    builder.store(total, sums[r, v])
+
+        for r, v in cells:
+            simd.store_masked(builder.load(sums[r, v]), places[r, v], self._masks[v])
+
+    def _prefetch(self, step: Any) -> None:
+        """Fetches as many cache lines as a row of b takes."""
+        builder = self._builder
+        lines = 1
+        if self._b.dtype == types.float32:
+            lines = max(1, self._vectors * LANES * FLOAT_BYTES // CACHE_LINE_BYTES)
+        address = builder.add(self._ahead_address, builder.mul(step, self._ahead_step))
+        for line in range(lines):
+            self._simd.prefetch(builder.add(address, _LONG(CACHE_LINE_BYTES * line)))
+
+    def _row_of_b(self, row: Any) -> list[Any]:
+        if self._packed:
+            return self._simd.load_weights(self._b.at(row, _LONG(0)), self._b.dtype)
+        return [
+            self._simd.load_masked(self._b.at(row, _LONG(v * LANES)), mask)
+            for v, mask in enumerate(self._masks)
+        ]
+
+
+def _tile_product(width: int, *, packed: bool) -> Any:
+    """Makes `product(a, b, c, size, add, ahead)`: c = a @ b, or with `add`, c += a @ b.
+
+    - Each matrix is (array, offset of its first element, row stride).
+    - `size` is (rows, depth, columns). There are at most ROWS rows, and only the first `width`
+      columns are computed.
+    - `ahead` is memory to prefetch: (address, bytes for each step of depth).
+
+    A `packed` b is a whole panel of weights. Any other is float32, and is read no further than its
+    columns.
     """
 
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _Product(context, builder, signature, args, width // LANES, packed).emit()
+
     def typed(typing_context: Any, a: Any, b: Any, c: Any, size: Any, add: Any, ahead: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            simd = _Vectors(builder)
-
-            def integers(index: int) -> list[Any]:
-                values = cgutils.unpack_tuple(builder, args[index])
-                kinds = signature.args[index]
-                return [
-                    context.cast(builder, v, k, types.int64)
-                    for v, k in zip(values, kinds, strict=True)
-                    if isinstance(k, types.Integer)
-                ]
-
-            def matrix(index: int) -> Any:
-                data = context.make_array(signature.args[index][0])(
-                    context, builder, builder.extract_value(args[index], 0)
-                ).data
-                offset, stride = integers(index)
-                return lambda row, column: builder.gep(
-                    data, [builder.add(builder.add(offset, builder.mul(row, stride)), column)]
-                )
-
-            at_a, at_b, at_c = matrix(0), matrix(1), matrix(2)
-            (rows, depth, width), (prefetch_from, prefetch_step) = integers(3), integers(5)
-            masks = [simd.lanes_below(width, v * LANES) for v in range(vectors)]
-
-            def product(count: int) -> None:
-                places = [
-                    (r, v, at_c(_LONG(r), _LONG(v * LANES)))
-                    for r in range(count)
-                    for v in range(vectors)
-                ]
-                sums = {
-                    (r, v): cgutils.alloca_once_value(builder, _FLOATS(None)) for r, v, _ in places
-                }
-                with builder.if_then(args[4]):
-                    for r, v, place in places:
-                        builder.store(simd.load_masked(place, masks[v]), sums[r, v])
-                with cgutils.for_range(builder, depth) as loop:
-                    k = loop.index
-                    address = builder.add(prefetch_from, builder.mul(k, prefetch_step))
-                    for line in range(
-                        1 if b[0].dtype != types.float32 else max(1, vectors * LANES // 16)
-                    ):
-                        simd.prefetch(builder.add(address, _LONG(64 * line)))
-                    if packed:
-                        right = simd.load_weights(at_b(k, _LONG(0)), b[0].dtype)
-                    else:
-                        right = [
-                            simd.load_masked(at_b(k, _LONG(v * LANES)), masks[v])
-                            for v in range(vectors)
-                        ]
-                    for r in range(count):
-                        left = simd.splat(builder.load(at_a(_LONG(r), k)))
-                        for v in range(vectors):
-                            builder.store(
-                                simd.multiply_add(left, right[v], builder.load(sums[r, v])),
-                                sums[r, v],
-                            )
-                for r, v, place in places:
-                    simd.store_masked(builder.load(sums[r, v]), place, masks[v])
-
-            for count in range(
-                1, ROWS + 1
-            ):  # registers cannot be indexed, so each row count gets its own loop
-                with builder.if_then(builder.icmp_signed("==", rows, _LONG(count))):
-                    product(count)
-
         return types.void(a, b, c, size, types.boolean, ahead), emit
 
     return intrinsic(typed)
 
 
-PANEL = 2 * LANES
-weight_product = _tile_product(2, packed=True)
-value_product = _tile_product(2, packed=False)
-KEY_WIDTH = min(PANEL, 16)  # a block of the default size
-key_product = _tile_product(KEY_WIDTH // LANES, packed=False)
+weight_product = _tile_product(PANEL, packed=True)
+value_product = _tile_product(PANEL, packed=False)
+key_product = _tile_product(KEY_WIDTH, packed=False)

@@ -1,7 +1,7 @@
 """The GPU path: Triton kernels around cuBLAS's matrix products."""
 
+import math
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,29 @@ from triton import next_power_of_2
 
 from engines.executor.batch import Batch, Ints
 from engines.kernels.gpu import attention, elementwise
-from engines.kernels.reference import Inputs, Kernels, Norm
+from engines.kernels.gpu.staging import Parts, lay_out, stage, view
+from engines.kernels.reference import COUNT, ROW_FIELDS, START, HeadNorms, Inputs, Kernels, Norm
 from research.errors import InputError
 from research.models.shape import ModelShape
 
-SPLIT_CHOICES = (1, 2, 4, 8, 16)
+MIN_DOT_SIZE = 16  # of each dimension of a `tl.dot`
+SPLIT_CHOICES = (1, 2, 4, 8, 16)  # how many programs may share one context
+GATE_BLOCK = 1024  # columns for each program of `silu_gate`
+INTERPRETER_PROCESSORS = 4  # stands in for a GPU's count of them
 
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int
-    keys: int
+    """How one launch of attention cuts up its work."""
+
+    rows: int  # of queries in a tile: its tokens, times the heads that share a KV head
+    keys: int  # that a program takes at a time
     warps: int
     stages: int
 
 
 class TritonKernels(Kernels):
-    """Attention runs in two launches: narrow tiles for decodes and drafts, and wide ones for prompt chunks."""
+    """Attention takes two launches: narrow tiles for decodes and drafts, wide ones for prompts."""
 
     name = "triton"
 
@@ -40,118 +46,64 @@ class TritonKernels(Kernels):
             raise InputError("backend.kernels=triton needs a CUDA device")
         if shape.head_dim % 2 or shape.head_dim > 256:
             raise InputError(
-                f"triton needs an even head size up to 256, not {shape.head_dim}; set backend.kernels=reference"
+                f"triton needs an even head size up to 256, not {shape.head_dim}; "
+                "set backend.kernels=reference"
             )
-        self._processors = (
-            torch.cuda.get_device_properties(device).multi_processor_count
-            if device.type == "cuda"
-            else 4
-        )
-        self._group = group = shape.heads // shape.kv_heads
-        self._block_d = max(16, next_power_of_2(shape.head_dim))
-        self._heads_args = {"KV_HEADS": shape.kv_heads, "GROUP": group, "DIM": shape.head_dim}
-        # Tiles shrink as heads grow, to stay within the 99 KB of shared memory of the smallest recent GPUs.
-        head_bytes, least_rows = self._block_d * dtype.itemsize, max(16, next_power_of_2(group))
-        if (
-            dtype == torch.float32
-        ):  # exact products do not use the tensor cores, and need many more registers
-            self.narrow = self.wide = Tiling(least_rows, 16, 8, 2)
-        else:
-            keys = 64 if head_bytes <= 256 else 32
-            self.narrow = Tiling(least_rows, keys, 4, 3)
-            self.wide = Tiling(max(least_rows, 128 if head_bytes <= 256 else 64), keys, 8, 3)
+        self._processors = INTERPRETER_PROCESSORS
+        if device.type == "cuda":
+            self._processors = torch.cuda.get_device_properties(device).multi_processor_count
 
-    def tiles(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The narrow tiles and the wide ones."""
-        is_narrow = rows[:, 1] <= self.narrow.rows // self._group
-        if is_narrow.all():
-            return rows, rows[:0]
-        size = self.wide.rows // self._group
-        wide = [
-            (first + done, min(size, count - done), start + done, table)
-            for first, count, start, table in rows[~is_narrow].tolist()
-            for done in range(0, count, size)
-        ]
-        return rows[is_narrow], np.array(
-            sorted(wide, key=lambda tile: -tile[2]), np.int32
-        )  # longest first
-
-    def most_wide_tiles(self, tokens: int) -> int:
-        return tokens // (self.narrow.rows // self._group + 1) + tokens // (
-            self.wide.rows // self._group
-        )
+        self._group = shape.heads // shape.kv_heads
+        self._padded_dim = max(MIN_DOT_SIZE, next_power_of_2(shape.head_dim))
+        self._head_sizes = {"KV_HEADS": shape.kv_heads, "GROUP": self._group, "DIM": shape.head_dim}
+        self._narrow, self._wide = _choose_tilings(self._group, self._padded_dim, dtype)
+        self._narrow_tokens = self._narrow.rows // self._group  # that one tile holds
+        self._wide_tokens = self._wide.rows // self._group
 
     def load(self, batch: Batch) -> Inputs:
         parts = self.parts(batch)
-        edges = self.layout([len(values) for values in parts])
-        return self.view(
-            self.stage(parts, edges).to(self.device, non_blocking=True), edges, len(batch.token_ids)
+        layout = lay_out(Parts(*map(len, parts)))
+        buffer = stage(parts, layout, self.device).to(self.device, non_blocking=True)
+        return view(buffer, layout, len(batch.token_ids))
+
+    def parts(self, batch: Batch) -> Parts[Ints]:
+        """Returns what the kernels read of a batch, with its rows cut into tiles."""
+        narrow_tiles, wide_tiles = self._cut_into_tiles(batch.rows)
+        return Parts(
+            token_ids=batch.token_ids,
+            positions=batch.positions,
+            slots=batch.slots,
+            narrow_tiles=narrow_tiles.ravel(),
+            wide_tiles=wide_tiles.ravel(),
+            tables=batch.tables,
         )
 
-    def parts(self, batch: Batch) -> list[Ints]:
-        narrow, wide = self.tiles(batch.rows)
-        return [
-            batch.token_ids,
-            batch.positions,
-            batch.slots,
-            narrow.ravel(),
-            wide.ravel(),
-            batch.tables,
-        ]
-
-    def stage(self, parts: list[Ints], edges: list[int]) -> Tensor:
-        """Writes a batch into pinned memory. What lies between its parts is token 0, stored nowhere, in empty tiles."""
-        staged = torch.empty(
-            edges[-2] + len(parts[-1]), dtype=torch.int32, pin_memory=self.device.type == "cuda"
-        )
-        values = staged.numpy()
-        values[: edges[-2]] = 0
-        values[edges[2] : edges[3]] = -1
-        for edge, part in zip(edges, parts, strict=False):
-            values[edge : edge + len(part)] = part
-        return staged
-
-    @staticmethod
-    def layout(sizes: list[int]) -> list[int]:
-        """A batch travels as one buffer. Its parts start on 16 bytes, or Triton would compile each kernel again."""
-        return [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
-
-    @staticmethod
-    def view(buffer: Tensor, edges: list[int], tokens: int) -> Inputs:
-        token_ids, positions, slots, narrow, wide, tables = (
-            buffer[start:end] for start, end in pairwise(edges)
-        )
-        return Inputs(
-            token_ids[:tokens], positions[:tokens], slots[:tokens], tables, (narrow, wide)
-        )
+    def most_wide_tiles(self, tokens: int) -> int:
+        """A bound on the wide tiles of a batch: the full ones, and a last one for each wide row."""
+        most_full_tiles = tokens // self._wide_tokens
+        most_wide_rows = tokens // (self._narrow_tokens + 1)
+        return most_full_tiles + most_wide_rows
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Every launch passes through here, so that a test can compile it with no GPU."""
         kernel[grid](*args, **options)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
-        out, (tokens, width) = torch.empty_like(x), x.shape
+        out = torch.empty_like(x)
+        tokens, width = x.shape
         block = next_power_of_2(width)
         warps = min(max(block // 512, 1), 16)
-        self.launch(
-            elementwise.add_norm,
-            (tokens,),
-            x,
-            residual,
-            norm.weight,
-            out,
-            norm.eps,
-            WIDTH=width,
-            BLOCK=block,
-            num_warps=warps,
-        )
+        args = (x, residual, norm.weight, out, norm.eps)
+        grid = (tokens,)
+        self.launch(elementwise.add_norm, grid, *args, WIDTH=width, BLOCK=block, num_warps=warps)
         return out
 
     def silu_gate(self, x: Tensor) -> Tensor:
-        tokens, width = x.shape[0], x.shape[1] // 2
+        tokens, both_halves = x.shape
+        width = both_halves // 2
         out = x.new_empty(tokens, width)
-        self.launch(
-            elementwise.silu_gate, (tokens, -(-width // 1024)), x, out, WIDTH=width, BLOCK=1024
-        )
+        grid = (tokens, math.ceil(width / GATE_BLOCK))
+        self.launch(elementwise.silu_gate, grid, x, out, WIDTH=width, BLOCK=GATE_BLOCK)
         return out
 
     def rotate_and_store(
@@ -160,47 +112,67 @@ class TritonKernels(Kernels):
         cache: Tensor,
         inputs: Inputs,
         rope: Tensor | None,
-        norms: tuple[Norm, Norm] | None,
+        norms: HeadNorms | None,
     ) -> None:
-        query_norm, key_norm = norms or (
-            Norm(qkv, 0.0),
-            Norm(qkv, 0.0),
-        )  # any pointer will do for what is not read
+        unread = qkv  # any pointer will do for what the kernel does not read
+        query_norm, key_norm = norms or (Norm(unread, 0.0), Norm(unread, 0.0))
+        keys, values = cache
+        grid = (len(qkv), self.shape.kv_heads)
         self.launch(
             elementwise.rotate_and_store,
-            (qkv.shape[0], self.shape.kv_heads),
-            *(
-                qkv,
-                cache[0],
-                cache[1],
-                inputs.positions,
-                inputs.slots,
-                qkv if rope is None else rope,
-            ),
-            *(query_norm.weight, key_norm.weight, key_norm.eps),
-            **self._heads_args,
+            grid,
+            qkv,
+            keys,
+            values,
+            inputs.positions,
+            inputs.slots,
+            unread if rope is None else rope,
+            query_norm.weight,
+            key_norm.weight,
+            key_norm.eps,
+            **self._head_sizes,
             PAGE=self.block_size,
             BLOCK_GROUP=next_power_of_2(self._group),
-            BLOCK_HALF=self._block_d // 2,
+            BLOCK_HALF=self._padded_dim // 2,
             NORM=norms is not None,
             ROPE=rope is not None,
             num_warps=1,
         )
 
     def attention(self, qkv: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
-        out = qkv.new_empty(qkv.shape[0], self.shape.heads * self.shape.head_dim)
-        narrow, wide = inputs.work
-        if programs := len(narrow) // 4 * self.shape.kv_heads:
-            splits = next(
-                (n for n in SPLIT_CHOICES if programs * n >= 2 * self._processors),
-                SPLIT_CHOICES[-1],
-            )
-            self.attend(qkv, cache, narrow, inputs.tables, out, self.narrow, splits)
-        if len(wide):
-            self.attend(qkv, cache, wide, inputs.tables, out, self.wide, 1)
+        out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_dim)
+        narrow_tiles, wide_tiles = inputs.rows
+        if len(narrow_tiles):
+            splits = self._splits_to_fill_the_gpu(narrow_tiles)
+            self._attend(qkv, cache, narrow_tiles, inputs.tables, out, self._narrow, splits)
+        if len(wide_tiles):
+            self._attend(qkv, cache, wide_tiles, inputs.tables, out, self._wide, splits=1)
         return out
 
-    def attend(
+    def _cut_into_tiles(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Returns the narrow tiles and the wide ones, each described as a batch's row is."""
+        is_narrow = rows[:, COUNT] <= self._narrow_tokens
+        if is_narrow.all():
+            return rows, rows[:0]
+        wide = []
+        for first, count, start, table in rows[~is_narrow].tolist():
+            for done in range(0, count, self._wide_tokens):
+                tokens = min(self._wide_tokens, count - done)
+                wide.append((first + done, tokens, start + done, table))
+        wide.sort(key=lambda tile: tile[START], reverse=True)  # the longest contexts start first
+        return rows[is_narrow], np.array(wide, np.int32)
+
+    def _programs(self, tiles: Tensor) -> int:
+        """One for each tile and KV head, before any context is split."""
+        return len(tiles) // ROW_FIELDS * self.shape.kv_heads
+
+    def _splits_to_fill_the_gpu(self, tiles: Tensor) -> int:
+        for splits in SPLIT_CHOICES:
+            if self._programs(tiles) * splits >= 2 * self._processors:
+                return splits
+        return max(SPLIT_CHOICES)
+
+    def _attend(
         self,
         qkv: Tensor,
         cache: Tensor,
@@ -210,20 +182,20 @@ class TritonKernels(Kernels):
         tiling: Tiling,
         splits: int,
     ) -> None:
-        programs = len(tiles) // 4 * self.shape.kv_heads
-        parts = log_totals = out
+        """Writes the attention of these tiles' tokens to their rows of `out`."""
+        programs = self._programs(tiles)
         if splits > 1:
             log_totals = torch.empty(programs * tiling.rows * splits, device=self.device)
-            parts = torch.empty(len(log_totals), self.shape.head_dim, device=self.device)
-        sizes = self._heads_args | {
-            "BLOCK_M": tiling.rows,
-            "BLOCK_D": self._block_d,
-            "SPLITS": splits,
-        }
+            partials = torch.empty(len(log_totals), self.shape.head_dim, device=self.device)
+        else:
+            log_totals = partials = out  # neither is used, so any pointer will do
+        sizes = dict(self._head_sizes, BLOCK_M=tiling.rows, BLOCK_D=self._padded_dim, SPLITS=splits)
+        keys, values = cache
+        pointers = (qkv, keys, values, tiles, tables, out, partials, log_totals)
         self.launch(
             attention.attend,
             (programs, splits),
-            *(qkv, cache[0], cache[1], tiles, tables, out, parts, log_totals),
+            *pointers,
             **sizes,
             PAGE=self.block_size,
             BLOCK_N=tiling.keys,
@@ -231,13 +203,26 @@ class TritonKernels(Kernels):
             num_stages=tiling.stages,
         )
         if splits > 1:
-            self.launch(
-                attention.combine,
-                (programs, tiling.rows),
-                tiles,
-                parts,
-                log_totals,
-                out,
-                **sizes,
-                num_warps=2,
-            )
+            grid = (programs, tiling.rows)
+            to_combine = (tiles, partials, log_totals, out)
+            self.launch(attention.combine, grid, *to_combine, **sizes, num_warps=2)
+
+
+def _choose_tilings(group: int, padded_dim: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
+    """Returns the narrow tiling and the wide one, where `group` query heads share a KV head."""
+    least_rows = max(MIN_DOT_SIZE, next_power_of_2(group))
+    if dtype == torch.float32:
+        # Exact products do not use the tensor cores, and need many more registers.
+        small = Tiling(rows=least_rows, keys=16, warps=8, stages=2)
+        return small, small
+    # Tiles shrink as heads grow, to stay within the 99 KB of shared memory of the smallest recent
+    # GPUs.
+    if padded_dim * dtype.itemsize <= 256:
+        keys = 64
+        wide_rows = 128
+    else:
+        keys = 32
+        wide_rows = 64
+    narrow = Tiling(rows=least_rows, keys=keys, warps=4, stages=3)
+    wide = Tiling(rows=max(least_rows, wide_rows), keys=keys, warps=8, stages=3)
+    return narrow, wide

@@ -1,4 +1,7 @@
-"""Fused Triton kernels for the work between the matrix products. Arithmetic is float32 whatever is stored."""
+"""Fused Triton kernels for the work between the matrix products.
+
+The arithmetic is float32, whatever is stored. `reference.py` says what the operations are.
+"""
 
 from typing import TypeAlias
 
@@ -20,7 +23,8 @@ def add_norm(
 ) -> None:
     """One program for each token."""
     column = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    inside = column < WIDTH
     total = tl.load(residual + at, inside, 0.0) + tl.load(x + at, inside, 0.0)
     tl.store(residual + at, total, inside)
     wide = total.to(tl.float32)
@@ -30,7 +34,9 @@ def add_norm(
 
 @triton.jit
 def silu_gate(x: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    token, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """One program for each token and BLOCK columns."""
+    token = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     gate = tl.load(x + token * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(x + token * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
@@ -49,7 +55,7 @@ def _rotated(
     NORM: tl.constexpr,
     ROPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves of some heads, after their norm and RoPE."""
+    """Returns the two halves of some heads, after their norm and RoPE."""
     low = tl.load(heads + half, inside, 0.0).to(tl.float32)
     high = tl.load(heads + DIM // 2 + half, inside, 0.0).to(tl.float32)
     if NORM:
@@ -57,11 +63,11 @@ def _rotated(
         low *= scale * tl.load(norm + half, half < DIM // 2).to(tl.float32)
         high *= scale * tl.load(norm + DIM // 2 + half, half < DIM // 2).to(tl.float32)
     if ROPE:
-        cos, sin = (
-            tl.load(angles + half, half < DIM // 2),
-            tl.load(angles + DIM // 2 + half, half < DIM // 2),
-        )
-        low, high = low * cos - high * sin, high * cos + low * sin
+        cos = tl.load(angles + half, half < DIM // 2)
+        sin = tl.load(angles + DIM // 2 + half, half < DIM // 2)
+        new_low = low * cos - high * sin
+        high = high * cos + low * sin
+        low = new_low
     return low, high
 
 
@@ -85,23 +91,28 @@ def rotate_and_store(
     NORM: tl.constexpr,
     ROPE: tl.constexpr,
 ) -> None:
-    """One program for each token and KV head. A slot of -1 is a graph's padding, and is not stored."""
-    token, kv_head = tl.program_id(0), tl.program_id(1)
+    """One program for each token and KV head. A negative slot is padding, and is not stored."""
+    token = tl.program_id(0)
+    kv_head = tl.program_id(1)
     row = qkv + token * (GROUP + 2) * KV_HEADS * DIM
     angles = rope + tl.load(positions + token) * DIM
-    half, member = tl.arange(0, BLOCK_HALF)[None, :], tl.arange(0, BLOCK_GROUP)[:, None]
+    half = tl.arange(0, BLOCK_HALF)[None, :]  # the columns of half a head
+    member = tl.arange(0, BLOCK_GROUP)[:, None]  # the query heads that share this KV head
 
-    queries, inside = row + (kv_head * GROUP + member) * DIM, (member < GROUP) & (half < DIM // 2)
+    queries = row + (kv_head * GROUP + member) * DIM
+    inside = (member < GROUP) & (half < DIM // 2)
     low, high = _rotated(queries, inside, half, query_norm, eps, angles, DIM, NORM, ROPE)
     tl.store(queries + half, low, inside)
     tl.store(queries + DIM // 2 + half, high, inside)
 
     slot = tl.load(slots + token).to(tl.int64)
     place = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + half
-    key, stored = row + (GROUP * KV_HEADS + kv_head) * DIM, half < tl.where(slot >= 0, DIM // 2, 0)
+    key = row + (GROUP * KV_HEADS + kv_head) * DIM
+    stored = half < tl.where(slot >= 0, DIM // 2, 0)
     key_low, key_high = _rotated(key, stored, half, key_norm, eps, angles, DIM, NORM, ROPE)
     tl.store(keys + place, key_low, stored)
     tl.store(keys + place + DIM // 2, key_high, stored)
+
     value = key + KV_HEADS * DIM + half
     tl.store(values + place, tl.load(value, stored), stored)
     tl.store(values + place + DIM // 2, tl.load(value + DIM // 2, stored), stored)
