@@ -1,4 +1,7 @@
-"""Doing a step for real: asyncio actors, models, paged KV tensors and kernels. These names are the public API."""
+"""Doing a step for real: asyncio actors, models, paged KV tensors and kernels.
+
+The names in `__all__` are the public API.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +13,8 @@ __all__ = ["Engine", "Token"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use: a simulation reads this package's settings, and should not wait for asyncio."""
+    # Imported on first use: a simulation reads this package's settings, and should not wait for
+    # asyncio.
     if name in __all__:
         from engines import engine
 

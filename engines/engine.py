@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Mapping
-from collections.abc import Sequence as Series
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from engines.models.checkpoint import Checkpoint
@@ -24,13 +23,14 @@ from research.workloads.job import Sampling
 if TYPE_CHECKING:
     from engines.runtime.frontend import Frontend
 
-Section = Mapping[str, Any] | None
+Section = Mapping[str, Any] | None  # some keys of one section of the config
 
 
 class Engine:
     """Serves a Hugging Face model under a policy. Entering the context loads it; leaving frees it.
 
-    `model` is a hub name or a folder. The other arguments take the keys of the config sections they are named after:
+    `model` is a hub name or a folder. `backend`, `kv`, `admission` and `speculation` take the keys
+    of the config sections that they are named after:
 
         async with Engine(policy=SJF(), kv={"blocks": 512}) as engine:
             async for token in engine.generate("The capital of France is", max_tokens=8):
@@ -47,61 +47,67 @@ class Engine:
         admission: Section = None,
         speculation: Section = None,
     ) -> None:
-        self._model, self._policy = str(model), policy or ChunkedPrefill()
+        self._model = str(model)
+        self._policy = policy or ChunkedPrefill()
         self._settings = build(EngineSettings, dict(backend or {}), "backend")
         self._serving = ServingSettings(
-            build(KV, dict(kv or {}), "kv"),
-            build(Admission, dict(admission or {}), "admission"),
-            build(Speculation, dict(speculation or {}), "speculation"),
+            kv=build(KV, dict(kv or {}), "kv"),
+            admission=build(Admission, dict(admission or {}), "admission"),
+            speculation=build(Speculation, dict(speculation or {}), "speculation"),
         )
-        self._running: tuple[Frontend, asyncio.Task[None]] | None = None
+        self._frontend: Frontend | None = None  # while the engine is running
 
     async def __aenter__(self) -> Self:
-        frontend = await asyncio.to_thread(self._load)
-        self._running = frontend, asyncio.create_task(frontend.service.run())
+        self._frontend = await asyncio.to_thread(self._load)
+        self._service_task = asyncio.create_task(self._frontend.service.run())
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        if self._running:
-            frontend, serving = self._running
-            self._running = None
-            frontend.service.close()
-            await serving
-            frontend.service.devices.close()
+        if self._frontend is None:
+            return
+        service = self._frontend.service
+        self._frontend = None
+        service.close()
+        await self._service_task
+        service.devices.close()
 
     async def generate(
         self,
-        prompt: str | Series[int] | Messages,
+        prompt: str | Sequence[int] | Messages,
         *,
         max_tokens: int = 128,
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: str | Series[str] = (),
+        stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         priority: float = 0,
         tenant: str = "",
     ) -> AsyncGenerator[Token, None]:
-        """Streams the tokens that follow text, token ids or chat messages. Leaving early frees the request's blocks.
+        """Streams the tokens that follow text, token ids or chat messages.
 
-        Raises `InputError` for a bad argument, and `HeadwayError` if the request is rejected, times out or fails.
+        Leaving early frees the request's blocks. Raises `InputError` for a bad argument, and
+        `HeadwayError` if the request is rejected, times out or fails.
         """
-        if self._running is None:
+        frontend = self._frontend
+        if frontend is None:
             raise HeadwayError(
                 "the engine is not running: use it as `async with Engine() as engine`"
             )
-        frontend, _ = self._running
         check("max_tokens", max_tokens, Count)
         check("priority", priority, float)
-        chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        chosen["seed"] = random.getrandbits(63) if seed is None else seed
-        sampling = build(
-            Sampling,
-            chosen | {"stop": (stop,) if isinstance(stop, str) else tuple(stop)},
-            "sampling",
-        )
-        now, ids = frontend.service.now(), frontend.encode(prompt)
+        sampling_keys = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": random.getrandbits(63) if seed is None else seed,
+            "stop": (stop,) if isinstance(stop, str) else tuple(stop),
+        }
+        sampling = build(Sampling, sampling_keys, "sampling")
+
+        arrival_ns = frontend.service.now()
+        ids = frontend.encode(prompt)
         generation = frontend.submit(
             ids,
             max_tokens,
@@ -109,7 +115,7 @@ class Engine:
             ignore_eos=ignore_eos,
             priority=priority,
             tenant=tenant,
-            arrival_ns=now,
+            arrival_ns=arrival_ns,
         )
         try:
             while token := await generation.tokens.get():
@@ -120,14 +126,14 @@ class Engine:
             raise HeadwayError(generation.why_incomplete)
 
     def _load(self) -> Frontend:
+        """Imports torch and loads the model. It blocks, so it runs off the event loop."""
         from engines.executor.deployment import Deployment
         from engines.runtime.frontend import Frontend
         from engines.runtime.service import Service
 
-        checkpoint, tokenizer = Checkpoint.open(self._model), Tokenizer(self._model)
+        checkpoint = Checkpoint.open(self._model)
+        tokenizer = Tokenizer(self._model)
         swaps = self._policy.preemption in ("swap", "auto")
-        service = Service(
-            Deployment(checkpoint, self._settings, self._serving, swaps=swaps),
-            Fleet([self._policy]),
-        )
+        deployment = Deployment(checkpoint, self._settings, self._serving, swaps=swaps)
+        service = Service(deployment, Fleet([self._policy]))
         return Frontend(service, tokenizer, Journal(service.cluster))

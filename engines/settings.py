@@ -8,10 +8,12 @@ from research.settings import Count, Duration, Share
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """Where and how the engine computes."""
+
     device: str = "auto"  # CUDA when present, otherwise the CPU; or a torch device such as cuda:1
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic
     kernels: Literal["auto", "reference", "simd", "triton"] = "auto"
-    threads: Count | None = None
+    threads: Count | None = None  # on a CPU; None leaves the choice to torch
     narrow_weights: bool = True  # simd: store weights in 16 bits where that loses nothing
     cuda_graphs: bool = True
     memory_utilization: Share = 0.9  # of a GPU's memory, as in vLLM
@@ -19,8 +21,10 @@ class EngineSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteSettings:
+    """How to reach an OpenAI-compatible server."""
+
     url: str
-    model: str | None
-    api_key_env: str
-    timeout_s: Duration
-    extra_body: dict[str, Any]
+    model: str | None  # None means the first that the server lists
+    api_key_env: str  # the environment variable that holds the key
+    timeout_s: Duration  # the longest that the server may stay silent
+    extra_body: dict[str, Any]  # overrides fields of every request; a None leaves its field out

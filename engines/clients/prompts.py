@@ -1,5 +1,6 @@
-"""Token ids: checks those that are given, and makes some for requests known only by their lengths."""
+"""Token ids: checks those that are given, and makes some for requests known only by length."""
 
+import math
 from collections.abc import Sequence
 from hashlib import blake2b
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from research.core.prefix import chain_hashes
 from research.errors import InputError
-from research.workloads.job import Job
+from research.workloads.job import BlockHashes, Job
 
 
 def check_prompt(name: str, token_ids: Sequence[object], vocab: int) -> None:
+    """Raises an `InputError` about `name`, unless it has tokens and the model knows them all."""
     if not token_ids:
         raise InputError(f"{name} is empty")
     for token in token_ids:
@@ -21,36 +23,54 @@ def check_prompt(name: str, token_ids: Sequence[object], vocab: int) -> None:
 
 
 def prompt_ids(job: Job, vocab: int, seed: int, history: list[int] | None = None) -> list[int]:
-    """Seeded ids that share exactly the prefixes that the hashes describe. `history` is all of the previous turn."""
+    """Returns the job's own prompt, or else seeded random ids.
+
+    Random prompts share exactly the prefixes that their hashes describe. One begins with `history`,
+    which is the prompt and output of the previous turn.
+    """
     if job.token_ids is not None:
         return list(job.token_ids[: job.prompt_tokens])
-
-    def draw(key: bytes, count: int) -> list[int]:
-        entropy = [seed, int.from_bytes(blake2b(key, digest_size=16).digest())]
-        return np.random.default_rng(entropy).integers(vocab, size=count).tolist()  # type: ignore[no-any-return]
-
-    ids: list[int] = []
-    if hashes := job.hashes:
-        needed = -(-min(hashes.tokens, job.prompt_tokens) // hashes.block_tokens)
-        for count, digest in enumerate(chain_hashes(hashes.values[:needed]), 1):
-            ids += draw(digest, int(count * hashes.block_tokens) - len(ids))
-        del ids[hashes.tokens :]
-    ids += draw(f"request {job.id}".encode(), max(job.prompt_tokens - len(ids), 0))
-    ids[: len(history or ())] = history or ()
+    ids = []
+    if job.hashes:
+        ids = _hashed_prefix(job.hashes, job.prompt_tokens, vocab, seed)
+    missing = max(job.prompt_tokens - len(ids), 0)
+    ids += _draw(f"request {job.id}".encode(), missing, vocab, seed)
+    if history:
+        ids[: len(history)] = history
     return ids[: job.prompt_tokens]
 
 
 class Prompts:
-    """A workload's prompts, in the order in which they are sent."""
+    """A workload's prompts. Ask for each once, in the order in which they are sent."""
 
     def __init__(self, jobs: list[Job], vocab: int, seed: int) -> None:
-        self._vocab, self._seed = vocab, seed
-        self._followed = {job.follows for job in jobs}
+        self._vocab = vocab
+        self._seed = seed
+        self._followed = {job.follows for job in jobs}  # the turns that have a next one
         self._histories: dict[str | None, list[int]] = {}
 
     def of(self, job: Job) -> list[int]:
-        """Whatever output is appended to the list goes into the conversation's next turn."""
-        prompt = prompt_ids(job, self._vocab, self._seed, self._histories.pop(job.follows, None))
+        """Returns the job's prompt. Output that is appended to it goes into the next turn's."""
+        history = self._histories.pop(job.follows, None)
+        prompt = prompt_ids(job, self._vocab, self._seed, history)
         if job.id in self._followed:
             self._histories[job.id] = prompt
         return prompt
+
+
+def _hashed_prefix(hashes: BlockHashes, prompt_tokens: int, vocab: int, seed: int) -> list[int]:
+    """Ids for the blocks that the prompt reaches. Each depends on its hash and all before it."""
+    described = min(hashes.tokens, prompt_tokens)
+    blocks = math.ceil(described / hashes.block_tokens)
+    ids: list[int] = []
+    for count, digest in enumerate(chain_hashes(hashes.values[:blocks]), 1):
+        block_end = int(count * hashes.block_tokens)
+        ids += _draw(digest, block_end - len(ids), vocab, seed)
+    return ids[: hashes.tokens]
+
+
+def _draw(key: bytes, count: int, vocab: int, seed: int) -> list[int]:
+    """Random ids, which are the same for the same `key` and `seed`."""
+    entropy = [seed, int.from_bytes(blake2b(key, digest_size=16).digest())]
+    ids: list[int] = np.random.default_rng(entropy).integers(vocab, size=count).tolist()
+    return ids

@@ -10,35 +10,32 @@ BUCKETS_S = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5,
 
 
 class Metrics:
+    """The server's counters, histograms and gauges, in a `registry` of their own."""
+
     def __init__(self, cluster: Cluster) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         self._cluster = cluster
 
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"headway_{name}", meaning, labels, registry=self.registry)
+
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(
-                f"headway_{name}_seconds", meaning, buckets=BUCKETS_S, registry=registry
-            )
+            return Histogram(f"headway_{name}", meaning, buckets=BUCKETS_S, registry=self.registry)
 
         def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"headway_{name}", meaning, ["replica"], registry=registry)
+            return Gauge(f"headway_{name}", meaning, ["replica"], registry=self.registry)
 
-        self.ttft = histogram("ttft", "From arrival to the first token")
-        self._e2e = histogram("e2e", "From arrival to the finish, of finished requests")
-        self._requests = Counter(
-            "headway_requests", "Requests that have ended", ["status"], registry=registry
-        )
-        self._tokens = Counter(
-            "headway_tokens", "Tokens of requests that have ended", ["kind"], registry=registry
-        )
-        self._preemptions = Counter(
-            "headway_preemptions", "Of requests that have ended", registry=registry
-        )
+        self.ttft = histogram("ttft_seconds", "From arrival to the first token")
+        self._e2e = histogram("e2e_seconds", "From arrival to the finish, of finished requests")
+        self._requests = counter("requests", "Requests that have ended", "status")
+        self._tokens = counter("tokens", "Tokens of requests that have ended", "kind")
+        self._preemptions = counter("preemptions", "Of requests that have ended")
         self._running = gauge("requests_running", "Requests with a seat")
         self._waiting = gauge("requests_waiting", "Requests without one")
         self._kv = gauge("kv_usage_ratio", "Share of the KV pool in use")
 
-    def note(self, sequence: Sequence) -> None:
-        """It has ended."""
+    def count_ended(self, sequence: Sequence) -> None:
+        """Adds a request to the totals. Call it once for each, whichever way it has ended."""
         self._requests.labels(sequence.status).inc()
         self._preemptions.inc(sequence.preemptions)
         if sequence.scheduled_ns is not None:
@@ -48,7 +45,8 @@ class Metrics:
         if sequence.status == "finished" and sequence.ended_ns:
             self._e2e.observe((sequence.ended_ns - sequence.job.arrival_ns) / NS_PER_S)
 
-    def refresh(self) -> None:
+    def refresh_gauges(self) -> None:
+        """Reads each replica's present load. Call it before every scrape."""
         for index, scheduler in enumerate(self._cluster.schedulers):
             roster = scheduler.roster
             self._running.labels(index).set(len(roster.running))

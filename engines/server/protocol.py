@@ -1,18 +1,21 @@
-"""The requests that the server accepts, and the shapes of its answers."""
+"""The bodies of the requests that the server accepts, and the shapes of its answers."""
 
 import random
 import time
 import uuid
-from typing import Annotated, Any, Literal, Self
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
+from engines.models.text import Messages
 from research.core.sequence import Sequence
 from research.workloads.job import Sampling
 from research.workloads.settings import MAX_TOKENS
 
 # Many clients always send these. At these values they ask for nothing, so they need not be refused.
-NEUTRAL = {
+NEUTRAL_VALUES = {
     "response_format": {"type": "text"},
     "tool_choice": "none",
     "n": 1,
@@ -22,7 +25,7 @@ NEUTRAL = {
     "repetition_penalty": 1,
     "min_p": 0,
 }
-NEUTRAL_FLAGS = (
+NEUTRAL_WHEN_FALSE_OR_EMPTY = (
     "logprobs",
     "echo",
     "store",
@@ -30,15 +33,17 @@ NEUTRAL_FLAGS = (
     "tools",
     "tool_calls",
     "annotations",
-)  # neutral when false or empty
+)
 
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+MaxTokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 
 
 class Refusal(Exception):
+    """An error to answer with: an HTTP status, and a body in OpenAI's form."""
+
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         self.status = status
         kind = "server_error" if status >= 500 else "invalid_request_error"
@@ -46,21 +51,16 @@ class Refusal(Exception):
 
 
 class _Strict(BaseModel):
+    """Converts no types, and refuses an unknown field unless its value asks for nothing."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
-        def asks(name: str, value: Any) -> bool:
-            if name in NEUTRAL_FLAGS and (value is False or value in ([], {})):
-                return False
-            return value is not None and value != NEUTRAL.get(name)
-
-        return (
-            {name: value for name, value in fields.items() if asks(name, value)}
-            if isinstance(fields, dict)
-            else fields
-        )
+    def _drop_neutral_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if not _is_neutral(name, value)}
 
 
 class StreamOptions(_Strict):
@@ -68,16 +68,16 @@ class StreamOptions(_Strict):
     continuous_usage_stats: bool = False
 
 
-class Ask(_Strict):
-    """What the two kinds of request share."""
+class GenerationRequest(_Strict, ABC):
+    """What the requests of `/v1/completions` and `/v1/chat/completions` share."""
 
     model: str | None = None
-    max_tokens: Tokens | None = None
+    max_tokens: MaxTokens | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0  # 0 and -1 keep every token, as in vLLM
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     ignore_eos: bool = False
@@ -86,27 +86,14 @@ class Ask(_Strict):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        """Reads a JSON body, or raises a `Refusal` that names the field at fault."""
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            # Of a union's complaints, the one that got furthest, past the type of its value.
-            problem = max(
-                error.errors(),
-                key=lambda each: (
-                    each["type"] == "extra_forbidden",
-                    len(each["loc"]),
-                    not each["type"].endswith("_type"),
-                ),
-            )
-            path = [str(part) for part in problem["loc"]]
-            if problem["type"] == "extra_forbidden":
-                raise Refusal(
-                    400, f"{path[-1]} is not supported", path[-1], "unsupported_parameter"
-                ) from None
-            where = ".".join(path) if problem["type"] == "missing" else (path or ["the body"])[0]
-            raise Refusal(400, f"{where}: {problem['msg']}", path[0] if path else None) from None
+            raise _refusal_for(max(error.errors(), key=_specificity)) from None
 
     def sampling(self) -> Sampling:
+        """Returns how to choose the tokens. Without a `seed`, each call draws a new one."""
         return Sampling(
             temperature=self.temperature,
             top_k=self.top_k if self.top_k > 0 else None,
@@ -115,35 +102,33 @@ class Ask(_Strict):
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
         )
 
-    def given_prompt(self) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def given_prompt(self) -> str | list[int] | Messages:
+        """Returns the prompt in a form that the frontend can encode."""
 
-    def choice(self, text: str, first: bool) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def text_fields(self, text: str, *, first: bool) -> dict[str, Any]:
+        """Returns the fields of a choice that carry its text. `first` marks the answer's start."""
 
+    @abstractmethod
     def envelope(self, model: str) -> dict[str, Any]:
-        raise NotImplementedError
+        """Returns the fields that head the answer, or each event of its stream, with a new id."""
 
 
-class Completion(Ask):
+class CompletionRequest(GenerationRequest):
     prompt: str | list[int] | list[str] | list[list[int]]
-    max_tokens: Tokens = 16
+    max_tokens: MaxTokens = 16
 
-    def given_prompt(self) -> Any:
-        if not (
-            isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        ):
-            return self.prompt
-        if len(self.prompt) > 1:
-            raise Refusal(
-                400,
-                "several prompts in one request are not supported",
-                "prompt",
-                "unsupported_parameter",
-            )
-        return self.prompt[0]
+    def given_prompt(self) -> str | list[int]:
+        match self.prompt:
+            case [str() | list() as only_prompt]:
+                return only_prompt
+            case [str() | list(), *_]:
+                message = "several prompts in one request are not supported"
+                raise Refusal(400, message, param="prompt", code="unsupported_parameter")
+        return cast(str | list[int], self.prompt)
 
-    def choice(self, text: str, first: bool) -> dict[str, Any]:
+    def text_fields(self, text: str, *, first: bool) -> dict[str, Any]:
         return {"text": text}
 
     def envelope(self, model: str) -> dict[str, Any]:
@@ -159,53 +144,79 @@ class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
 
+    def for_template(self) -> dict[str, str]:
+        """Chat templates know neither the developer role nor content in parts."""
+        role = "system" if self.role == "developer" else self.role
+        if isinstance(self.content, str):
+            return {"role": role, "content": self.content}
+        return {"role": role, "content": "\n".join(part.text for part in self.content)}
 
-class Chat(Ask):
+
+class ChatCompletionRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Tokens | None = None
+    max_completion_tokens: MaxTokens | None = None
 
     @model_validator(mode="after")
-    def _one_limit(self) -> Self:
+    def _prefer_max_completion_tokens(self) -> Self:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
-    def given_prompt(self) -> Any:
-        return [
-            {
-                "role": "system" if each.role == "developer" else each.role,
-                "content": each.content
-                if isinstance(each.content, str)
-                else "\n".join(part.text for part in each.content),
-            }
-            for each in self.messages
-        ]
+    def given_prompt(self) -> Messages:
+        return [message.for_template() for message in self.messages]
 
-    def choice(self, text: str, first: bool) -> dict[str, Any]:
-        return {
-            "delta" if self.stream else "message": ({"role": "assistant"} if first else {})
-            | {"content": text}
-        }
+    def text_fields(self, text: str, *, first: bool) -> dict[str, Any]:
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        field = "delta" if self.stream else "message"
+        return {field: message}
 
     def envelope(self, model: str) -> dict[str, Any]:
-        return _envelope(
-            "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion", model
-        )
+        kind = "chat.completion.chunk" if self.stream else "chat.completion"
+        return _envelope("chatcmpl", kind, model)
 
 
 def usage(sequence: Sequence, generated: int) -> dict[str, Any]:
-    prompt = sequence.job.prompt_tokens
-    counts = {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-    }
-    return counts | {"prompt_tokens_details": {"cached_tokens": sequence.cached_tokens}}
-
-
-def _envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    """Returns an answer's `usage`, once `generated` tokens have been sent."""
+    prompt_tokens = sequence.job.prompt_tokens
     return {
-        "id": f"{prefix}-{uuid.uuid4().hex}",
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": sequence.cached_tokens},
+    }
+
+
+def _envelope(id_prefix: str, kind: str, model: str) -> dict[str, Any]:
+    return {
+        "id": f"{id_prefix}-{uuid.uuid4().hex}",
         "object": kind,
         "created": int(time.time()),
         "model": model,
     }
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    # Not `not value`: `logprobs=0` does ask for something.
+    if name in NEUTRAL_WHEN_FALSE_OR_EMPTY and (value is False or value in ([], {})):
+        return True
+    return value is None or value == NEUTRAL_VALUES.get(name)
+
+
+def _specificity(problem: ErrorDetails) -> tuple[bool, int, bool]:
+    """Each member of a union complains. The one that got furthest into the value says the most."""
+    unknown_field = problem["type"] == "extra_forbidden"
+    depth = len(problem["loc"])
+    right_type = not problem["type"].endswith("_type")
+    return unknown_field, depth, right_type
+
+
+def _refusal_for(problem: ErrorDetails) -> Refusal:
+    path = [str(part) for part in problem["loc"]]
+    if not path:
+        return Refusal(400, f"the body: {problem['msg']}")
+    if problem["type"] == "extra_forbidden":
+        unknown = path[-1]
+        message = f"{unknown} is not supported"
+        return Refusal(400, message, param=unknown, code="unsupported_parameter")
+    field = path[0]
+    where = ".".join(path) if problem["type"] == "missing" else field
+    return Refusal(400, f"{where}: {problem['msg']}", param=field)

@@ -97,7 +97,7 @@ def test_the_api_streams_stops_refuses_and_frees():
             with pytest.raises(HeadwayError, match=r"kv\.blocks is 32"):
                 await text_of(engine.generate("a", max_tokens=600))
 
-            roster = engine._running[0].service.cluster.schedulers[0].roster
+            roster = engine._frontend.service.cluster.schedulers[0].roster
             long_output = engine.generate("Once", max_tokens=400, ignore_eos=True)
             consumer = asyncio.create_task(text_of(long_output))
             while not roster.running:
@@ -114,7 +114,7 @@ def test_the_api_streams_stops_refuses_and_frees():
 def test_when_the_model_raises_everyone_gets_an_error_at_once(monkeypatch):
     async def main():
         async with Engine(policy=FCFS(max_batch_size=2), kv={"blocks": 32}) as engine:
-            model = engine._running[0].service.devices.model
+            model = engine._frontend.service.devices.model
             monkeypatch.setattr(model, "logits", lambda rows: 1 / 0)
             texts = [text_of(engine.generate("a")) for _ in range(3)]
             for answer in await asyncio.gather(*texts, return_exceptions=True):
