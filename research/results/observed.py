@@ -16,10 +16,11 @@ from research.workloads.client import Workload
 
 @dataclass(slots=True)
 class Observation:
+    """What a client saw of one request."""
+
     sequence: Sequence
-    chunk_ns: "array[int]" = field(
-        default_factory=lambda: array("q")
-    )  # when each chunk of tokens came
+    # When each chunk of tokens came.
+    chunk_ns: "array[int]" = field(default_factory=lambda: array("q"))
     counted: bool = False  # the server said how many tokens those were
 
 
@@ -27,12 +28,14 @@ class ObservedResults(Results):
     """There are no steps, and the time to the first token cannot be split into its parts."""
 
     def __init__(self, seen: list[Observation], workload: Workload) -> None:
-        record, by_id = Record(), {each.sequence.job.id: each for each in seen}
+        by_id = {each.sequence.job.id: each for each in seen}
         self._seen = [by_id[job.id] for job in workload.jobs]
+        record = Record()
         for each in seen:
             record.ended(each.sequence, 0)
-        record.absences = [  # the timeline's rows that are not made of steps
-            Absence(each.sequence.order, "decode", each.chunk_ns[0], each.chunk_ns[-1], 0)
+        # Absences are the rows of the timeline that are not made of steps.
+        record.absences = [
+            Absence(each.sequence.order, "decode", each.chunk_ns[0], each.chunk_ns[-1], step=0)
             for each in seen
             if each.chunk_ns
         ]
@@ -41,21 +44,25 @@ class ObservedResults(Results):
     def token_gaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Tokens that came in one chunk have gaps of 0."""
         finished = [each for each in self._seen if each.sequence.status == "finished"]
-        gaps = np.concatenate([*(np.diff(each.chunk_ns) for each in finished), [0]])
+        between_chunks = [np.diff(each.chunk_ns) for each in finished]
         together = sum(max(each.sequence.generated - len(each.chunk_ns), 0) for each in finished)
-        return gaps, np.append(np.ones(len(gaps) - 1, np.int64), together)
+        gaps_ns = np.concatenate([*between_chunks, [0]])
+        counts = np.ones(len(gaps_ns), np.int64)
+        counts[-1] = together
+        return gaps_ns, counts
 
     def _first_token_ns(self) -> NDArray[np.float64]:
-        return np.array(
-            [each.chunk_ns[0] - self.origin_ns if each.chunk_ns else np.nan for each in self._seen],
-            float,
-        )
+        first_ns = np.full(len(self._seen), np.nan)
+        for row, each in enumerate(self._seen):
+            if each.chunk_ns:
+                first_ns[row] = each.chunk_ns[0] - self.origin_ns
+        return first_ns
 
     def _latency_parts(self, queue_ns: NDArray[Any], total_ns: NDArray[Any]) -> Table:
-        decode_ns = np.array(
-            [each.chunk_ns[-1] - each.chunk_ns[0] if each.chunk_ns else 0 for each in self._seen]
-        )
-        unknown = dict.fromkeys(
-            (*LATENCY_PARTS, "decode_beside_prefill_s"), np.full(len(total_ns), np.nan)
-        )
-        return unknown | {"decode_s": decode_ns / NS_PER_S}
+        decode_ns = np.zeros(len(self._seen), np.int64)
+        for row, each in enumerate(self._seen):
+            if each.chunk_ns:
+                decode_ns[row] = each.chunk_ns[-1] - each.chunk_ns[0]
+        unknown = np.full(len(self._seen), np.nan)
+        parts = dict.fromkeys((*LATENCY_PARTS, "decode_beside_prefill_s"), unknown)
+        return parts | {"decode_s": decode_ns / NS_PER_S}

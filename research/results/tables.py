@@ -1,7 +1,13 @@
-"""Turns a record into the tables of a run: requests, steps and the timeline. Times count from the first arrival."""
+"""Turns a record into the tables of a run: requests, steps and the timeline.
 
+The record is run-length encoded. A *plan* is consecutive steps with the same batch, and a *span*
+is consecutive steps in which one request did the same. Times count from the first arrival.
+"""
+
+import math
 from collections.abc import Iterator
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,229 +27,268 @@ from research.workloads.client import Workload
 Table = dict[str, NDArray[Any]]
 
 LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
-PLANS_PER_CHUNK = 1 << 14
-REQUESTS_PER_CHUNK = 1 << 15
+PLANS_PER_PIECE = 1 << 14
+REQUESTS_PER_PIECE = 1 << 15
+
+_STEP_COLUMNS = tuple(name for name in PLAN_COLUMNS if name not in ("steps", "start_ns"))
 
 
 class Results:
+    """The tables of a run in which every request has ended."""
+
     def __init__(self, record: Record, workload: Workload) -> None:
         self.record = record
         self.plans = _columns(record.plans, PLAN_COLUMNS)
         self.spans = _columns(record.spans, SPAN_COLUMNS)
-        self.end_ns = np.frombuffer(record.end_ns, np.int64)
+        self.end_ns = np.frombuffer(record.end_ns, np.int64)  # of each step
         self.origin_ns = min(job.arrival_ns for job in record.jobs)
+        # Steps are numbered replica by replica. This is where each replica's end.
+        self.replica_ends = np.cumsum(record.replica_steps or [record.steps])
         self._first_step = np.cumsum(self.plans["steps"]) - self.plans["steps"]  # of each plan
-        self.replica_ends = np.cumsum(
-            record.replica_steps or [record.steps]
-        )  # where each replica's steps end
+
+        # The record lists requests as they ended, and its spans name them by order of arrival.
+        # The tables have them in input order.
         self._ended = _columns(record.requests, REQUEST_COLUMNS)
-        position = {job.id: index for index, job in enumerate(workload.jobs)}
-        rows = np.array([position[job.id] for job in record.jobs])
-        self._input_order = np.argsort(rows)  # of the record's requests
-        self._row = rows[np.argsort(self._ended["order"])]  # by order of arrival
+        row_of_id = {job.id: row for row, job in enumerate(workload.jobs)}
+        rows = np.array([row_of_id[job.id] for job in record.jobs])
+        self._input_order = np.argsort(rows)
+        self._row_of_order = rows[np.argsort(self._ended["order"])]
 
     @cached_property
     def requests(self) -> Table:
         """One row per request, in input order. A time that does not apply is NaN."""
-        picks = self._input_order
-        jobs = [self.record.jobs[pick] for pick in picks.tolist()]
-
-        def column(name: str) -> NDArray[Any]:
-            return self._ended[name][picks]
+        jobs = [self.record.jobs[index] for index in self._input_order.tolist()]
 
         def optional(name: str, origin: int = self.origin_ns) -> NDArray[np.float64]:
-            return np.where(column(name) < 0, np.nan, column(name) - origin)
+            values = self._request_column(name)
+            return np.where(values < 0, np.nan, values - origin)
 
-        def text(values: Any) -> NDArray[np.object_]:
-            return np.array(values, dtype=object)
+        status = _text(ENDINGS)[self._request_column("status")]
+        output_tokens = self._request_column("generated")
+        arrival_ns = np.array([job.arrival_ns - self.origin_ns for job in jobs], dtype=float)
+        scheduled_ns = optional("scheduled_ns")
+        first_token_ns = self._first_token_ns()
+        ended_ns = optional("ended_ns")
+        finished_ns = np.where(status == "finished", ended_ns, np.nan)
 
-        arrival = np.array([job.arrival_ns - self.origin_ns for job in jobs], dtype=float)
-        scheduled, ended = optional("scheduled_ns"), optional("ended_ns")
-        status, output = text(ENDINGS)[column("status")], column("generated")
-        finished, first_token = (
-            np.where(status == "finished", ended, np.nan),
-            self._first_token_ns(),
-        )
-
-        ttft_s, e2e_s = (first_token - arrival) / NS_PER_S, (finished - arrival) / NS_PER_S
-        tpot_s = (finished - first_token) / np.where(output > 1, output - 1, np.nan) / NS_PER_S
-        ttft_limit = np.array([job.tier.ttft_s or np.inf for job in jobs])
-        tpot_limit = np.array([job.tier.tpot_s or np.inf for job in jobs])
+        ttft_s = (first_token_ns - arrival_ns) / NS_PER_S
+        gaps = np.where(output_tokens > 1, output_tokens - 1, np.nan)
+        tpot_s = (finished_ns - first_token_ns) / gaps / NS_PER_S
+        met_ttft = ttft_s <= np.array([job.tier.ttft_s or np.inf for job in jobs])
+        # A single token has no TPOT, and so cannot miss it.
+        missed_tpot = tpot_s > np.array([job.tier.tpot_s or np.inf for job in jobs])
+        queue_ns = np.fmin(scheduled_ns, ended_ns) - arrival_ns
         return {
-            "id": text([job.id for job in jobs]),
+            "id": _text([job.id for job in jobs]),
             "status": status,
-            "reason": text(self.record.reasons)[picks],
-            "arrival_s": arrival / NS_PER_S,
-            "scheduled_s": scheduled / NS_PER_S,
-            "first_token_s": first_token / NS_PER_S,
-            "finished_s": finished / NS_PER_S,
+            "reason": _text(self.record.reasons)[self._input_order],
+            "arrival_s": arrival_ns / NS_PER_S,
+            "scheduled_s": scheduled_ns / NS_PER_S,
+            "first_token_s": first_token_ns / NS_PER_S,
+            "finished_s": finished_ns / NS_PER_S,
             "prompt_tokens": np.array([job.prompt_tokens for job in jobs]),
-            "output_tokens": output,
-            "cached_tokens": column("cached_tokens"),
-            "preemptions": column("preemptions"),
+            "output_tokens": output_tokens,
+            "cached_tokens": self._request_column("cached_tokens"),
+            "preemptions": self._request_column("preemptions"),
             "ttft_s": ttft_s,
             "tpot_s": tpot_s,
-            "e2e_s": e2e_s,
-            "met_slo": (status == "finished") & (ttft_s <= ttft_limit) & ~(tpot_s > tpot_limit),
-            **self._latency_parts(np.fmin(scheduled, ended) - arrival, ended - arrival),
+            "e2e_s": (finished_ns - arrival_ns) / NS_PER_S,
+            "met_slo": (status == "finished") & met_ttft & ~missed_tpot,
+            **self._latency_parts(queue_ns, ended_ns - arrival_ns),
             "priority": np.array([job.priority for job in jobs], dtype=float),
-            "tenant": text([job.tenant for job in jobs]),
-            "tier": text([job.tier.name for job in jobs]),
-            "replica": column("replica"),
-            "prefill_replica": optional("prefill_replica", 0),
-            "reused_tokens": column("reused_tokens"),
+            "tenant": _text([job.tenant for job in jobs]),
+            "tier": _text([job.tier.name for job in jobs]),
+            "replica": self._request_column("replica"),
+            "prefill_replica": optional("prefill_replica", origin=0),
+            "reused_tokens": self._request_column("reused_tokens"),
             "received_s": optional("received_ns") / NS_PER_S,
             "cancelled_s": optional("cancelled_ns") / NS_PER_S,
-            "ended_s": ended / NS_PER_S,
+            "ended_s": ended_ns / NS_PER_S,
         }
 
+    def plan_pieces(self) -> Iterator[Table]:
+        """`plans`, in at least one piece."""
+        for at in range(0, max(len(self._first_step), 1), PLANS_PER_PIECE):
+            yield _take(self.plans, slice(at, at + PLANS_PER_PIECE))
+
     def steps(self) -> Iterator[Table]:
-        """One row per step, replica by replica, in pieces: a long run has more steps than are worth holding at once."""
+        """One row per step, replica by replica, in pieces: a long run has too many to hold."""
         kv_blocks = np.frombuffer(self.record.kv_blocks, np.int32)
-        for at in range(0, max(len(self._first_step), 1), PLANS_PER_CHUNK):
-            part = slice(at, at + PLANS_PER_CHUNK)
-            counts, firsts = self.plans["steps"][part], self._first_step[part]
-            table = {name: np.repeat(self.plans[name][part], counts) for name in PLAN_COLUMNS[2:]}
-            step = np.arange(counts.sum()) + firsts[:1].sum()
-            repeat = step - np.repeat(firsts, counts)
+        steps_before = 0
+        for plans in self.plan_pieces():
+            counts = plans["steps"]
+            step = steps_before + np.arange(counts.sum())
+            first_steps = steps_before + np.cumsum(counts) - counts
+            steps_before += len(step)
+
+            table = {name: np.repeat(plans[name], counts) for name in _STEP_COLUMNS}
+            repeat = step - np.repeat(first_steps, counts)
             table["longest_context"] += repeat
             table["context_tokens"] += repeat * table["decode_tokens"]
             table["attention_pairs"] += repeat * table["decode_tokens"]
             start_ns = self.end_ns[step - 1]
-            start_ns[repeat == 0] = self.plans["start_ns"][part]
-            times = {"start_s": self._seconds(start_ns), "end_s": self._seconds(self.end_ns[step])}
+            start_ns[repeat == 0] = plans["start_ns"]
             yield {
                 "step": step,
-                **times,
+                "start_s": self._seconds(start_ns),
+                "end_s": self._seconds(self.end_ns[step]),
                 **table,
                 "kv_blocks": kv_blocks[step],
                 "replica": self.replica_of(step),
             }
 
     def timeline(self) -> Iterator[Table]:
-        """What each request did and when, in pieces. `request` is its row in `requests`; rows are in that order."""
-        absences = self.record.absences
-        away = np.array([(order, *when) for order, _, *when in absences], dtype=np.int64).reshape(
-            -1, 4
-        )
-        how = np.array([absence.how for absence in absences], dtype=object)
-        activities = np.array([activity.name.lower() for activity in Activity], dtype=object)
-        span_piece, away_piece = (
-            self._row[order] // REQUESTS_PER_CHUNK for order in (self.spans["order"], away[:, 0])
-        )
-        for piece in range(-(-len(self._row) // REQUESTS_PER_CHUNK)):
-            rows, here = np.flatnonzero(span_piece == piece), away_piece == piece
-            spans = {name: values[rows] for name, values in self.spans.items()}
-            who, left_ns, back_ns, missed = away[here].T
-            last_step = spans["first_step"] + spans["steps"] - 1
-            table = {
-                "request": self._row[np.concatenate([spans["order"], who])],
-                "activity": np.concatenate([activities[spans["activity"]], how[here]]),
-                "start_s": self._seconds(
-                    np.concatenate([self._start_ns(spans["first_step"]), left_ns])
-                ),
-                "end_s": self._seconds(np.concatenate([self.end_ns[last_step], back_ns])),
-                "first_step": np.concatenate([spans["first_step"], missed]),
-                **{
-                    name: np.concatenate([spans[name], np.zeros_like(who)])
-                    for name in ("steps", "tokens", "emitted")
-                },
-            }
-            order = np.lexsort((table["start_s"], table["request"]))
-            yield {name: values[order] for name, values in table.items()}
+        """What each request did and when, in pieces, sorted by `request` and then by time.
+
+        `request` is its row in `requests`.
+        """
+        absences = self._absence_rows()
+        span_piece = self._row_of_order[self.spans["order"]] // REQUESTS_PER_PIECE
+        absence_piece = absences["request"] // REQUESTS_PER_PIECE
+        for piece in range(math.ceil(len(self._row_of_order) / REQUESTS_PER_PIECE)):
+            ran = self._span_rows(_take(self.spans, np.flatnonzero(span_piece == piece)))
+            away = _take(absences, absence_piece == piece)
+            table = {name: np.concatenate([ran.pop(name), away[name]]) for name in away}
+            yield _take(table, np.lexsort((table["start_s"], table["request"])))
 
     def token_gaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Every gap between two tokens of a finished request, in nanoseconds, and how many times each occurred."""
+        """Every gap between two tokens of a finished request, in ns, and how often it occurred."""
         spans = self.spans
-        finished = self._ended["status"][self._input_order][self._row] == ENDINGS.index("finished")
+        finished = self._request_column("status")[self._row_of_order] == ENDINGS.index("finished")
         rows = np.flatnonzero((spans["emitted"] > 0) & finished[spans["order"]])
         rows = rows[np.argsort(spans["order"][rows], kind="stable")]
-        order, first, steps = spans["order"][rows], spans["first_step"][rows], spans["steps"][rows]
+        order = spans["order"][rows]
+        steps = spans["steps"][rows]
+        first = spans["first_step"][rows]
         last = first + steps - 1
+
         # Within a span, the gaps are those between step ends: count how many spans cross each.
         crossing = np.bincount(first, minlength=len(self.end_ns))
         crossing -= np.bincount(last, minlength=len(self.end_ns))
-        between = (self.end_ns[first[1:]] - self.end_ns[last[:-1]])[order[1:] == order[:-1]]
-        together = (steps * (spans["emitted"][rows] - 1)).sum()  # accepted drafts come out at once
-        gaps = np.concatenate([np.diff(self.end_ns), between, [0]])
-        return gaps, np.concatenate(
-            [crossing.cumsum(out=crossing)[:-1], np.ones_like(between), [together]]
-        )
+        crossing.cumsum(out=crossing)
+        # There is one gap from each span to the same request's next.
+        same_request = order[1:] == order[:-1]
+        between_ns = (self.end_ns[first[1:]] - self.end_ns[last[:-1]])[same_request]
+        # Accepted drafts come out at once, with gaps of 0.
+        together = (steps * (spans["emitted"][rows] - 1)).sum()
+
+        gaps_ns = np.concatenate([np.diff(self.end_ns), between_ns, [0]])
+        counts = np.concatenate([crossing[:-1], np.ones_like(between_ns), [together]])
+        return gaps_ns, counts
 
     def plan_durations_ns(self) -> NDArray[np.int64]:
-        durations: NDArray[np.int64] = (
-            self.end_ns[self._first_step + self.plans["steps"] - 1] - self.plans["start_ns"]
-        )
-        return durations
+        """The time from the start of each plan's first step to the end of its last."""
+        last_step = self._first_step + self.plans["steps"] - 1
+        return np.asarray(self.end_ns[last_step] - self.plans["start_ns"])
 
     def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
         return np.searchsorted(self.replica_ends, steps, "right")
 
     def busy_ns(self) -> NDArray[Any]:
         """Each replica's time in steps."""
-        return np.bincount(
-            self.replica_of(self._first_step), self.plan_durations_ns(), len(self.replica_ends)
-        )
+        replicas = self.replica_of(self._first_step)
+        return np.bincount(replicas, self.plan_durations_ns(), minlength=len(self.replica_ends))
+
+    def _request_column(self, name: str) -> NDArray[Any]:
+        return self._ended[name][self._input_order]
+
+    def _span_rows(self, spans: Table) -> Table:
+        """Spans as rows of the timeline."""
+        activities = _text([activity.name.lower() for activity in Activity])
+        return {
+            "request": self._row_of_order[spans["order"]],
+            "activity": activities[spans["activity"]],
+            "start_s": self._seconds(self._start_ns(spans["first_step"])),
+            "end_s": self._seconds(self.end_ns[_last_step(spans)]),
+            **{name: spans[name] for name in ("first_step", "steps", "tokens", "emitted")},
+        }
+
+    def _absence_rows(self) -> Table:
+        """The times that requests were preempted or in transfer, as rows of the timeline."""
+        absences = self.record.absences
+
+        def column(field: str) -> NDArray[np.int64]:
+            return np.fromiter(map(attrgetter(field), absences), np.int64, len(absences))
+
+        return {
+            "request": self._row_of_order[column("order")],
+            "activity": _text([absence.how for absence in absences]),
+            "start_s": self._seconds(column("from_ns")),
+            "end_s": self._seconds(column("to_ns")),
+            "first_step": column("step"),
+            **dict.fromkeys(("steps", "tokens", "emitted"), np.zeros(len(absences), np.int64)),
+        }
 
     def _first_token_ns(self) -> NDArray[np.float64]:
-        spans, first_token = self.spans, np.full(len(self._row), np.nan)
-        emits = spans["emitted"] > 0
-        emitted_ns = self.end_ns[spans["first_step"][emits]] - float(self.origin_ns)
-        np.fmin.at(first_token, self._row[spans["order"][emits]], emitted_ns)
-        return first_token
+        emits = self.spans["emitted"] > 0
+        emitted_ns = self.end_ns[self.spans["first_step"][emits]] - float(self.origin_ns)
+        first_ns = np.full(len(self._row_of_order), np.nan)
+        np.fmin.at(first_ns, self._row_of_order[self.spans["order"][emits]], emitted_ns)
+        return first_ns
 
     def _latency_parts(self, queue_ns: NDArray[Any], total_ns: NDArray[Any]) -> Table:
-        spans, durations, rows = (
-            self.spans,
-            self.plan_durations_ns(),
-            self._row[self.spans["order"]],
-        )
-        first, last = (
-            self._plan_of(spans["first_step"]),
-            self._plan_of(spans["first_step"] + spans["steps"] - 1),
-        )
+        """Splits each request's time into the `LATENCY_PARTS`, which add up to `total_ns`."""
+        rows = self._row_of_order[self.spans["order"]]
+        first_plan = self._plan_of(self.spans["first_step"])
+        last_plan = self._plan_of(_last_step(self.spans))
 
-        def time_in_steps(counted: NDArray[Any]) -> NDArray[Any]:
-            """For each span, the time in its steps, of those plans that are `counted`. A span covers whole plans."""
-            total = np.concatenate([[0], np.cumsum(durations * counted)])
-            return np.asarray(total[last + 1] - total[first])
+        def per_span(plan_ns: NDArray[Any]) -> NDArray[Any]:
+            # A span covers whole plans.
+            elapsed_ns = np.concatenate([[0], np.cumsum(plan_ns)])
+            return np.asarray(elapsed_ns[last_plan + 1] - elapsed_ns[first_plan])
 
         def per_request(span_ns: NDArray[Any], activity: Activity) -> NDArray[Any]:
-            return np.bincount(
-                rows, span_ns * (spans["activity"] == activity), len(total_ns)
-            ).astype(float)
+            counted_ns = np.where(self.spans["activity"] == activity, span_ns, 0)
+            return np.bincount(rows, counted_ns, minlength=len(total_ns)).astype(float)
 
-        busy = time_in_steps(np.ones(len(durations), bool))
-        prefill, decode = per_request(busy, Activity.PREFILL), per_request(busy, Activity.DECODE)
-        preempted, transfer = per_request(busy, Activity.RECOMPUTE), np.zeros(len(total_ns))
-        for order, how, start, end, _ in self.record.absences:
-            (transfer if how == "transfer" else preempted)[self._row[order]] += end - start
-        stall = total_ns - queue_ns - prefill - decode - preempted - transfer
-        parts = queue_ns, prefill, decode, stall, preempted, transfer
-        beside_prompts = per_request(
-            time_in_steps(self.plans["prefill_tokens"] > 0), Activity.DECODE
-        )
-        named = dict(zip(LATENCY_PARTS, parts, strict=True)) | {
-            "decode_beside_prefill_s": beside_prompts
+        durations_ns = self.plan_durations_ns()
+        busy_ns = per_span(durations_ns)
+        prefill_ns = per_request(busy_ns, Activity.PREFILL)
+        decode_ns = per_request(busy_ns, Activity.DECODE)
+        preempted_ns = per_request(busy_ns, Activity.RECOMPUTE)
+        transfer_ns = np.zeros(len(total_ns))
+        for absence in self.record.absences:
+            part_ns = transfer_ns if absence.how == "transfer" else preempted_ns
+            part_ns[self._row_of_order[absence.order]] += absence.to_ns - absence.from_ns
+        stall_ns = total_ns - queue_ns - prefill_ns - decode_ns - preempted_ns - transfer_ns
+        with_prefill_ns = per_span(np.where(self.plans["prefill_tokens"] > 0, durations_ns, 0))
+        return {
+            "queue_s": queue_ns / NS_PER_S,
+            "prefill_s": prefill_ns / NS_PER_S,
+            "decode_s": decode_ns / NS_PER_S,
+            "stall_s": stall_ns / NS_PER_S,
+            "preempted_s": preempted_ns / NS_PER_S,
+            "transfer_s": transfer_ns / NS_PER_S,
+            # This is a share of `decode_s`, and not one of the parts.
+            "decode_beside_prefill_s": per_request(with_prefill_ns, Activity.DECODE) / NS_PER_S,
         }
-        return {name: nanoseconds / NS_PER_S for name, nanoseconds in named.items()}
 
     def _plan_of(self, steps: NDArray[Any]) -> NDArray[Any]:
         return np.searchsorted(self._first_step, steps, "right") - 1
 
     def _start_ns(self, steps: NDArray[Any]) -> NDArray[Any]:
+        """A plan's first step has a start of its own. A repeat starts as the step before ends."""
         plan = self._plan_of(steps)
-        return np.asarray(
-            np.where(
-                self._first_step[plan] == steps,
-                self.plans["start_ns"][plan],
-                self.end_ns[steps - 1],
-            )
-        )
+        opens_plan = self._first_step[plan] == steps
+        return np.where(opens_plan, self.plans["start_ns"][plan], self.end_ns[steps - 1])
 
     def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray((time_ns - self.origin_ns) / NS_PER_S)
 
 
 def _columns(flat: Any, names: tuple[str, ...]) -> Table:
-    return dict(zip(names, np.frombuffer(flat, np.int64).reshape(-1, len(names)).T, strict=True))
+    """Views, without a copy, of a log that holds one row after another."""
+    rows = np.frombuffer(flat, np.int64).reshape(-1, len(names))
+    return dict(zip(names, rows.T, strict=True))
+
+
+def _take(table: Table, rows: Any) -> Table:
+    return {name: values[rows] for name, values in table.items()}
+
+
+def _text(values: Any) -> NDArray[np.object_]:
+    return np.array(values, dtype=object)
+
+
+def _last_step(spans: Table) -> NDArray[Any]:
+    return np.asarray(spans["first_step"] + spans["steps"] - 1)
