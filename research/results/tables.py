@@ -270,7 +270,8 @@ class Results:
         """A plan's first step has a start of its own. A repeat starts as the step before ends."""
         plan = self._plan_of(steps)
         opens_plan = self._first_step[plan] == steps
-        return np.where(opens_plan, self.plans["start_ns"][plan], self.end_ns[steps - 1])
+        plan_start_ns = self.plans["start_ns"][plan]
+        return np.asarray(np.where(opens_plan, plan_start_ns, self.end_ns[steps - 1]))
 
     def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray((time_ns - self.origin_ns) / NS_PER_S)

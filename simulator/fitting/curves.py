@@ -1,6 +1,8 @@
 """Least squares for curves, with held-out error."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 from simulator.cost.profile import Curve
 
 Curves = dict[str, Curve]
-Floats = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 FOLDS = 5
 
 
@@ -21,60 +23,68 @@ def knots(x: Iterable[float] = (0,), *, scales: bool = False) -> Curve:
 def fit(
     blank: Curves,
     predict: Callable[[Curves], Iterable[Any]],
-    seconds: Sequence[float] | Floats,
+    seconds: Sequence[float] | FloatArray,
     groups: Sequence[Any] | None = None,
     *,
     floor_s: float = 0.0,
     expected_s: Sequence[float] | None = None,
 ) -> tuple[Curves, float]:
-    """Fills in the curves so that `predict` gives `seconds`. Returns them and the held-out mean relative error.
+    """Fills in the curves so that `predict` gives `seconds`, and returns their held-out error too.
 
-    Values cannot be negative, so more work never predicts less time. Errors are relative, but to at least `floor_s`:
-    a kernel that is a small part of any step should not outweigh one that is most of it. Cross-validation holds
-    out a fifth of the `groups` at a time, or of the rows. Given `expected_s`, errors are relative to that instead.
+    Values cannot be negative, so more work never predicts less time. Errors are relative to the
+    measured time, or to `expected_s` if that is given, but to at least `floor_s`: a kernel that is
+    a small part of any step should not outweigh one that is most of it. Cross-validation holds out
+    a fifth of the `groups` at a time, or of the rows.
     """
-    sizes = [len(curve.x) for curve in blank.values()]
-    parts = np.split(np.eye(sum(sizes)), np.cumsum(sizes)[:-1])
-    units = {
-        name: Curve(curve.x, part, curve.scales)
-        for (name, curve), part in zip(blank.items(), parts, strict=True)
-    }
-    design, measured = np.array(list(predict(units))), np.asarray(seconds, dtype=float)
+    units = _unit_curves(blank)
+    design = np.array(list(predict(units)))
+    measured = np.asarray(seconds, dtype=float)
     weights = 1 / np.maximum(measured if expected_s is None else expected_s, floor_s)
 
-    _, group = np.unique(
-        np.arange(len(measured)) if groups is None else [str(g) for g in groups],
-        return_inverse=True,
-    )
-    fold = np.random.default_rng(0).permutation(group.max() + 1)[group] % FOLDS
+    folds = _folds(groups, len(measured))
     held_out = np.empty_like(measured)
-    for k in np.unique(fold):
-        train = fold != k
+    for fold in np.unique(folds):
+        train = folds != fold
         held_out[~train] = design[~train] @ _solve(design[train], measured[train], weights[train])
+    error = float(np.mean(np.abs(held_out / measured - 1)))
 
     values = _solve(design, measured, weights)
     used = np.abs(design).sum(axis=0) > 0
     fitted = {}
-    for (name, curve), part in zip(blank.items(), parts, strict=True):
+    for name, unit in units.items():
         # A knot with no measurement near it is dropped, and its neighbours span the gap.
-        kept = [
-            (x, y) for x, y, seen in zip(curve.x, part @ values, part @ used, strict=True) if seen
-        ]
-        if any(y for _, y in kept):
-            fitted[name] = Curve(
-                [x for x, _ in kept], [float(f"{y:.4g}") for _, y in kept], curve.scales
-            )
-    return fitted, round(float(np.mean(np.abs(held_out / measured - 1))), 4)
+        seen = unit.y @ used > 0
+        knot_values = (unit.y @ values)[seen]
+        if knot_values.any():
+            rounded = [float(f"{value:.4g}") for value in knot_values]
+            fitted[name] = Curve(list(compress(unit.x, seen)), rounded, unit.scales)
+    return fitted, round(error, 4)
 
 
-def _solve(design: Floats, measured: Floats, weights: Floats) -> Floats:
+def _unit_curves(blank: Curves) -> Curves:
+    """Gives each knot a unit vector, so that a prediction is a row of the design matrix."""
+    sizes = [len(curve.x) for curve in blank.values()]
+    parts = np.split(np.eye(sum(sizes)), np.cumsum(sizes)[:-1])
+    return {name: replace(blank[name], y=part) for name, part in zip(blank, parts, strict=True)}
+
+
+def _folds(groups: Sequence[Any] | None, rows: int) -> NDArray[np.int64]:
+    """The fold of each row. Rows of one group share a fold."""
+    labels = np.arange(rows) if groups is None else np.array([str(group) for group in groups])
+    distinct, group_of_row = np.unique(labels, return_inverse=True)
+    fold_of_group = np.random.default_rng(0).permutation(len(distinct)) % FOLDS
+    return fold_of_group[group_of_row]
+
+
+def _solve(design: FloatArray, measured: FloatArray, weights: FloatArray) -> FloatArray:
+    """Weighted least squares, with no value below zero."""
     from scipy.optimize import nnls
 
+    # The last column is the right-hand side.
     system = np.column_stack([design, measured]) * weights[:, None]
     norms = np.linalg.norm(system, axis=0)
     norms[norms == 0] = 1
-    reduced: Any = np.linalg.qr(
-        system / norms, mode="r"
-    )  # the same problem, with one row per unknown
-    solution: Floats = nnls(reduced[:, :-1], reduced[:, -1], maxiter=100 * len(norms))[0]
+    # This is the same problem, with only one row for each unknown.
+    reduced: Any = np.linalg.qr(system / norms, mode="r")
+    solution, _ = nnls(reduced[:, :-1], reduced[:, -1], maxiter=100 * len(norms))
     return np.asarray(solution * norms[-1] / norms[:-1])

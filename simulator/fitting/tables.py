@@ -1,6 +1,7 @@
 """Readers for the two published layouts of operator timings."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -10,9 +11,12 @@ from research.costs import Shape
 from research.errors import InputError
 from research.models.shape import ModelShape
 from simulator.cost.hardware import shard
-from simulator.cost.profile import Profile
-from simulator.cost.step import Kernels
-from simulator.fitting.operators import Timings
+from simulator.cost.operators import elementwise_values
+from simulator.fitting.operators import AttentionTiming, GemmTiming, OperatorTimings, SizeTiming
+
+MS_PER_S = 1e3
+US_PER_S = 1e6
+MIN_MATRIX_SIDE = 512  # no model has smaller matrices
 
 # Only the heads matter to an attention kernel.
 _HEADS = ModelShape(
@@ -26,9 +30,9 @@ _HEADS = ModelShape(
     vocab=1,
     context_tokens=1,
 )
-_SKEW_ITERATIONS = (
-    3  # skew.csv holds sums: where the two tables overlap, it is 3.0 times attention.csv
-)
+# skew.csv holds sums: where the two tables overlap, it is 3.0 times attention.csv.
+_SKEW_ITERATIONS = 3
+# LLMServingSim's names for layers, and ours.
 _MATRICES = {"qkv_proj": "qkv", "o_proj": "out", "gate_up_proj": "up", "down_proj": "down"}
 _ELEMENTWISE = {
     "layernorm": "norm",
@@ -38,13 +42,14 @@ _ELEMENTWISE = {
 }
 
 
-def read_timings(folder: Path) -> Timings:
-    """`folder` holds one GPU's tables, at any depth."""
+def read_timings(folder: Path) -> OperatorTimings:
+    """Reads one GPU's tables, which may lie at any depth in the folder."""
     try:
         if found := sorted(folder.rglob("gemm_perf.parquet")):
             if len(found) > 1:
                 raise InputError(
-                    f"{folder} holds {len(found)} sets of tables; name one, such as {found[0].parent}"
+                    f"{folder} holds {len(found)} sets of tables; "
+                    f"name one, such as {found[0].parent}"
                 )
             return _read_aiconfigurator(found[0].parent)
         if found := sorted(folder.resolve().rglob("dense.csv")):
@@ -59,103 +64,128 @@ def read_timings(folder: Path) -> Timings:
 def _rows(path: Path) -> list[dict[str, Any]]:
     from pyarrow import csv, parquet
 
-    rows: list[dict[str, Any]] = (
-        parquet.read_table if path.suffix == ".parquet" else csv.read_csv
-    )(path).to_pylist()
-    return rows
+    read = parquet.read_table if path.suffix == ".parquet" else csv.read_csv
+    return read(path).to_pylist()  # type: ignore[no-any-return]
 
 
-def _read_aiconfigurator(folder: Path) -> Timings:
+def _read_aiconfigurator(folder: Path) -> OperatorTimings:
     gemms = _rows(folder / "gemm_perf.parquet")
-    device, version = gemms[0]["device"], gemms[0]["version"]
-    timings = Timings(
-        source=f"ai-dynamo/aiconfigurator (Apache-2.0): {device}, vLLM {version}",
-        packs_decodes=True,
-    )
+    source = "ai-dynamo/aiconfigurator (Apache-2.0): {device}, vLLM {version}".format(**gemms[0])
+    timings = OperatorTimings(source=source, packs_decodes=True)
     for row in gemms:
-        if (
-            row["gemm_dtype"] == "bfloat16" and min(row["n"], row["k"]) >= 512
-        ):  # no model has smaller matrices
-            timings.gemm.append((row["m"], row["n"], row["k"], row["latency"] / 1e3))
-    for kind in ("context", "generation"):
-        for row in _rows(folder / f"{kind}_attention_perf.parquet"):
-            if row["kv_cache_dtype"] != "bfloat16" or row.get("window_size", 0):
-                continue
-            part = replace(
-                _HEADS,
-                heads=row["num_heads"],
-                kv_heads=row["num_key_value_heads"],
-                head_dim=row["head_dim"],
-            )
-            batch, context = row["batch_size"], row["step"]
-            decode = kind == "generation" or row["isl"] == 1
-            if decode and batch > 16 and context < 63:
-                continue  # large batches of tiny contexts: a regime of their own, which serving never meets
-            shape = (
-                Shape((), batch, batch * context, context)
-                if decode
-                else Shape([(row["isl"], 0)] * batch)
-            )
-            timings.attention.append((part, shape, row["latency"] / 1e3))
+        if row["gemm_dtype"] == "bfloat16" and min(row["n"], row["k"]) >= MIN_MATRIX_SIDE:
+            timings.gemm.append(GemmTiming(row["m"], row["n"], row["k"], row["latency"] / MS_PER_S))
+    for phase in ("context", "generation"):
+        timings.attention += _aiconfigurator_attention(folder, phase)
     for row in _rows(folder / "custom_allreduce_perf.parquet"):
         if row["backend"] == "vllm_graph":
-            timings.by_size[f"all_reduce_{row['num_gpus']}"].append(
-                (row["message_size"], row["latency"] / 1e3)
-            )
+            point = SizeTiming(row["message_size"], row["latency"] / MS_PER_S)
+            timings.by_size[f"all_reduce_{row['num_gpus']}"].append(point)
     return timings
 
 
-def _read_llmservingsim(folders: list[Path]) -> Timings:
-    """Each folder is GPU/ORG/MODEL/DTYPE/tpN, and the model's shape is in `configs/model/` further up."""
-    devices = sorted({folder.parents[3].name for folder in folders})
-    if len(devices) > 1:
-        raise InputError(
-            f"these tables are from several GPUs ({', '.join(devices)}); name the folder of one"
+def _aiconfigurator_attention(folder: Path, phase: str) -> Iterator[AttentionTiming]:
+    for row in _rows(folder / f"{phase}_attention_perf.parquet"):
+        if row["kv_cache_dtype"] != "bfloat16" or row.get("window_size", 0):
+            continue
+        batch = row["batch_size"]
+        context = row["step"]
+        if phase == "context" and row["isl"] != 1:
+            shape = Shape(chunks=[(row["isl"], 0)] * batch)
+        elif batch > 16 and context < 63:
+            continue  # large batches of tiny contexts: a regime of their own, unseen in serving
+        else:
+            shape = Shape(decodes=batch, decode_context=batch * context, longest_context=context)
+        part = replace(
+            _HEADS,
+            heads=row["num_heads"],
+            kv_heads=row["num_key_value_heads"],
+            head_dim=row["head_dim"],
         )
-    timings = Timings(
-        f"casys-kaist/LLMServingSim (MIT): {devices[0]}", packs_decodes=False, of_real_models=True
-    )
-    for folder in folders:
-        name = Path("configs/model", folder.parents[2].name, f"{folder.parents[1].name}.json")
-        config = next((root / name for root in folder.parents if (root / name).is_file()), None)
-        if config is None:
-            raise InputError(f"no {name} in any folder above {folder}")
-        ways = int(folder.name.removeprefix("tp"))
-        part = shard(ModelShape.from_config(json.loads(config.read_text())), ways)
-        values = Kernels(Profile(name="", source="", curves={}), part).elementwise_values()
+        yield AttentionTiming(part, shape, row["latency"] / MS_PER_S)
 
-        for row in _rows(folder / "dense.csv"):
-            layer, tokens, seconds = row["layer"], row["tokens"], row["time_us"] / 1e6
-            if layer in _MATRICES:
-                timings.gemm.append((tokens, *part.matrices[_MATRICES[layer]], seconds))
-            elif layer in _ELEMENTWISE:
-                timings.by_size["elementwise"].append(
-                    (tokens * values[_ELEMENTWISE[layer]], seconds)
-                )
-        for row in _rows(folder / "per_sequence.csv"):
-            if row["layer"] == "lm_head":
-                timings.gemm.append(
-                    (row["sequences"], part.vocab, part.hidden, row["time_us"] / 1e6)
-                )
-            elif ways == 1:
-                timings.by_size["sampler"].append(
-                    (row["sequences"] * part.vocab, row["time_us"] / 1e6)
-                )
-        for row in _rows(folder / "attention.csv"):
-            chunks = [(row["prefill_chunk"], row["kv_prefill"])] if row["prefill_chunk"] else []
-            shape = Shape(
-                chunks, row["n_decode"], row["n_decode"] * row["kv_decode"], row["kv_decode"]
-            )
-            timings.attention.append((part, shape, row["time_us"] / 1e6))
-        for row in _rows(folder / "skew.csv") if (folder / "skew.csv").is_file() else ():
-            context = row["nb"] * row["kv_big"] + (row["n"] - row["nb"]) * row["kvs"]
-            shape = Shape(
-                [(row["pc"], row["kp"])] if row["pc"] else [], row["n"], context, row["kv_big"]
-            )
-            timings.attention.append((part, shape, row["t_skew_us"] / 1e6 / _SKEW_ITERATIONS))
-    # A weight that was timed while it lay in the L2 cache beats the memory's speed. In a whole model it never does.
-    usual = median(
-        outputs * inputs / seconds for rows, outputs, inputs, seconds in timings.gemm if rows <= 16
-    )
-    timings.gemm = [row for row in timings.gemm if row[1] * row[2] / row[3] < 1.5 * usual]
+
+def _read_llmservingsim(folders: list[Path]) -> OperatorTimings:
+    """Each folder is GPU/ORG/MODEL/DTYPE/tpN."""
+    devices = set()
+    for folder in folders:
+        *_, device, _org, _model, _dtype, _ways = folder.parts
+        devices.add(device)
+    names = ", ".join(sorted(devices))
+    if len(devices) > 1:
+        raise InputError(f"these tables are from several GPUs ({names}); name the folder of one")
+    source = f"casys-kaist/LLMServingSim (MIT): {names}"
+    timings = OperatorTimings(source=source, packs_decodes=False, of_real_models=True)
+    for folder in folders:
+        ways = int(folder.name.removeprefix("tp"))
+        part = shard(_llmservingsim_model(folder), ways)
+        _add_dense(timings, folder, part, ways)
+        timings.attention += _llmservingsim_attention(folder, part)
+    timings.gemm = _without_cached_weights(timings.gemm)
     return timings
+
+
+def _llmservingsim_model(folder: Path) -> ModelShape:
+    """The model's config is in `configs/model/`, somewhere further up."""
+    *_, org, model, _dtype, _ways = folder.parts
+    name = Path("configs/model", org, f"{model}.json")
+    for root in folder.parents:
+        if (root / name).is_file():
+            return ModelShape.from_config(json.loads((root / name).read_text()))
+    raise InputError(f"no {name} in any folder above {folder}")
+
+
+def _add_dense(timings: OperatorTimings, folder: Path, part: ModelShape, ways: int) -> None:
+    """Adds LLMServingSim's timings of everything but attention."""
+    values = elementwise_values(part)
+    for row in _rows(folder / "dense.csv"):
+        seconds = row["time_us"] / US_PER_S
+        if row["layer"] in _MATRICES:
+            outputs, inputs = part.matrices[_MATRICES[row["layer"]]]
+            timings.gemm.append(GemmTiming(row["tokens"], outputs, inputs, seconds))
+        elif row["layer"] in _ELEMENTWISE:
+            moved = row["tokens"] * values[_ELEMENTWISE[row["layer"]]]
+            timings.by_size["elementwise"].append(SizeTiming(moved, seconds))
+    for row in _rows(folder / "per_sequence.csv"):
+        seconds = row["time_us"] / US_PER_S
+        if row["layer"] == "lm_head":
+            timings.gemm.append(GemmTiming(row["sequences"], part.vocab, part.hidden, seconds))
+        elif ways == 1:
+            timings.by_size["sampler"].append(SizeTiming(row["sequences"] * part.vocab, seconds))
+
+
+def _llmservingsim_attention(folder: Path, part: ModelShape) -> Iterator[AttentionTiming]:
+    for row in _rows(folder / "attention.csv"):
+        shape = Shape(
+            chunks=_chunks(row["prefill_chunk"], row["kv_prefill"]),
+            decodes=row["n_decode"],
+            decode_context=row["n_decode"] * row["kv_decode"],
+            longest_context=row["kv_decode"],
+        )
+        yield AttentionTiming(part, shape, row["time_us"] / US_PER_S)
+    if not (folder / "skew.csv").is_file():
+        return
+    # Of these batches' `n` decodes, `nb` have a big context and the rest a small one.
+    for row in _rows(folder / "skew.csv"):
+        shape = Shape(
+            chunks=_chunks(row["pc"], row["kp"]),
+            decodes=row["n"],
+            decode_context=row["nb"] * row["kv_big"] + (row["n"] - row["nb"]) * row["kvs"],
+            longest_context=row["kv_big"],
+        )
+        yield AttentionTiming(part, shape, row["t_skew_us"] / US_PER_S / _SKEW_ITERATIONS)
+
+
+def _chunks(tokens: int, context: int) -> list[tuple[int, int]]:
+    return [(tokens, context)] if tokens else []
+
+
+def _without_cached_weights(gemms: list[GemmTiming]) -> list[GemmTiming]:
+    """A weight timed in the L2 cache beats the memory's speed. In a whole model it never does."""
+
+    def weights_per_s(gemm: GemmTiming) -> float:
+        return gemm.outputs * gemm.inputs / gemm.seconds
+
+    memory_bound = [gemm for gemm in gemms if gemm.rows <= 16]
+    usual = median(map(weights_per_s, memory_bound))
+    return [gemm for gemm in gemms if weights_per_s(gemm) < 1.5 * usual]

@@ -12,15 +12,18 @@ from simulator.cost.step import CostModel
 CONF = Path(conf.__file__).parent
 
 
+def preset(section, name):
+    return yaml.safe_load((CONF / section / f"{name}.yaml").read_text())
+
+
 def model(name="llama3_8b"):
-    return ModelShape.from_config(
-        yaml.safe_load((CONF / "model" / f"{name}.yaml").read_text())["config"]
-    )
+    return ModelShape.from_config(preset("model", name)["config"])
 
 
 def gpu(name="h100", **changes):
-    fields = yaml.safe_load((CONF / "hardware" / f"{name}.yaml").read_text())
-    return GPU(**{key: value for key, value in fields.items() if key != "defaults"} | changes)
+    fields = preset("hardware", name)
+    fields.pop("defaults", None)
+    return GPU(**fields | changes)
 
 
 def h100():
@@ -28,6 +31,5 @@ def h100():
 
 
 def kernels_only(name, shape=None, **changes):
-    return CostModel(
-        replace(Profile.load(name), overheads=Overheads()), gpu(name, **changes), shape or model()
-    )
+    profile = replace(Profile.load(name), overheads=Overheads())
+    return CostModel(profile, gpu(name, **changes), shape or model())

@@ -37,9 +37,8 @@ def test_presets_have_their_published_sizes(name, billions):
 
 
 def test_the_pool_comes_from_memory():
-    assert gpu("rtx4090").kv_tokens(model()) // 16 == pytest.approx(
-        2588, rel=0.01
-    )  # as vLLM reported; the workspace is set from it
+    # As vLLM reported it. The workspace's share is set from this figure.
+    assert gpu("rtx4090").kv_tokens(model()) // 16 == pytest.approx(2588, rel=0.01)
     assert gpu(tensor_parallel=2).kv_tokens(model()) > 2 * gpu().kv_tokens(model())
     with pytest.raises(InputError, match="does not fit"):
         gpu().kv_tokens(model("llama3_70b"))
@@ -63,28 +62,24 @@ def test_an_architecture_that_cannot_be_modelled_is_refused_by_name(config, name
 @pytest.mark.parametrize("preset", ["llama3_8b", "llama2_7b", "qwen2_7b", "codellama_34b"])
 @pytest.mark.parametrize("name", GPUS)
 def test_no_step_beats_the_datasheet_or_strays_far_above_it(name, preset):
-    shape, card = model(preset), gpu(name)
+    shape = model(preset)
+    card = gpu(name)
     for cost in (kernels_only(name, shape), CostModel(Profile.from_datasheet(card), card, shape)):
         for count, context in [(1, 100), (32, 2000), (256, 4000)]:
             moved = 2 * (shape.layer_weights + count * context * shape.kv_values_per_token)
-            assert (
-                1 < cost.step_s(decodes(count, context)) / (moved / card.memory_gb_per_s / 1e9) < 2
-            )
+            least_s = moved / card.memory_gb_per_s / 1e9
+            assert 1 < cost.step_s(decodes(count, context)) / least_s < 2
         for tokens, context in [(2048, 0), (16384, 0), (2048, 30000)]:
-            flops = (
-                2 * shape.layer_weights * tokens
-                + 4 * shape.layers * shape.heads * shape.head_dim * tokens * (context + tokens / 2)
-            )
-            assert (
-                1
-                < cost.step_s(Shape([(tokens, context)], logits=1)) / (flops / card.tflops / 1e12)
-                < 2
-            )
+            pairs = tokens * (context + tokens / 2)
+            attention = 4 * shape.layers * shape.heads * shape.head_dim * pairs
+            least_s = (2 * shape.layer_weights * tokens + attention) / card.tflops / 1e12
+            assert 1 < cost.step_s(Shape([(tokens, context)], logits=1)) / least_s < 2
 
 
 @pytest.mark.parametrize("name", GPUS)
 def test_twice_the_work_never_takes_less_time(name):
-    cost, sizes = kernels_only(name), 2 ** np.arange(3, 15)
+    cost = kernels_only(name)
+    sizes = 2 ** np.arange(3, 15)
     for shapes in (
         [decodes(count, 1000) for count in sizes[:8]],
         [decodes(16, context) for context in sizes],
@@ -98,7 +93,8 @@ def test_tensor_parallelism_helps_but_less_than_in_proportion():
     one, two, eight = (
         kernels_only("h100", tensor_parallel=ways).step_s(decodes(32, 1000)) for ways in (1, 2, 8)
     )
-    assert one / 2 < two < one and two / 4 < eight < two
+    assert one / 2 < two < one
+    assert two / 4 < eight < two
 
 
 def test_the_fit_recovers_a_known_curve_and_its_held_out_error_is_the_noise():
@@ -114,7 +110,8 @@ def test_the_fit_recovers_a_known_curve_and_its_held_out_error_is_the_noise():
 
 
 def test_a_profile_survives_saving_and_a_bad_one_is_refused(tmp_path):
-    profile, path = Profile.load("rtx4090"), tmp_path / "profile.json"
+    profile = Profile.load("rtx4090")
+    path = tmp_path / "profile.json"
     profile.save(path)
     assert Profile.load(str(path)) == profile
     for change, message in [
@@ -139,19 +136,14 @@ def test_the_shipped_curves_are_what_the_tables_give(data, name, folder):
 
 
 def test_the_gemm_form_carries_over_to_an_unmeasured_model(data):
-    """On the RTX PRO 6000, with Qwen3-32B's matrices withheld from the fit, its layer is still predicted."""
+    """On the RTX PRO 6000, Qwen3-32B's layer is predicted with its matrices withheld."""
     root = data / "measured/llmservingsim/profiler/perf/RTXPRO6000"
     timings = read_timings(root / "meta-llama")
-    cost = CostModel(
-        fit_operators("", replace(timings, attention=timings.attention[::20])),
-        gpu("rtx_pro_6000"),
-        model("qwen3_32b"),
-    )
+    profile = fit_operators("", replace(timings, attention=timings.attention[::20]))
+    cost = CostModel(profile, gpu("rtx_pro_6000"), model("qwen3_32b"))
     table = csv.read_csv(root / "Qwen/Qwen3-32B/bf16/tp1/dense.csv").to_pylist()
+    calls_in_a_layer = {"layernorm": 2, "embedding": 0, "final_layernorm": 0}
     for tokens in (1, 64, 512, 2048):
-        layer_s = sum(
-            row["time_us"] * (2 if row["layer"] == "layernorm" else 1)
-            for row in table
-            if row["tokens"] == tokens and row["layer"] not in ("embedding", "final_layernorm")
-        )
-        assert cost._dense(tokens) == pytest.approx(64 * layer_s / 1e6, rel=0.1)
+        rows = [row for row in table if row["tokens"] == tokens]
+        layer_us = sum(row["time_us"] * calls_in_a_layer.get(row["layer"], 1) for row in rows)
+        assert cost._dense(tokens) == pytest.approx(64 * layer_us / 1e6, rel=0.1)

@@ -95,7 +95,7 @@ class TimeParser:
         microseconds = np.array([(moment - epoch) // _MICROSECOND for moment in moments])
         if np.abs(microseconds).max() >= MAX_NS / NS_PER_US:
             return None
-        return microseconds * NS_PER_US
+        return np.asarray(microseconds * NS_PER_US)
 
     def _read_number(self, cell: Any) -> int:
         try:
