@@ -27,6 +27,7 @@ SERIES = {
 
 
 def build_workspace(entity: str, project: str) -> Any:
+    """Returns a workspace that plots only what runs log. Nothing is sent until it is saved."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     try:
         from wandb_workspaces import workspaces
@@ -37,46 +38,48 @@ def build_workspace(entity: str, project: str) -> Any:
         ) from error
 
     rate = panels.Config("workload.rate")
-    sections: dict[str, list[Any]] = {
-        "Against load": [
-            panels.ScatterPlot(title=title, x=rate, y=panels.SummaryMetric(key))
-            for title, key in SUMMARIES.items()
-        ],
-        "By run": [panels.BarPlot(title=title, metrics=[key]) for title, key in SUMMARIES.items()],
-        "Over time": [
-            panels.LinePlot(title=title, x="time_s", y=[f"series/{key}"], title_x="Time (s)")
-            for title, key in SERIES.items()
-        ],
-        "Reports": [
-            panels.MediaBrowser(media_keys=["report"]),
-            panels.WeavePanelSummaryTable(table_name="request_table"),
-        ],
-    }
+    against_load = []
+    by_run = []
+    for title, key in SUMMARIES.items():
+        against_load.append(panels.ScatterPlot(title=title, x=rate, y=panels.SummaryMetric(key)))
+        by_run.append(panels.BarPlot(title=title, metrics=[key]))
+    over_time = []
+    for title, key in SERIES.items():
+        plot = panels.LinePlot(title=title, x="time_s", y=[f"series/{key}"], title_x="Time (s)")
+        over_time.append(plot)
+    reports = [
+        panels.MediaBrowser(media_keys=["report"]),
+        panels.WeavePanelSummaryTable(table_name="request_table"),
+    ]
     return workspaces.Workspace(
         entity=entity,
         project=project,
         name="Headway",
         sections=[
-            workspaces.Section(name=name, panels=plots, is_open=True)
-            for name, plots in sections.items()
+            workspaces.Section(name="Against load", panels=against_load, is_open=True),
+            workspaces.Section(name="By run", panels=by_run, is_open=True),
+            workspaces.Section(name="Over time", panels=over_time, is_open=True),
+            workspaces.Section(name="Reports", panels=reports, is_open=True),
         ],
         runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Config("labels.policy")]),
     )
 
 
 def dashboard(setup: Setup) -> None:
-    settings, path = setup.settings.wandb, setup.invocation.folder / "workspace.json"
+    """Writes the workspace's layout to a file, and saves it to W&B if that is online."""
+    settings = setup.settings.wandb
+    path = setup.invocation.folder / "workspace.json"
     if settings.mode == "online" and not settings.entity:
         raise InputError("wandb.entity must be set to save a workspace")
     workspace = build_workspace(settings.entity or "entity", settings.project)
-    layout = [
-        {"section": section.name, "panels": [repr(panel) for panel in section.panels]}
-        for section in workspace.sections
-    ]
+    layout = []
+    for section in workspace.sections:
+        layout.append({"section": section.name, "panels": list(map(repr, section.panels))})
     folder.write_text(path, json.dumps(layout, indent=1))
     if settings.mode != "online":
         terminal.say(
-            f"The workspace's layout is in {path}. To save it to W&B, add wandb.mode=online wandb.entity=NAME"
+            f"The workspace's layout is in {path}. "
+            "To save it to W&B, add wandb.mode=online wandb.entity=NAME"
         )
         return
     try:

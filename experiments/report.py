@@ -1,4 +1,4 @@
-"""`python -m experiments.report DIR [sweep.baseline=NAME] [sweep.warmup_s=S]`: writes a folder's report again."""
+"""`python -m experiments.report DIR`: writes the report of a run or a sweep again."""
 
 import argparse
 import sys
@@ -16,6 +16,7 @@ from research.settings import refuse_unknown
 
 
 def report(path: Path, overrides: list[str]) -> None:
+    """Reports on the run or the sweep in `path`. The overrides may set only `sweep` keys."""
     options = {str(key): value for key, value in OmegaConf.from_dotlist(overrides).items()}
     refuse_unknown(options, ["sweep"], "")
     if (path / "summary.json").exists():
@@ -30,13 +31,17 @@ def report(path: Path, overrides: list[str]) -> None:
         raise InputError(f"there is no finished run in {path}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.report", description=__doc__)
     parser.add_argument("folder", type=Path, help="of a run or a sweep")
-    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("overrides", nargs="*", help="sweep.baseline=NAME, sweep.warmup_s=S")
     arguments = parser.parse_args()
     try:
         report(arguments.folder, arguments.overrides)
     except (HeadwayError, OSError) as error:
         terminal.error(str(error))
         sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from experiments import wording
+
+LOG_COLUMNS = 200  # the width of a table that goes to a file or a pipe
+BAR_UPDATES = 200  # over a whole bar; one update costs more than simulating a request
+MOST_GROUPS = 20  # rows in a table of tiers, tenants or replicas
 
 
 def say(text: str = "") -> None:
@@ -21,26 +24,29 @@ def error(text: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
-    """The first `labels` columns are text, and the rest numbers."""
+    """Prints a table. Its first `labels` columns are text, and the rest numbers."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(header):
-        grid.add_column(
-            _printable(name), justify="left" if index < labels else "right", overflow="fold"
-        )
+        if index < labels:
+            grid.add_column(_printable(name), justify="left", overflow="fold")
+        else:
+            grid.add_column(_printable(name), justify="right", overflow="fold")
     for row in rows:
         grid.add_row(*map(_printable, row))
-    Console(
-        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200
-    ).print(grid)
+    width = None if sys.stdout.isatty() else LOG_COLUMNS
+    Console(markup=False, emoji=False, highlight=False, width=width).print(grid)
 
 
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and nothing in a log."""
+    """Yields a function to call with how many more are done.
+
+    It moves a bar on a terminal, and prints nothing to a log.
+    """
     if not sys.stderr.isatty():
         yield lambda done: None
         return
@@ -53,34 +59,39 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], No
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
     )
-    with bars.Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4
-    ) as bar:
-        task, pending, batch = bar.add_task(description, total=total), 0, (total or 0) // 200
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(description, total=total)
+        most_pending = (total or 0) // BAR_UPDATES
+        pending = 0
 
         def advance(done: int) -> None:
             nonlocal pending
-            if (
-                pending := pending + done
-            ) > batch:  # updating the bar costs more than simulating a request
+            pending += done
+            if pending > most_pending:
                 bar.advance(task, pending)
                 pending = 0
 
         yield advance
 
 
-def show_run(summary: dict[str, Any]) -> None:
+def show_run(summary: wording.Summary) -> None:
+    """Prints a run's results, without its warnings."""
     say(wording.title(summary))
     table(*wording.latency_table(summary))
     for name, value in wording.headlines(summary):
         say(f"{name:<13}{value}")
     for kind in wording.GROUPS:
         if summary[kind]:
-            table(*wording.group_table(summary, kind, most=20))
+            table(*wording.group_table(summary, kind, most=MOST_GROUPS))
 
 
 def _printable(text: str) -> str:
-    """Control characters in a name from a file could drive the terminal."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text
-    )
+    """Escapes control characters: those in a name from a file could drive the terminal."""
+    return "".join(map(_escape, text))
+
+
+def _escape(char: str) -> str:
+    if char.isprintable() or char == "\n":
+        return char
+    return char.encode("unicode_escape").decode()

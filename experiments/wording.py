@@ -1,14 +1,17 @@
 """A summary in words and small tables, the same for the terminal and the report."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from research.results.metrics import STATISTICS
 
-Summary = dict[str, Any]
-Grid = tuple[list[str], list[list[str]]]
+Summary = dict[str, Any]  # the content of a summary.json
+Grid = tuple[list[str], list[list[str]]]  # a header, and rows of text
+Formatter = Callable[[float | None], str]
 
-GROUPS = ("tiers", "tenants", "replicas")
+UNKNOWN = "-"  # what every formatter makes of None and NaN
+GROUPS = {"tiers": "Tier", "tenants": "Tenant", "replicas": "Replica"}
 LATENCIES = {
     "ttft_s": "TTFT",
     "tpot_s": "TPOT",
@@ -16,181 +19,196 @@ LATENCIES = {
     "e2e_s": "E2E",
     "queue_s": "Queueing",
 }
+GROUP_LATENCIES = [
+    ("ttft_s", "mean"),
+    ("ttft_s", "p99"),
+    ("tpot_s", "mean"),
+    ("tpot_s", "p99"),
+    ("e2e_s", "mean"),
+]
+OVERLOADED = "overloaded: the queue kept growing, so latencies depend on how long the run was"
+TOLD_LENGTHS = "told true output lengths, which no real server knows"
 
 
 def seconds(value: float | None) -> str:
-    if value is None or value != value:
-        return "-"
-    return (
-        f"{value * 1e3:.3g} ms"
-        if abs(value) < 0.9995
-        else f"{value:.3g} s"
-        if abs(value) < 999.5
-        else f"{value:,.0f} s"
-    )
+    if value is None or math.isnan(value):
+        return UNKNOWN
+    # These bounds are where three digits would round up to 1e+03.
+    if abs(value) < 0.9995:
+        return f"{value * 1e3:.3g} ms"
+    if abs(value) < 999.5:
+        return f"{value:.3g} s"
+    return f"{value:,.0f} s"
 
 
 def percent(value: float | None) -> str:
-    return "-" if value is None or value != value else f"{value:.1%}"
+    if value is None or math.isnan(value):
+        return UNKNOWN
+    return f"{value:.1%}"
 
 
 def amount(value: float | None) -> str:
-    return (
-        "-"
-        if value is None or value != value
-        else f"{value:,.0f}"
-        if abs(value) >= 100
-        else f"{value:.3g}"
-    )
+    if value is None or math.isnan(value):
+        return UNKNOWN
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
 
 
 def times(value: float | None) -> str:
-    return "-" if value is None or value != value else f"{value:.2f}x"
+    if value is None or math.isnan(value):
+        return UNKNOWN
+    return f"{value:.2f}x"
 
 
-def format_of(metric: str) -> Callable[[float | None], str]:
-    """By the unit in its name."""
+def format_of(metric: str) -> Formatter:
+    """Returns the formatter for a dotted metric, going by the unit in its name."""
     if any(part.endswith("_s") and not part.endswith("_per_s") for part in metric.split(".")):
         return seconds
-    return (
-        percent
-        if any(word in metric for word in ("share", "attainment", "utilization", "hit_rate"))
-        else amount
-    )
+    if any(word in metric for word in ("share", "attainment", "utilization", "hit_rate")):
+        return percent
+    return amount
 
 
 def title(summary: Summary) -> str:
-    run, labels = summary["run"], summary["run"]["labels"]
+    """Says what ran and where, and whether it was simulated or measured."""
+    run = summary["run"]
     if "remote" in run:
         return "{model} at {url}, measured from the client".format(**run["remote"])
+    parts = [run["labels"]["policy"], run["labels"]["model"]]
+    if summary["replicas"]:
+        cluster = summary["config"]["cluster"]
+        parts.append(layout(cluster["replicas"], cluster["prefill_replicas"]))
     if run["simulated"]:
-        ways, profile = summary["config"]["hardware"].get("tensor_parallel", 1), run["profile"]
-        where = f"simulated on {f'{ways} x ' * (ways > 1)}{labels['hardware']}" + (
-            f" (profile {profile['name']})" if profile else ""
-        )
+        parts.append(f"simulated on {_simulated_hardware(summary)}")
     else:
-        where = (
-            "measured on {device} ({kernels} kernels, {dtype}, {weight_bits}-bit weights)".format(
-                **run["engine"]
-            )
-        )
-    cluster = summary["config"]["cluster"]
-    fleet = (
-        f"{layout(cluster['replicas'], cluster['prefill_replicas'])}, "
-        if summary["replicas"]
-        else ""
-    )
-    return f"{labels['policy']}, {labels['model']}, {fleet}{where}"
+        engine = "{device} ({kernels} kernels, {dtype}, {weight_bits}-bit weights)"
+        parts.append(f"measured on {engine.format(**run['engine'])}")
+    return ", ".join(parts)
+
+
+def _simulated_hardware(summary: Summary) -> str:
+    run = summary["run"]
+    hardware: str = run["labels"]["hardware"]
+    gpus = summary["config"]["hardware"].get("tensor_parallel", 1)
+    if gpus > 1:
+        hardware = f"{gpus} x {hardware}"
+    if run["profile"]:
+        hardware += f" (profile {run['profile']['name']})"
+    return hardware
 
 
 def layout(replicas: int, prefill_replicas: int) -> str:
     if prefill_replicas:
         return f"{prefill_replicas} prefill + {replicas} decode replicas"
-    return f"{replicas} replica{'s' * (replicas != 1)}"
+    if replicas == 1:
+        return "1 replica"
+    return f"{replicas} replicas"
 
 
 def latency_table(summary: Summary) -> Grid:
-    return ["", *STATISTICS], [
-        [name, *(seconds(summary[key][s]) for s in STATISTICS)] for key, name in LATENCIES.items()
-    ]
+    rows = []
+    for key, name in LATENCIES.items():
+        values = [seconds(summary[key][statistic]) for statistic in STATISTICS]
+        rows.append([name, *values])
+    return ["", *STATISTICS], rows
 
 
 def outcomes(requests: dict[str, int]) -> str:
-    others = [
-        f", {count:,} {name.replace('_', ' ')}"
-        for name, count in requests.items()
-        if count and name not in ("submitted", "finished")
-    ]
-    return f"{requests['finished']:,} of {requests['submitted']:,} finished{''.join(others)}"
+    """Words the counts of requests by status: "8 of 10 finished, 2 timed out"."""
+    parts = [f"{requests['finished']:,} of {requests['submitted']:,} finished"]
+    for status, count in requests.items():
+        if count and status not in ("submitted", "finished"):
+            parts.append(f"{count:,} {status.replace('_', ' ')}")
+    return ", ".join(parts)
 
 
 def limits(config: dict[str, Any]) -> str:
+    """Words the SLOs of a config, to follow "within"."""
+    if config["tiers"]:
+        return "each tier's limits"
     slo = config["slo"]
-    return (
-        "each tier's limits"
-        if config["tiers"]
-        else f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
-    )
+    return f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
 
 
 def headlines(summary: Summary) -> list[tuple[str, str]]:
-    tokens, use = summary["tokens"], summary["utilization"]
-    useful = (
-        ""
-        if use["compute"] is None
-        else f", using {percent(use['compute'])} of FLOP/s, {percent(use['bandwidth'])} of bandwidth"
-    )
+    """Returns a name and a line of text for each thing that the run knows."""
+    tokens_per_s = amount(summary["output_tokens_per_s"])
+    requests_per_s = amount(summary["requests_per_s"])
     within = f"{percent(summary['slo_attainment'])} within {limits(summary['config'])}"
+    tokens = [f"{count:,} {kind}" for kind, count in summary["tokens"].items() if count is not None]
     lines = [
         ("Requests", f"{outcomes(summary['requests'])}, in {seconds(summary['duration_s'])}"),
-        (
-            "Throughput",
-            f"{amount(summary['output_tokens_per_s'])} output tokens/s, {amount(summary['requests_per_s'])} requests/s",
-        ),
-        (
-            "SLO",
-            f"{within}; goodput {amount(summary['goodput_per_s'])}/s",
-        ),
-        (
-            "Tokens",
-            ", ".join(f"{count:,} {name}" for name, count in tokens.items() if count is not None),
-        ),
+        ("Throughput", f"{tokens_per_s} output tokens/s, {requests_per_s} requests/s"),
+        ("SLO", f"{within}; goodput {amount(summary['goodput_per_s'])}/s"),
+        ("Tokens", ", ".join(tokens)),
     ]
-    if summary["steps"] is not None:
-        transfers = f"; {summary['kv_transfers']:,} KV transfers" * bool(summary["kv_transfers"])
-        steps = (
-            f"{summary['steps']:,}, with {summary['preemptions']:,} preemptions ({summary['swaps']:,} swapped), "
-            f"in {summary['run']['kv_blocks']:,} KV blocks{' a replica' * bool(summary['replicas'])}{transfers}"
-        )
-        lines += [("Steps", steps), ("Utilisation", f"{percent(use['busy'])} busy{useful}")]
+    if summary["steps"] is not None:  # the client of a remote server sees no steps
+        lines.append(("Steps", _steps(summary)))
+        lines.append(("Utilisation", _utilisation(summary["utilization"])))
     if summary["fairness"] is not None:
         lines.append(("Fairness", f"{summary['fairness']:.3f} (Jain's index over tenants)"))
     return lines
 
 
+def _steps(summary: Summary) -> str:
+    preemptions = f"{summary['preemptions']:,} preemptions ({summary['swaps']:,} swapped)"
+    text = f"{summary['steps']:,}, with {preemptions}, in {summary['run']['kv_blocks']:,} KV blocks"
+    if summary["replicas"]:
+        text += " a replica"
+    if summary["kv_transfers"]:
+        text += f"; {summary['kv_transfers']:,} KV transfers"
+    return text
+
+
+def _utilisation(shares: dict[str, float | None]) -> str:
+    text = f"{percent(shares['busy'])} busy"
+    if shares["compute"] is not None:
+        text += f", using {percent(shares['compute'])} of FLOP/s"
+        text += f", {percent(shares['bandwidth'])} of bandwidth"
+    return text
+
+
 def group_table(summary: Summary, kind: str, most: int) -> Grid:
-    """The `most` largest tiers or tenants, or the first replicas."""
-    groups, of_replicas = list(summary[kind].items()), kind == "replicas"
-    if not of_replicas:
-        groups.sort(key=lambda item: -item[1]["requests"]["submitted"])
-    prefills = summary["config"]["cluster"]["prefill_replicas"] * of_replicas
-    rows = [
-        [
-            f"{name} ({'prefill' if int(name) < prefills else 'decode'})"
-            if prefills
-            else name or "(none)",
-            outcomes(group["requests"]),
-            *(seconds(group[key][s]) for key in ("ttft_s", "tpot_s") for s in ("mean", "p99")),
-            seconds(group["e2e_s"]["mean"]),
-            percent(group["slo_attainment"]),
-            *([percent(group["busy"])] if of_replicas else []),
-        ]
-        for name, group in groups[:most]
-    ]
-    rows += [[f"and {len(groups) - most:,} more", *[""] * (7 + of_replicas)]] * (len(groups) > most)
-    return [
-        kind[:-1].title(),
-        "Requests",
-        "TTFT mean",
-        "TTFT p99",
-        "TPOT mean",
-        "TPOT p99",
-        "E2E mean",
-        "SLO met",
-        *["Busy"] * of_replicas,
-    ], rows
+    """Tabulates one of `GROUPS`: the `most` largest tiers or tenants, or the first replicas."""
+    groups = summary[kind]
+    latencies = [f"{LATENCIES[key]} {statistic}" for key, statistic in GROUP_LATENCIES]
+    header = [GROUPS[kind], "Requests", *latencies, "SLO met"]
+    rows = []
+    if kind == "replicas":
+        header.append("Busy")
+        for name in list(groups)[:most]:
+            label = _replica_label(name, summary["config"]["cluster"]["prefill_replicas"])
+            rows.append([label, *_group_values(groups[name]), percent(groups[name]["busy"])])
+    else:
+        largest_first = sorted(groups, key=lambda name: -groups[name]["requests"]["submitted"])
+        for name in largest_first[:most]:
+            rows.append([name or "(none)", *_group_values(groups[name])])
+    if len(groups) > most:
+        blanks = [""] * (len(header) - 1)
+        rows.append([f"and {len(groups) - most:,} more", *blanks])
+    return header, rows
+
+
+def _replica_label(index: str, prefill_replicas: int) -> str:
+    if not prefill_replicas:
+        return index
+    pool = "prefill" if int(index) < prefill_replicas else "decode"
+    return f"{index} ({pool})"
+
+
+def _group_values(group: dict[str, Any]) -> list[str]:
+    latencies = [seconds(group[key][statistic]) for key, statistic in GROUP_LATENCIES]
+    return [outcomes(group["requests"]), *latencies, percent(group["slo_attainment"])]
 
 
 def warnings(summary: Summary) -> list[str]:
+    """Returns what a reader must know before trusting the run's numbers."""
     notes = list(summary["run"]["notices"])
-    notes += [
-        f"{count:,} did not finish. The first: {reason}"
-        for reason, count in summary["unfinished"].items()
-    ]
+    for reason, count in summary["unfinished"].items():
+        notes.append(f"{count:,} did not finish. The first: {reason}")
     if summary["overloaded"]:
-        notes.append(
-            "overloaded: the queue kept growing, so latencies depend on how long the run was"
-        )
+        notes.append(OVERLOADED)
     if summary["used_oracle"]:
-        notes.append("the policy was told true output lengths, which no real server knows")
+        notes.append(f"the policy was {TOLD_LENGTHS}")
     return notes

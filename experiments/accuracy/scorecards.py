@@ -72,10 +72,11 @@ def repeats_scorecard(entries: list[Entry]) -> Scorecard:
 
 
 def write_scorecards(path: Path, scorecards: list[Scorecard]) -> None:
-    from experiments.reports.style import Section, write_page
+    from experiments.reports.page import PageSection, write_page
 
     sections = [
-        Section(each.title, " ".join(each.notes), each.table, _figure(each)) for each in scorecards
+        PageSection(each.title, " ".join(each.notes), each.table, _figure(each))
+        for each in scorecards
     ]
     lead = "An error is predicted over measured, less one."
     write_page(path, "Simulated beside measured", lead, [], sections)

@@ -37,16 +37,18 @@ def show_plan(plan: Plan, terms: str) -> None:
 
 def write_plan_report(folder: Path, plan: Plan, terms: str, *, model: str, workload: str) -> None:
     """Writes report.html, and its figure as plan.pdf."""
-    from experiments.reports.style import Section, write_page
+    from experiments.reports.page import PageSection, write_page
 
     figure = _figure(plan)
     figure.savefig(folder / "plan.pdf")
     sections = [
-        Section("The cheapest of each GPU", terms, _table(plan.advice)),
-        Section("Cost against latency", "Stars are from the whole workload.", figure=figure),
+        PageSection("The cheapest of each GPU", terms, _table(plan.advice)),
+        PageSection("Cost against latency", "Stars are from the whole workload.", figure=figure),
     ]
     for advice in plan.advice:
-        sections.append(Section(describe(advice.layout), table=([], _details(advice)), labels=2))
+        sections.append(
+            PageSection(describe(advice.layout), table=([], _details(advice)), labels=2)
+        )
     write_page(folder / "report.html", f"A plan for {model}", workload, plan.hopeless, sections)
 
 

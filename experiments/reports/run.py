@@ -75,7 +75,7 @@ def publish(setup: Setup) -> None:
 
 def write_report(run: RunFolder, requests: Table, series: Table) -> None:
     from experiments.reports import run_figures as figures
-    from experiments.reports.style import Section, write_page
+    from experiments.reports.page import PageSection, write_page
 
     summary = run.summary
     headlines = [list(line) for line in wording.headlines(summary)]
@@ -87,25 +87,25 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
             "that arrived around the one with the worst TTFT."
         )
     sections = [
-        Section("Headline numbers", table=([], headlines), labels=2),
-        Section("Latency", "Of finished requests.", latencies, figures.distributions(requests)),
-        Section("Seat chart", seats, figure=figures.seat_chart(run, requests)),
+        PageSection("Headline numbers", table=([], headlines), labels=2),
+        PageSection("Latency", "Of finished requests.", latencies, figures.distributions(requests)),
+        PageSection("Seat chart", seats, figure=figures.seat_chart(run, requests)),
     ]
 
     if summary["steps"] is None:
         text = "A client sees no steps, so in the seat chart a request waits until its first token."
-        sections.append(Section("Over time", text, figure=figures.in_flight(series)))
+        sections.append(PageSection("Over time", text, figure=figures.in_flight(series)))
     else:
         text = "Busy is time in steps. Useful is needed work over the device's peak."
-        sections.append(Section("Over time", text, figure=figures.over_time(series)))
+        sections.append(PageSection("Over time", text, figure=figures.over_time(series)))
         breakdown = figures.where_it_went(summary, requests)
-        sections.append(Section("Where latency and compute went", figure=breakdown))
+        sections.append(PageSection("Where latency and compute went", figure=breakdown))
 
     for kind in wording.GROUPS:
         if summary[kind]:
             table = wording.group_table(summary, kind, most=MOST_GROUP_ROWS)
-            sections.append(Section(kind.title(), table=table, labels=2))
-    sections.append(Section("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
+            sections.append(PageSection(kind.title(), table=table, labels=2))
+    sections.append(PageSection("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
     write_page(
         run.path / "report.html",
         wording.title(summary),

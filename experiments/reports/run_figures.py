@@ -1,82 +1,89 @@
 """The figures of one run. Each draws a bounded number of points, however long the run."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from numpy.typing import NDArray
 
+from experiments import wording
 from experiments.folder import RunFolder
-from experiments.reports.style import (
-    BLACK,
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PALE,
-    PURPLE,
-    RED,
-    SKY,
-    panels,
-)
-from research.results.tables import LATENCY_PARTS, Table
+from experiments.reports import style
+from experiments.reports.style import panels
+from research.results.tables import Table
 
-SEATS = 40
-COLOURS = {"waiting": PALE, "prefill": ORANGE, "decode": BLUE, "stalled": SKY, "padding": GREY}
-COLOURS |= {"preempted": RED, "swapped": PURPLE, "recompute": BLACK, "transfer": GREEN}
+SEATS = 40  # the most requests in a seat chart
+MAX_VECTOR_BARS = 2000  # more of one colour are drawn as pixels, to keep the page small
+ID_CHARACTERS = 7  # that fit in the margin
+
+COLOURS = {
+    "waiting": style.PALE,
+    "prefill": style.ORANGE,
+    "decode": style.BLUE,
+    "stalled": style.SKY,
+    "padding": style.GREY,
+    "preempted": style.RED,
+    "swapped": style.PURPLE,
+    "recompute": style.BLACK,
+    "transfer": style.GREEN,
+}
+ACTIVITY_OF_PART = {
+    "queue_s": "waiting",
+    "prefill_s": "prefill",
+    "decode_s": "decode",
+    "stall_s": "stalled",
+    "preempted_s": "preempted",
+    "transfer_s": "transfer",
+}
+UTILISATION_LINES = [
+    ("busy", "busy", style.GREY),
+    ("bandwidth", "useful bandwidth", style.GREEN),
+    ("compute", "useful FLOPs", style.ORANGE),
+]
 
 
-def seat_rows(requests: Table) -> Any:
-    """All requests in order of arrival, or the ones around the slowest to get its first token."""
-    order = np.argsort(requests["arrival_s"], kind="stable")
-    slowest = int(np.argmax(np.nan_to_num(requests["ttft_s"][order])))
-    first = max(0, min(slowest - SEATS // 2, len(order) - SEATS))
-    return order[first : first + SEATS]
+@dataclass
+class _Bar:
+    """A stretch of time on one line of the seat chart."""
+
+    seat: int
+    start_s: float
+    end_s: float
+
+    def corners(self) -> list[tuple[float, float]]:
+        low = self.seat - 0.4
+        high = self.seat + 0.4
+        return [(self.start_s, low), (self.end_s, low), (self.end_s, high), (self.start_s, high)]
 
 
 def seat_chart(run: RunFolder, requests: Table) -> Figure:
-    rows = seat_rows(requests)
-    seat = {int(row): index for index, row in enumerate(rows)}
-    bars: dict[str, list[tuple[int, float, float]]] = {
-        name: [] for name in ("waiting", "stalled", *COLOURS)
-    }
-    for row, index in seat.items():
-        started = np.fmin(requests["scheduled_s"][row], requests["ended_s"][row])
-        bars["waiting"].append((index, requests["arrival_s"][row], started))
-        bars["stalled"].append(
-            (index, started, requests["ended_s"][row])
-        )  # it shows wherever nothing covers it
-    timeline = run.timeline(rows)
-    for row, activity, start, end in zip(
-        *(timeline[key].tolist() for key in ("request", "activity", "start_s", "end_s")),
-        strict=True,
-    ):
-        group = bars["preempted" if activity in ("evicted", "paused") else activity]
-        if group and group[-1][0] == seat[row] and group[-1][2] == start:
-            start = group.pop()[1]
-        group.append((seat[row], start, end))
-
+    """Draws what each of at most `SEATS` requests was doing at each moment."""
+    rows = _seated_rows(requests)
+    bars = _seat_bars(run, requests, rows)
     figure, (axis,) = panels(1, height=1.4 + 0.1 * max(len(rows), 10))
-    for name, group in bars.items():
-        boxes = [[(a, y - 0.4), (b, y - 0.4), (b, y + 0.4), (a, y + 0.4)] for y, a, b in group]
-        axis.add_collection(
-            PolyCollection(
-                boxes, facecolors=COLOURS[name], linewidths=0, rasterized=len(boxes) > 2000
-            )
+    for activity, its_bars in bars.items():
+        boxes = PolyCollection(
+            [bar.corners() for bar in its_bars],
+            facecolors=COLOURS[activity],
+            linewidths=0,
+            rasterized=len(its_bars) > MAX_VECTOR_BARS,
         )
+        axis.add_collection(boxes)
     axis.autoscale()
     ticks = range(0, len(rows), max(1, len(rows) // 8))
-    axis.set_yticks(ticks, [requests["id"][rows[tick]][:7] for tick in ticks])
+    axis.set_yticks(ticks, [requests["id"][rows[tick]][:ID_CHARACTERS] for tick in ticks])
     axis.set(xlabel="Time (s)", ylabel="Request", ylim=(len(rows) - 0.4, -0.6))
-    handles = [
-        Patch(color=colour, label=name)
-        for name, colour in COLOURS.items()
-        if name != "transfer" or bars[name]
-    ]
+
+    activities = list(COLOURS)
+    if not bars["transfer"]:
+        activities.remove("transfer")
     axis.legend(
-        handles=handles,
-        ncols=len(handles),
+        handles=[Patch(color=COLOURS[activity], label=activity) for activity in activities],
+        ncols=len(activities),
         loc="lower left",
         bbox_to_anchor=(0, 1),
         columnspacing=1.2,
@@ -84,101 +91,143 @@ def seat_chart(run: RunFolder, requests: Table) -> Figure:
     return figure
 
 
-def plot_distribution(axis: Any, values: Any, name: str, **line: Any) -> None:
-    values, shares = values[~np.isnan(values)], np.linspace(0, 100, 401)
-    if len(values):
-        axis.plot(np.percentile(values, shares), shares, **line)
+def _seated_rows(requests: Table) -> NDArray[Any]:
+    """Returns the rows of the requests that arrived around the one with the worst TTFT."""
+    by_arrival = np.argsort(requests["arrival_s"], kind="stable")
+    slowest = int(np.argmax(np.nan_to_num(requests["ttft_s"][by_arrival])))
+    first = max(0, min(slowest - SEATS // 2, len(by_arrival) - SEATS))
+    return by_arrival[first : first + SEATS]
+
+
+def _seat_bars(run: RunFolder, requests: Table, rows: NDArray[Any]) -> dict[str, list[_Bar]]:
+    """Returns the bars of each activity, in the order in which they are to be drawn."""
+    # A stalled bar lies under a request's whole stay, and shows wherever nothing covers it.
+    bars: dict[str, list[_Bar]] = {name: [] for name in ("waiting", "stalled", *COLOURS)}
+    seat_of = {int(row): seat for seat, row in enumerate(rows)}
+    for row, seat in seat_of.items():
+        ended_s = requests["ended_s"][row]
+        started_s = np.fmin(requests["scheduled_s"][row], ended_s)  # it may never have started
+        bars["waiting"].append(_Bar(seat, requests["arrival_s"][row], started_s))
+        bars["stalled"].append(_Bar(seat, started_s, ended_s))
+
+    timeline = run.timeline(rows)
+    columns = [timeline[name].tolist() for name in ("request", "activity", "start_s", "end_s")]
+    for row, activity, start_s, end_s in zip(*columns, strict=True):
+        if activity in ("evicted", "paused"):
+            activity = "preempted"
+        last = bars[activity][-1] if bars[activity] else None
+        if last and last.seat == seat_of[row] and last.end_s == start_s:
+            last.end_s = end_s
+        else:
+            bars[activity].append(_Bar(seat_of[row], start_s, end_s))
+    return bars
+
+
+def plot_distribution(axis: Axes, values: NDArray[Any], name: str, **line: Any) -> None:
+    """Plots the cumulative distribution of a latency, without its NaNs. `line` styles it."""
+    known = values[~np.isnan(values)]
+    if len(known):
+        percents = np.linspace(0, 100, 401)
+        axis.plot(np.percentile(known, percents), percents, **line)
     axis.set(xlabel=f"{name} (s)", ylabel="Requests within it (%)", ylim=(0, 102))
 
 
 def distributions(requests: Table) -> Figure:
+    """Draws the distributions of the finished requests' latencies."""
     figure, axes = panels(3, top=0.15, height=2.4)
-    for axis, name in zip(axes, ("TTFT", "TPOT", "E2E"), strict=True):
-        plot_distribution(
-            axis, requests[f"{name.lower()}_s"][requests["status"] == "finished"], name, color=BLUE
-        )
+    finished = requests["status"] == "finished"
+    for axis, key in zip(axes, ("ttft_s", "tpot_s", "e2e_s"), strict=True):
+        plot_distribution(axis, requests[key][finished], wording.LATENCIES[key], color=style.BLUE)
         axis.set_xlim(left=0)
     return figure
 
 
 def over_time(series: Table) -> Figure:
-    figure, (batch, kv, use, make_up) = panels(2, 2, height=5.0)
-    time = series["time_s"]
-    batch.plot(time, series["running"], color=BLUE, label="running")
-    batch.plot(time, series["waiting"], color=ORANGE, label="waiting")
-    kv.plot(time, 100 * series["kv_use"], color=BLUE, label="blocks in use")
-    for name, label, colour in (
-        ("busy", "busy", GREY),
-        ("bandwidth", "useful bandwidth", GREEN),
-        ("compute", "useful FLOPs", ORANGE),
-    ):
+    """Draws the time series of a run that has steps."""
+    figure, axes = panels(2, 2, height=5.0)
+    requests, pool, utilisation, tokens = axes
+    time_s = series["time_s"]
+
+    requests.plot(time_s, series["running"], color=style.BLUE, label="running")
+    requests.plot(time_s, series["waiting"], color=style.ORANGE, label="waiting")
+    requests.set(ylabel="Requests", ylim=(0, None))
+
+    pool.plot(time_s, 100 * series["kv_use"], color=style.BLUE, label="blocks in use")
+    pool.set(ylabel="KV pool (%)", ylim=(0, 105))
+
+    for name, label, colour in UTILISATION_LINES:
         if name in series:
-            use.plot(time, 100 * series[name], color=colour, label=label)
-    kinds = "decode", "prefill", "padding"
-    make_up.stackplot(
-        time,
-        *(series[f"{kind}_tokens_per_s"] for kind in kinds),
-        labels=kinds,
-        colors=[COLOURS[kind] for kind in kinds],
-    )
-    for axis, label in zip(
-        (batch, kv, use, make_up),
-        ("Requests", "KV pool (%)", "Utilisation (%)", "Tokens/s"),
-        strict=True,
-    ):
-        axis.set(xlabel="Time (s)", ylabel=label, ylim=(0, 105 if "%" in label else None))
-        axis.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.1)
+            utilisation.plot(time_s, 100 * series[name], color=colour, label=label)
+    utilisation.set(ylabel="Utilisation (%)", ylim=(0, 105))
+
+    kinds = ("decode", "prefill", "padding")
+    rates = [series[f"{kind}_tokens_per_s"] for kind in kinds]
+    tokens.stackplot(time_s, *rates, labels=kinds, colors=[COLOURS[kind] for kind in kinds])
+    tokens.set(ylabel="Tokens/s", ylim=(0, None))
+
+    for axis in axes:
+        axis.set_xlabel("Time (s)")
+        _legend_above(axis, columns=3)
     return figure
 
 
 def in_flight(series: Table) -> Figure:
+    """Draws the only time series that the client of a remote server has."""
     figure, (axis,) = panels(1, top=0.15, height=2.4)
-    axis.plot(series["time_s"], series["in_flight"], color=BLUE)
+    axis.plot(series["time_s"], series["in_flight"], color=style.BLUE)
     axis.set(xlabel="Time (s)", ylabel="Requests in flight", ylim=(0, None))
     return figure
 
 
-def where_it_went(summary: dict[str, Any], requests: Table) -> Figure:
+def where_it_went(summary: wording.Summary, requests: Table) -> Figure:
+    """Draws what the finished requests' time was spent on, and what the computed tokens were."""
     figure, (latency, compute) = panels(2, height=2.3, left=0.1, top=0.65)
     finished = np.flatnonzero(requests["status"] == "finished")
-    by_latency = finished[np.argsort(requests["e2e_s"][finished])]
-    groups = {"slowest 1%": by_latency[-max(1, len(finished) // 100) :], "all": finished}
-    so_far = np.zeros(2)
-    for part, name in zip(
-        LATENCY_PARTS,
-        ("waiting", "prefill", "decode", "stalled", "preempted", "transfer"),
-        strict=True,
-    ):
-        if name == "transfer" and not summary["kv_transfers"]:
-            continue
-        means = np.array(
-            [requests[part][rows].mean() if len(rows) else 0 for rows in groups.values()]
-        )
-        latency.barh(list(groups), means, left=so_far, color=COLOURS[name], label=name)
-        so_far += means
-    latency.set_xlabel("Mean E2E (s)")
+    _plot_latency_parts(latency, summary, requests, finished)
+    _plot_token_shares(compute, summary, requests, finished)
+    return figure
 
+
+def _plot_latency_parts(
+    axis: Axes, summary: wording.Summary, requests: Table, finished: NDArray[Any]
+) -> None:
+    by_latency = finished[np.argsort(requests["e2e_s"][finished])]
+    one_percent = max(1, len(finished) // 100)
+    groups = {"slowest 1%": by_latency[-one_percent:], "all": finished}
+    so_far = np.zeros(len(groups))
+    for part, activity in ACTIVITY_OF_PART.items():
+        if activity == "transfer" and not summary["kv_transfers"]:
+            continue
+        means = [requests[part][rows].mean() if len(rows) else 0 for rows in groups.values()]
+        axis.barh(list(groups), means, left=so_far, color=COLOURS[activity], label=activity)
+        so_far += means
+    axis.set_xlabel("Mean E2E (s)")
+    _legend_above(axis, columns=3)
+
+
+def _plot_token_shares(
+    axis: Axes, summary: wording.Summary, requests: Table, finished: NDArray[Any]
+) -> None:
     tokens = summary["tokens"]
-    prompt = tokens["prompt"] - int(requests["cached_tokens"][finished].sum())
-    decode = tokens["output"] - len(finished)
-    parts = {
-        "prefill": prompt,
+    prefill = tokens["prompt"] - int(requests["cached_tokens"][finished].sum())
+    decode = tokens["output"] - len(finished)  # a request's first token comes of its prefill
+    counts = {
+        "prefill": prefill,
         "decode": decode,
-        "recompute": tokens["computed"] - prompt - decode,
+        "recompute": tokens["computed"] - prefill - decode,
         "padding": tokens["padding"],
     }
-    shares = 100 * np.array(list(parts.values())) / max(sum(parts.values()), 1)
-    for name, share, left in zip(parts, shares, np.cumsum(shares) - shares, strict=True):
-        label = "recomputed or discarded" if name == "recompute" else name
-        compute.barh(
-            ["tokens"],
-            share,
-            left=left,
-            height=0.5,
-            color=COLOURS[name],
-            label=f"{label} {share:.0f}%",
-        )
-    compute.set(xlabel="Share of the tokens computed (%)", xlim=(0, 100), ylim=(-0.5, 0.5))
-    for axis, columns in ((latency, 3), (compute, 2)):
-        axis.legend(ncols=columns, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.1)
-    return figure
+    total = max(sum(counts.values()), 1)
+    so_far = 0.0
+    for activity, count in counts.items():
+        share = 100 * count / total
+        name = "recomputed or discarded" if activity == "recompute" else activity
+        label = f"{name} {share:.0f}%"
+        axis.barh(["tokens"], share, left=so_far, height=0.5, color=COLOURS[activity], label=label)
+        so_far += share
+    axis.set(xlabel="Share of the tokens computed (%)", xlim=(0, 100), ylim=(-0.5, 0.5))
+    _legend_above(axis, columns=2)
+
+
+def _legend_above(axis: Axes, columns: int) -> None:
+    axis.legend(ncols=columns, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.1)

@@ -1,30 +1,26 @@
-"""The look of every figure, and the page that holds them."""
+"""The look of every figure."""
 
-import base64
-import io
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import jinja2
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from experiments.folder import write_text
-from experiments.wording import Grid
-
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-)
-BLACK, GREY, PALE = "#222222", "#8C8C8C", "#DDDDDD"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+RED = "#D55E00"
+PURPLE = "#CC79A7"
+SKY = "#56B4E9"
+BLACK = "#222222"
+GREY = "#8C8C8C"
+PALE = "#DDDDDD"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, BLACK, GREY)
+
+WIDTH_INCHES = 10
+BOTTOM_INCHES = 0.55
 
 matplotlib.rcParams.update(
     {
@@ -47,49 +43,33 @@ matplotlib.rcParams.update(
 def panels(
     columns: int, rows: int = 1, height: float = 2.7, left: float = 0.075, top: float = 0.45
 ) -> tuple[Figure, Any]:
-    """Margins are fixed, with `top` in inches: automatic layout would take longer than the drawing."""
-    figure = Figure(figsize=(10, height))
-    margins = {"left": left, "right": 0.985, "bottom": 0.55 / height, "top": 1 - top / height}
-    axes = figure.subplots(
-        rows, columns, squeeze=False, gridspec_kw=margins | {"wspace": 0.33, "hspace": 0.6}
-    ).ravel()
+    """Returns a figure as wide as the page, and a flat array of its axes.
+
+    `height` and the margin `top` are in inches, and the margin `left` is a share of the width.
+    Margins are fixed because automatic layout would take longer than the drawing.
+    """
+    figure = Figure(figsize=(WIDTH_INCHES, height))
+    spacing = {
+        "left": left,
+        "right": 0.985,
+        "bottom": BOTTOM_INCHES / height,
+        "top": 1 - top / height,
+        "wspace": 0.33,
+        "hspace": 0.6,
+    }
+    axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=spacing).ravel()
     for axis in axes:
         axis.locator_params(nbins=5)
     return figure, axes
 
 
-def logarithmic(axis: Any, side: str) -> None:
+def logarithmic(axis: Axes, side: Literal["x", "y"]) -> None:
+    """Makes one side logarithmic, with plain numbers for labels. Call it after plotting."""
     axis.set(**{f"{side}scale": "log"})
-    scale = getattr(axis, f"{side}axis")
+    scale = axis.xaxis if side == "x" else axis.yaxis
     low, high = scale.get_data_interval()
-    scale.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if side == "y" and high < 100 * low else (1,), numticks=12)
-    )
+    # Under two decades, powers of ten alone are too few. Only upright is there room for more.
+    multiples = (1, 2, 5) if side == "y" and high < 100 * low else (1,)
+    scale.set_major_locator(LogLocator(subs=multiples, numticks=12))
     scale.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     scale.set_minor_formatter(NullFormatter())
-
-
-@dataclass
-class Section:
-    title: str
-    text: str = ""
-    table: Grid | None = None
-    figure: Figure | None = None
-    labels: int = 1  # leading columns of the table that are text
-
-
-def write_page(
-    path: Path, title: str, lead: str, warnings: list[str], sections: list[Section]
-) -> None:
-    """One file, with nothing to fetch."""
-
-    def image(figure: Figure) -> str:
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", dpi=160)
-        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-
-    source = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
-    page = jinja2.Environment(autoescape=True).from_string(source)
-    write_text(
-        path, page.render(title=title, lead=lead, warnings=warnings, sections=sections, image=image)
-    )

@@ -11,7 +11,7 @@ import numpy as np
 from experiments import terminal
 from experiments.config import Setup, WandbSettings
 from experiments.folder import RunFolder
-from experiments.reports.comparison import DETAILS, flatten
+from experiments.reports.sweep_runs import DETAILS, flatten
 from research.results.tables import Table
 
 MAX_NAME_LENGTH = 120
