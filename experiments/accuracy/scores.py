@@ -32,7 +32,10 @@ WEIGHTS = {"ttft_s": 0.25, "tpot_s": 1.0, "e2e_s": 1.0}
 # A slight pull toward the present values settles constants that the runs cannot tell apart.
 PULL_PER_NUDGE = 1e-3
 MAX_EVALUATIONS = 12  # each one simulates every run
-MIN_GAIN = 1e-3  # the fit ends when a move takes less than this share off the squared error
+TOLERANCE = 2e-3  # it ends the fit at a step of a few hundredths of a nudge
+# The solver counts in nudges, and the present values lie here on each axis. Its first step is no
+# longer than its distance from zero, so from zero it would not get away.
+ORIGIN = 10.0
 
 
 def score(measured: Table, predicted: Table) -> dict[str, Any]:
@@ -87,31 +90,31 @@ def fit_overheads(
     lowest = np.array([MIN_KERNEL_SCALE if name == "kernel_scale" else 0.0 for name in names])
     start = np.maximum([getattr(profile.overheads, name) for name in names], lowest)
 
-    def with_values(values: Any) -> Profile:
+    def profile_at(point: Any) -> Profile:
+        moves = np.round(point - ORIGIN, 2)  # the solver stays a hair inside its bounds
+        values = np.maximum(start + moves * nudges, lowest)
         rounded = [float(f"{value:.4g}") for value in values]
         constants = dict(zip(names, rounded, strict=True))
         return replace(profile, overheads=replace(profile.overheads, **constants))
 
-    def residuals(values: Any) -> Any:
-        pull = PULL_PER_NUDGE * (values - start) / nudges
-        return np.concatenate([_log_errors(measurements, with_values(values)), pull])
+    def residuals(point: Any) -> Any:
+        pull = PULL_PER_NUDGE * (point - ORIGIN)
+        return np.concatenate([_log_errors(measurements, profile_at(point)), pull])
 
     # The errors are nearly linear in the constants, so one Jacobian serves for the whole fit.
-    at_start = residuals(start)
-    changes = [residuals(start + nudge) - at_start for nudge in np.diag(nudges)]
-    jacobian = np.column_stack(changes) / nudges
+    origin = np.full(len(names), ORIGIN)
+    at_origin = residuals(origin)
+    slopes = [residuals(origin + nudge) - at_origin for nudge in np.eye(len(names))]
     solution = least_squares(
         residuals,
-        start,
-        jac=lambda values: jacobian,
-        bounds=(lowest, np.inf),
-        method="dogbox",  # it can start on a bound and end on one, as a constant of 0 does
-        x_scale=nudges,
-        ftol=MIN_GAIN,
+        origin,
+        jac=lambda point: np.column_stack(slopes),
+        bounds=(origin - (start - lowest) / nudges, np.inf),
+        xtol=TOLERANCE,
         max_nfev=MAX_EVALUATIONS,
     )
     fitted_runs = [*profile.fitted_runs, *(each.fingerprint for each in measurements)]
-    return replace(with_values(solution.x), fitted_runs=list(dict.fromkeys(fitted_runs)))
+    return replace(profile_at(solution.x), fitted_runs=list(dict.fromkeys(fitted_runs)))
 
 
 def _log_errors(measurements: Sequence[Measurement], profile: Profile) -> list[float]:
