@@ -58,8 +58,9 @@ def main(command: Command, config_name: str = "config") -> None:
             "`python -m experiments.report DIR` compares them"
         )
         sys.exit(EXIT_INTERRUPTED)
-    if not _process.ran_users_code:
-        # This skips the collection at exit. A user's object may need it, to close a file.
+    # Freezing skips the collection at exit. A user's object may need it to close a file, and
+    # without it the native libraries that torch loads print reports of leaks.
+    if not _process.ran_users_code and "torch" not in sys.modules:
         gc.freeze()
     sys.exit(1 if _process.failed else 0)
 
