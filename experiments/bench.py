@@ -1,9 +1,10 @@
 """`python -m experiments.bench`: the speed of the engine and the simulator, beside their peers."""
 
-from experiments import cli, folder, terminal
+from experiments import cli, folder
 from experiments.backends.engine import require_engine
 from experiments.benchmarks.simulator import bench_simulator
 from experiments.config import Setup
+from experiments.reports import terminal
 
 
 def bench(setup: Setup) -> None:

@@ -4,13 +4,14 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from experiments import cli, folder, terminal, wording
+from experiments import cli, folder
 from experiments.accuracy.published import TABLES, rebuild_profiles
 from experiments.accuracy.scores import fit_overheads
 from experiments.accuracy.sources import read_measurements
 from experiments.backends.engine import require_engine
 from experiments.config import Setup
 from experiments.config.commands import CalibrateSettings
+from experiments.reports import terminal, wording
 from research.errors import InputError
 from simulator.cost.profile import Profile
 from simulator.fitting.operators import fit_operators

@@ -1,9 +1,10 @@
 """`python -m experiments.capacity`: the highest rate that meets the SLOs with a stable queue."""
 
-from experiments import cli, folder, terminal, wording
+from experiments import cli, folder
 from experiments.backends import open_backend
 from experiments.config import Setup
 from experiments.planning.rates import RateSearch, search_rates
+from experiments.reports import terminal, wording
 from experiments.reports.run import publish, show_users_policy, show_with_warnings
 from research.errors import InputError
 

@@ -17,10 +17,11 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from experiments import collect_garbage_rarely, folder, terminal
+from experiments import collect_garbage_rarely, folder
 from experiments.config import Invocation, Setup
 from experiments.config.compose import HYDRA_VERSION, setup_from_hydra
 from experiments.config.plugins import is_built_in
+from experiments.reports import terminal
 from research.errors import HeadwayError
 
 # What a command returns is the objective, for sweepers that optimise.

@@ -4,8 +4,9 @@ import json
 import os
 from typing import Any
 
-from experiments import cli, folder, terminal
+from experiments import cli, folder
 from experiments.config import Setup
+from experiments.reports import terminal
 from research.errors import HeadwayError, InputError
 
 SUMMARIES = {

@@ -1,6 +1,6 @@
 """`python -m experiments.plan`: the cheapest set-ups that meet the SLOs, by simulation."""
 
-from experiments import cli, folder, terminal, wording
+from experiments import cli, folder
 from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
 from experiments.config.commands import PlanSettings
@@ -9,6 +9,7 @@ from experiments.planning.advice import advise, verdict
 from experiments.planning.search import Search
 from experiments.planning.trials import Trial, Trials, sample_of
 from experiments.planning.views import Plan, show_plan, write_plan_report
+from experiments.reports import terminal, wording
 from experiments.reports.run import show_users_policy
 from research.errors import InputError
 from research.settings import refuse_unknown

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from experiments import terminal
 from experiments.folder import RunFolder
+from experiments.reports import terminal
 from experiments.reports.run import write_report
 from experiments.reports.series import time_series
 from experiments.reports.sweep import report_sweep

@@ -1,9 +1,10 @@
 """`python -m experiments.run`: one workload under one policy, on any backend."""
 
-from experiments import cli, folder, terminal
+from experiments import cli, folder
 from experiments.backends import open_backend
 from experiments.capacity import capacity
 from experiments.config import Setup
+from experiments.reports import terminal
 from experiments.reports.run import conclude, show_users_policy
 
 

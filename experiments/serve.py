@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING
 
 from engines.runtime.journal import Journal
 from engines.runtime.realtime import allow_many_sockets
-from experiments import cli, folder, terminal
+from experiments import cli, folder
 from experiments.backends.engine import EngineBackend
 from experiments.config import Setup
 from experiments.config.commands import ServerSettings
 from experiments.config.compose import trace_section
 from experiments.folder.traffic import write_traffic
+from experiments.reports import terminal
 from experiments.reports.run import conclude, show_users_policy
 from research.errors import InputError
 from research.results.record import Record

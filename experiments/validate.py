@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from experiments import cli, folder, terminal
+from experiments import cli, folder
 from experiments.accuracy.decisions import same_decisions
 from experiments.accuracy.measurements import Measurement
 from experiments.accuracy.scorecards import (
@@ -16,6 +16,7 @@ from experiments.accuracy.scores import score
 from experiments.accuracy.sources import read_measurements
 from experiments.backends import open_backend
 from experiments.config import Setup
+from experiments.reports import terminal
 from research.errors import InputError
 from research.results.tables import Table
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from experiments import wording
 from experiments.accuracy.measurements import METRICS, Measurement
 from experiments.accuracy.scores import STATISTICS
+from experiments.reports import wording
 from research.results.tables import Table
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from experiments import wording
 from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
 from experiments.folder import Run
+from experiments.reports import wording
 from research.results.observed import Observation, ObservedResults
 from research.workloads.client import Workload
 

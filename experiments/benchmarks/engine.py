@@ -18,11 +18,11 @@ from engines.executor.batch import Batch, Row
 from engines.executor.deployment import Deployment
 from engines.executor.runner import step_rows
 from engines.executor.work import works_of
-from experiments import terminal
 from experiments.benchmarks.peers import llama_server, transformers_batching, transformers_model
 from experiments.benchmarks.race import BASELINE, Contender, Ours, race
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings, BenchWorkload
+from experiments.reports import terminal
 from research.core.scheduler import Scheduler
 from research.core.sequence import Sequence
 from research.errors import HeadwayError, InputError

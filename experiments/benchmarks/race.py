@@ -10,9 +10,9 @@ import numpy as np
 
 from engines.clients.local import play
 from engines.executor.deployment import Deployment
-from experiments import terminal, wording
 from experiments.benchmarks.peers import Generate
 from experiments.config import Setup
+from experiments.reports import terminal, wording
 from research.errors import HeadwayError
 from research.results.metrics import Peak, useful_work
 from research.results.record import Record

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from experiments import terminal, wording
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings
 from experiments.folder import read_json
+from experiments.reports import terminal, wording
 from research.errors import HeadwayError, InputError
 from research.workloads.job import Job
 from research.workloads.settings import Trace

@@ -5,10 +5,10 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from experiments import wording
 from experiments.backends.simulator import read_gpu
 from experiments.config import Setup
 from experiments.planning.trials import Layout, Trial, setup_of
+from experiments.reports import wording
 from research.cluster.settings import Admission
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile

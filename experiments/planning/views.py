@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experiments import terminal, wording
 from experiments.planning.advice import Advice, describe
 from experiments.planning.trials import Trial
+from experiments.reports import terminal, wording
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,1 +1,1 @@
-"""Views of run folders: figures, HTML and W&B. They hold no result that the files do not."""
+"""Views of run folders: the terminal, figures, HTML and W&B. The files hold all that they show."""

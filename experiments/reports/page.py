@@ -9,7 +9,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from experiments.folder import write_text
-from experiments.wording import Grid
+from experiments.reports.wording import Grid
 
 TEMPLATE = Path(__file__).with_name("page.html")
 

@@ -4,10 +4,10 @@ import gc
 import json
 from typing import Any
 
-from experiments import terminal, wording
 from experiments.config import Setup
 from experiments.config.plugins import is_built_in
 from experiments.folder import RunFolder, write_text
+from experiments.reports import terminal, wording
 from experiments.reports.series import time_series
 from research.policy import Policy
 from research.results.tables import Table

@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from experiments import wording
 from experiments.folder import RunFolder
-from experiments.reports import style
+from experiments.reports import style, wording
 from experiments.reports.style import panels
 from research.results.tables import Table
 

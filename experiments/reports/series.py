@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from experiments.folder import RunFolder
-from experiments.wording import Summary
+from experiments.reports.wording import Summary
 from research.models.shape import ModelShape
 from research.results.metrics import Peak, useful_work
 from research.results.tables import Table

@@ -5,10 +5,10 @@ import io
 from pathlib import Path
 from typing import Any
 
-from experiments import terminal
 from experiments.config import SweepSettings, WandbSettings
 from experiments.folder import as_text, write_text
 from experiments.reports import sweep_tables as tables
+from experiments.reports import terminal
 from experiments.reports.comparison import Comparison
 from research.settings import build
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from experiments import wording
 from experiments.config.claims import Claim, Finding
+from experiments.reports import wording
 from experiments.reports.comparison import CAPACITY, Comparison, Estimate, Point, short_override
-from experiments.wording import UNKNOWN, Formatter, Grid
+from experiments.reports.wording import UNKNOWN, Formatter, Grid
 
 LATENCY_COLUMNS = {
     "ttft_s.mean": "TTFT",

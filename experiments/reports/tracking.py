@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from experiments import terminal
 from experiments.config import Setup, WandbSettings
 from experiments.folder import RunFolder
+from experiments.reports import terminal
 from experiments.reports.sweep_runs import DETAILS, flatten
 from research.results.tables import Table
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from experiments import wording
+from experiments.reports import wording
 
 LOG_COLUMNS = 200  # the width of a table that goes to a file or a pipe
 BAR_UPDATES = 200  # over a whole bar; one update costs more than simulating a request
