@@ -25,8 +25,8 @@ from experiments.config.compose import trace_section
 from experiments.folder.traffic import write_traffic
 from experiments.reports import terminal
 from experiments.reports.run import conclude, show_users_policy
+from research.core import Record
 from research.errors import InputError
-from research.results.record import Record
 from research.workloads.client import Workload
 
 if TYPE_CHECKING:

@@ -1,4 +1,7 @@
-"""What is studied: policies, routers, the scheduler core, workloads and metrics. These names are the public API."""
+"""What is studied: policies, routers, the scheduler core, workloads and metrics.
+
+These names are the public API.
+"""
 
 from research.checking import check_policy
 from research.cluster.router import Destination, Router

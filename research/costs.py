@@ -8,9 +8,7 @@ from typing import NamedTuple, Protocol
 class Shape(NamedTuple):
     """A batch as the hardware sees it. A context counts the tokens already in the KV cache."""
 
-    chunks: Sequence[
-        tuple[int, int]
-    ] = ()  # (tokens, context) of each row that computes several tokens
+    chunks: Sequence[tuple[int, int]] = ()  # (tokens, context) of each row of several tokens
     decodes: int = 0  # rows that compute one token
     decode_context: int = 0  # their contexts, summed
     longest_context: int = 0  # and the longest of them
@@ -27,7 +25,7 @@ class Costs(Protocol):
 
 @dataclass(frozen=True)
 class Roofline:
-    """Rough costs, without a profile: a step reads the weights or computes its tokens, whichever takes longer."""
+    """Rough costs without a profile: a step takes the longer of reading weights and computing."""
 
     floor_s: float
     token_s: float

@@ -16,8 +16,8 @@ class PolicyError(HeadwayError):
 
     @classmethod
     def raised(cls, who: str, hook: str, error: Exception) -> "PolicyError":
-        """Points at the line of the hook, which is the frame below the one that caught the error."""
-        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-        return cls(
-            f"{who}: {hook}() raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-        )
+        """For a hook that raised. It names the line in the hook itself, however deep the cause."""
+        caller, *inside = traceback.extract_tb(error.__traceback__)
+        frame = inside[0] if inside else caller  # a wrong signature fails before the hook starts
+        place = f"{frame.filename}, line {frame.lineno}"
+        return cls(f"{who}: {hook}() raised {type(error).__name__}: {error} ({place})")

@@ -19,22 +19,25 @@ class Policy(Configurable):
     chunk_prefill: bool = False
     preemption: Literal["recompute", "swap", "auto", "drop"] = "recompute"
 
-    rerank_every_s: Duration | None = None  # rank everyone again this often, at a cost of O(queue)
-    pause_displaced: bool = (
-        False  # a request that loses only its seat keeps its KV until the blocks are needed
-    )
-    plan_ahead: bool = False  # a step sees only what had arrived when the step before it started
-    padded: bool = (
-        False  # batches start together, are padded to their longest member, and end together
-    )
+    # Plan each step while the one before it runs.
+    plan_ahead: bool = False
+    # Take a whole prompt's blocks on admission. Otherwise they are taken chunk by chunk.
+    reserve_prompt: bool = True
+    # Rank everyone again this often, at a cost in proportion to the queue.
+    rerank_every_s: Duration | None = None
+    # A request that loses only its seat keeps its KV until the blocks are needed.
+    pause_displaced: bool = False
+    # Batches start together, are padded to their longest member, and end together.
+    padded: bool = False
 
-    ignores: ClassVar[
-        tuple[str, ...]
-    ] = ()  # settings that cannot apply; a run says so if one is set
+    # Settings that cannot apply to this policy. A run says so if one of them is set.
+    ignores: ClassVar[tuple[str, ...]] = ()
 
-    replica: Replica  # what there is to see; set before `start`
+    # What there is to see. The scheduler sets it before `start`.
+    replica: Replica
 
-    _section, _not_settings = "policy", ("ignores", "replica")
+    _section = "policy"
+    _not_settings = ("ignores", "replica")
 
     def start(self) -> None:
         """Called once before a run. Set up any state here."""
@@ -50,7 +53,10 @@ class Policy(Configurable):
         return None
 
     def admit(self, heads: list[Request], now: float) -> Request | None:
-        """Picks who starts next from the first of each lane, given best first. None admits no more in this step."""
+        """Picks who starts next from the first of each lane, given best first.
+
+        None admits nobody else in this step.
+        """
         return heads[0]
 
     def wake_at(self, now: float) -> float | None:
@@ -63,12 +69,21 @@ class Policy(Configurable):
         """The most tokens in this step, from 1 to `token_budget`."""
         return self.token_budget
 
+    def chunk(self, request: Request, left: int, now: float) -> int:
+        """The most prompt tokens for this request in this step, where `left` remain in the budget.
+
+        An answer below `left` leaves room for the next prompt, so several can be partial at once.
+        An answer above it is cut to fit under `chunk_prefill`, and otherwise waits for a step with
+        room. With 0 the request gets nothing in this step.
+        """
+        return request.owed_tokens
+
     def sit_out(self, now: float) -> Iterable[Request]:
         """Running requests that skip this step. They keep their seats and their KV."""
         return ()
 
     def reserve(self, request: Request) -> int:
-        """KV slots to set aside on admission. The request's known tokens always are."""
+        """KV slots to set aside on admission. There must be room for its known tokens anyway."""
         return 0
 
     # Who gives way
@@ -76,7 +91,8 @@ class Policy(Configurable):
     def displace(self, request: Request, now: float) -> Iterable[Request]:
         """Running requests that may make way for `request`, first to go first.
 
-        Called when the batch or the pool is full. As few are taken as make room, and none if all would not.
+        Called when the batch or the pool is full. As few are taken as make room, and none if all
+        of them would not.
         """
         return ()
 
@@ -93,7 +109,7 @@ class Policy(Configurable):
         """A request took a seat, for the first time or again."""
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
-        """A step ended."""
+        """A step ended. `batch` says what it did for each of its requests."""
 
     def on_end(self, request: Request, now: float) -> None:
         """A request left this replica for good; `request.finished` says whether it completed."""

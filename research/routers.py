@@ -11,6 +11,8 @@ _load = attrgetter("requests")
 
 
 class RoundRobin(Router):
+    """Each replica in turn."""
+
     def start(self, seed: int) -> None:
         self._turns = count()
 
@@ -36,12 +38,11 @@ class PowerOfTwo(Router):
 
 
 class Prefix(Router):
-    """The replica that has most of the prompt cached, of those that are not much busier than the least loaded."""
+    """The replica that has most of the prompt cached, of those that are not too busy."""
 
-    slack_requests: Natural = (
-        8  # a replica may have this many requests more than the least loaded...
-    )
-    slack_share: NonNegative = 0.5  # ...and this share more
+    # A replica may have this share more requests than the least loaded, and then this many more.
+    slack_share: NonNegative = 0.5
+    slack_requests: Natural = 8
 
     def route(self, request: Request, replicas: list[Destination], now: float) -> Destination:
         by_load = sorted(replicas, key=_load)

@@ -60,11 +60,12 @@ class Configurable:
 
 
 def _setting_names(cls: type[Configurable]) -> list[str]:
-    declared: set[str] = set()
+    """Annotated attributes, and any others that are not methods."""
+    names: set[str] = set()
     for base in cls.__mro__:
-        declared.update(vars(base), vars(base).get("__annotations__", ()))
-    public = [name for name in declared - set(cls._not_settings) if not name.startswith("_")]
-    return [name for name in public if not callable(getattr(cls, name, None))]
+        names.update(vars(base).get("__annotations__", ()))
+        names.update(name for name in vars(base) if not callable(getattr(cls, name, None)))
+    return [name for name in names - set(cls._not_settings) if not name.startswith("_")]
 
 
 def build(cls: type[T], values: Any, section: str) -> T:

@@ -1,92 +1,85 @@
-"""What a policy can see. The views are read-only and leave out a request's true output length."""
+"""What a policy can see. The views are read-only and leave out a request's true output length.
 
-from __future__ import annotations
+The scheduler core implements them. They show the replica as it will be when the step being planned
+starts, so under `Policy.plan_ahead` a token that is still being computed counts as generated.
+"""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
-from research.clock import NS_PER_S
-
-if TYPE_CHECKING:
-    from research.core.roster import Roster
-    from research.core.sequence import Sequence
-    from research.costs import Costs
-    from research.workloads.job import Tier
+from research.costs import Costs
+from research.workloads.job import Tier
 
 
-class Request:
+class Request(ABC):
     """One request, as it stands now. It is the same object throughout, so it can key a dict."""
 
-    __slots__ = ("_sequence",)
-
-    def __init__(self, sequence: Sequence) -> None:
-        self._sequence = sequence
-
-    def __repr__(self) -> str:
-        return f"Request({self.id!r})"
-
-    def __hash__(self) -> int:
-        return (
-            self._sequence.order
-        )  # not the address, so that a set of requests iterates alike in every run
+    __slots__ = ()
 
     @property
+    @abstractmethod
     def id(self) -> str:
-        return self._sequence.job.id
+        """The name that its workload or its server gave it."""
 
     @property
+    @abstractmethod
     def arrival_s(self) -> float:
-        return self._sequence.job.arrival_ns / NS_PER_S
+        """When its client sent it. Latencies count from here."""
 
     @property
+    @abstractmethod
     def priority(self) -> float:
         """Lower is more urgent."""
-        return self._sequence.job.priority
 
     @property
+    @abstractmethod
     def tenant(self) -> str:
-        return self._sequence.job.tenant
+        """Who sent it, or "" if the workload has no tenants."""
 
     @property
+    @abstractmethod
     def tier(self) -> Tier:
         """Its class of service, with the SLOs `ttft_s` and `tpot_s`."""
-        return self._sequence.job.tier
 
     @property
+    @abstractmethod
     def prompt_tokens(self) -> int:
-        return self._sequence.job.prompt_tokens
+        """The length of its whole prompt, cached or not."""
 
     @property
+    @abstractmethod
     def generated_tokens(self) -> int:
-        """Output so far."""
-        return self.known_tokens - self.prompt_tokens
+        """The length of its output so far."""
 
     @property
+    @abstractmethod
     def known_tokens(self) -> int:
-        """The prompt and the output so far."""
-        return self._sequence.known + self._sequence.uncounted_steps()
+        """The length of its prompt and its output so far."""
 
     @property
+    @abstractmethod
     def owed_tokens(self) -> int:
-        """Known tokens that must still be computed before it yields another."""
-        return self._sequence.known - self._sequence.computed
+        """How many known tokens must still be computed before it yields another."""
 
     @property
+    @abstractmethod
     def decoding(self) -> bool:
-        return self._sequence.decoding
+        """Whether all that it owes is the token that it generated last."""
 
     @property
+    @abstractmethod
     def preemptions(self) -> int:
-        return self._sequence.preemptions
+        """How many times it has had to give way."""
 
     @property
+    @abstractmethod
     def rank(self) -> Any:
         """What `Policy.rank` last returned for it."""
-        return self._sequence.place[0]
 
     @property
+    @abstractmethod
     def finished(self) -> bool:
         """Whether it ran to completion."""
-        return self._sequence.status == "finished"
 
 
 class Progress(NamedTuple):
@@ -97,55 +90,59 @@ class Progress(NamedTuple):
     emitted_tokens: int
 
 
-class Replica:
+class Replica(ABC):
     """The server that a policy schedules, as it stands now."""
 
-    __slots__ = ("_roster",)
-
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    __slots__ = ()
 
     @property
+    @abstractmethod
     def running(self) -> list[Request]:
-        """Those with a seat, in order of admission."""
-        return [sequence.view for sequence in self._roster.running]
+        """The requests that have a seat, in order of admission."""
 
     @property
+    @abstractmethod
     def waiting(self) -> int:
-        return len(self._roster.queue.waiting)
+        """How many requests are in the queue."""
 
     @property
+    @abstractmethod
     def heads(self) -> list[Request]:
-        """The first of each lane of the queue, best first."""
-        return [sequence.view for sequence in self._roster.queue.heads()]
+        """The first request of each lane of the queue, best first."""
 
     @property
+    @abstractmethod
     def free_kv_tokens(self) -> int:
-        return self._roster.kv.pool.free * self._roster.kv.block_size
+        """KV slots that nobody holds. Those that only cache a prefix count as free."""
 
     @property
+    @abstractmethod
     def total_kv_tokens(self) -> int:
-        return self._roster.limits.kv_tokens
+        """KV slots in the whole pool."""
 
     @property
+    @abstractmethod
     def max_context_tokens(self) -> int:
-        """The longest request that this replica accepts."""
-        return min(self._roster.limits.context_tokens, self.total_kv_tokens + 1)
+        """The length of the longest request that this replica accepts."""
 
     @property
+    @abstractmethod
     def expects_arrivals(self) -> bool:
         """False once nothing more will arrive unless a request ends."""
-        return self._roster.expects_arrivals or bool(self._roster.arriving)
 
     @property
+    @abstractmethod
     def costs(self) -> Costs:
-        return self._roster.costs
+        """Estimates of how long a step or a swap would take here."""
 
+    @abstractmethod
     def oracle_output_tokens(self, request: Request) -> int:
-        """The true output length, which no real server knows. A run that asks is marked as using an oracle."""
-        self._roster.record.used_oracle = True
-        return request._sequence.job.output_tokens
+        """The true output length, which no real server knows. Asking marks the run's results."""
 
+    @abstractmethod
     def has_room_for(self, request: Request) -> bool:
         """Whether a waiting request would find a seat and its blocks without displacing anyone."""
-        return self._roster.has_room_for(request._sequence)
+
+    @abstractmethod
+    def rerank(self, request: Request) -> None:
+        """Calls `Policy.rank` again for one waiting or running request, and places it by that."""

@@ -1,160 +1,151 @@
-"""The client and the replicas as SimPy processes. The clock counts integer nanoseconds."""
+"""The client and the replicas as SimPy processes."""
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Generator
 from itertools import accumulate
 from typing import Any
 
 import simpy
-from simpy.events import EventPriority
 
 from research.clock import NEVER, NS_PER_S, to_ns
 from research.cluster.cluster import Cluster, Fleet
-from research.core.handoff import Transfer
-from research.core.limits import Limits
-from research.core.step import Step
+from research.core import Limits, Outcome, Record, Step, Transfer
 from research.costs import Costs
 from research.errors import HeadwayError
 from research.policy import Policy
-from research.results.record import Record
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
 from simulator.cost.step import Timing
 from simulator.link import Links
 from simulator.speculation import Acceptance
+from simulator.virtual_time import Actor, VirtualClock
 
 Process = Generator[simpy.Event, Any, None]
 
-# At one instant, messages come first, then each replica ends its step, and then each plans its next.
-# So a step sees everything that arrived at or before its start.
-MESSAGE_TURN = 1
-# Repeats are timed ahead and dropped when a message cuts the run short, so do not time too many.
+# At one instant, messages come first, then each replica commits its step, and then each plans.
+# So a plan sees everything that has arrived or ended by then.
+MESSAGE_TURN = 0
+# Repeats are timed ahead and dropped when a message cuts them short, so do not time too many.
 MAX_REPEATS = 64
 
 
-def alarm(env: simpy.Environment, time_ns: int, turn: int) -> simpy.Event:
-    """A `Timeout` with a turn: SimPy's own always has normal priority. Its value is the time."""
-    event = simpy.Event(env)
-    if time_ns != NEVER:
-        event._ok, event._value = True, time_ns
-        env.schedule(event, EventPriority(turn), time_ns - env._now)
-    return event
-
-
-class Actor:
-    """A process that sleeps until an alarm, which a message can bring forward."""
-
-    def __init__(self, env: simpy.Environment) -> None:
-        self.env = env
-        self._alarm, self._alarm_ns, self._turn = simpy.Event(env), NEVER, MESSAGE_TURN
-
-    @property
-    def now(self) -> int:
-        return self.env._now  # type: ignore[return-value]
-
-    def sleep_until(self, time_ns: int, turn: int = MESSAGE_TURN) -> simpy.Event:
-        self._alarm, self._alarm_ns, self._turn = alarm(self.env, time_ns, turn), time_ns, turn
-        return self._alarm
-
-    def wake_by(self, time_ns: int) -> None:
-        if time_ns < self._alarm_ns and self._alarm.callbacks:
-            sleepers, self._alarm.callbacks = self._alarm.callbacks, []
-            self.sleep_until(time_ns, self._turn).callbacks = sleepers
-
-
 class ReplicaActor(Actor):
+    """Drives one scheduler. Its steps take the time that the cost model gives them."""
+
     def __init__(self, simulation: "Simulation", index: int) -> None:
-        super().__init__(simulation.env)
-        self.simulation, self.index = simulation, index
+        super().__init__(simulation.clock)
+        self.simulation = simulation
         self.scheduler = simulation.cluster.schedulers[index]
         self.scheduler.record.keeps_sequences = False  # a million would take a gigabyte
         self.commit_turn = MESSAGE_TURN + 1 + index
         self.plan_turn = self.commit_turn + len(simulation.cluster.schedulers)
+        self.in_flight: deque[Step] = deque()
         self._timing = simulation.timing
-        self._end_ns: list[int] = []  # of the step in flight and its repeats; empty while idle
+        self._end_ns: list[int] = []  # of the running step and its repeats; empty between steps
 
     def run(self) -> Process:
-        scheduler, roster, simulation, env = (
-            self.scheduler,
-            self.scheduler.roster,
-            self.simulation,
-            self.env,
-        )
-        acceptance = simulation.acceptance if roster.limits.draft_tokens else None
-        hands_over = simulation.cluster.disaggregated
-        now = yield self.sleep_until(self.now, self.plan_turn)
+        clock = self.clock
         while True:
-            step = scheduler.schedule(now)
-            if step is None:
-                wake_ns = now if roster.ended else scheduler.wake_ns(now)
-                simulation.report(self.index, planned=True)
-                now = yield self.sleep_until(wake_ns, self.plan_turn)
+            if not clock.skip_to(clock.now, self.plan_turn):
+                yield self.sleep_until(clock.now, self.plan_turn)
+            wake_ns = self._fill_pipeline()
+            if not self.in_flight:
+                yield self.sleep_until(wake_ns, self.plan_turn)
                 continue
-            if roster.ended or hands_over:
-                simulation.report(self.index, planned=True)
-            end_ns = self._time_repeats(step) if step.max_repeats else [now + self._time(step)]
-            if (
-                env.peek() > end_ns[-1]
-            ):  # nothing happens before then, so there is no need to go through an event
-                env._now = now = end_ns.pop()
-                if end_ns:
-                    scheduler.repeat(end_ns)
-            else:
-                self._end_ns = end_ns
-                now = yield self.sleep_until(end_ns[-1], self.commit_turn)
-                self.catch_up(now)
-                self._end_ns = []
-            scheduler.commit(step, now, acceptance.draw(step) if acceptance else None)
-            if roster.ended or hands_over:
-                simulation.report(self.index)
-            if env.peek() == now:
-                yield self.sleep_until(now, self.plan_turn)
+
+            self._end_ns = self._end_times_ns(self.in_flight[0])
+            if not clock.skip_to(self._end_ns[-1], self.commit_turn):
+                yield self.sleep_until(self._end_ns[-1], self.commit_turn)
+            self._commit()
+
+    def schedule(self) -> Outcome:
+        """Plans one step, and puts it in flight if there is one."""
+        outcome = self.scheduler.schedule(self.clock.now)
+        if outcome.step is not None:
+            self.in_flight.append(outcome.step)
+        if outcome.has_news:
+            self.simulation.dispatch(outcome)
+        return outcome
 
     def wake(self, at_ns: int) -> None:
-        """An idle replica starts then, and a busy one stops repeating when the step that it is then in ends."""
-        at_ns, end_ns = max(at_ns, self.now), self._end_ns
-        if not end_ns:
+        """An idle replica plans then. A busy one stops repeating with the step it is then in."""
+        at_ns = max(at_ns, self.clock.now)
+        if not self._end_ns:
             self.wake_by(at_ns)
-        elif at_ns < end_ns[-1]:
-            self.wake_by(end_ns[self._repeats_before(at_ns)])
+        elif at_ns < self._end_ns[-1]:
+            del self._end_ns[self._repeats_before(at_ns) + 1 :]
+            self.wake_by(self._end_ns[-1])
 
-    def catch_up(self, now: int) -> None:
-        if done := self._repeats_before(now):
+    def catch_up(self) -> None:
+        """Tells the scheduler of the repeats that have ended by now."""
+        done = min(self._repeats_before(self.clock.now), len(self._end_ns) - 1)
+        if done > 0:
             self.scheduler.repeat(self._end_ns[:done])
             del self._end_ns[:done]
 
+    def _fill_pipeline(self) -> int:
+        """Plans as many steps as may be in flight. Returns when to wake, if there are none."""
+        while self.scheduler.can_schedule:
+            outcome = self.schedule()
+            if outcome.step is None:
+                return outcome.wake_ns
+        return NEVER
+
+    def _commit(self) -> None:
+        now = self._end_ns.pop()
+        if self._end_ns:
+            self.scheduler.repeat(self._end_ns)
+            self._end_ns = []
+        step = self.in_flight.popleft()
+        if self.scheduler.limits.draft_tokens:
+            outcome = self.scheduler.commit(now, self.simulation.acceptance.draw(step))
+        else:
+            outcome = self.scheduler.commit(now)
+        if outcome.has_news:
+            self.simulation.dispatch(outcome)
+
     def _repeats_before(self, time_ns: int) -> int:
-        """One that ends at that very instant counts if this replica's turn to plan the next has gone by."""
-        return bisect_left(
-            self._end_ns, time_ns + ((time_ns, self.index) < self.simulation.last_planned)
-        )
+        """One that ends at that very instant counts if the turn to plan the next has gone by."""
+        if self.clock.has_passed(time_ns, self.plan_turn):
+            time_ns += 1
+        return bisect_left(self._end_ns, time_ns)
 
-    def _time(self, step: Step) -> int:
-        timing, shape, limits, seconds = self._timing, step.shape, self.scheduler.roster.limits, 0.0
-        if step.copies:
-            seconds += timing.swap_s(
-                sum(len(copy.host_blocks) for copy in step.copies) * limits.block_size
-            )
-        if limits.draft_tokens and (
-            drafts := max((grant.drafts for grant in step.grants.values()), default=0)
-        ):
-            seconds += timing.drafting_s(shape, drafts)
-        if shape.chunks:
-            return round((seconds + timing.step_s(shape)) * NS_PER_S)
-        return round(seconds * NS_PER_S) + (timing.repeats_ns(shape, 1)[0] if shape.decodes else 0)
-
-    def _time_repeats(self, step: Step) -> list[int]:
-        """When the step and each of its repeats will end."""
-        durations = self._timing.repeats_ns(step.shape, 1 + min(step.max_repeats, MAX_REPEATS))
-        durations[0] += step.start_ns
-        end_ns = list(accumulate(durations))
-        if (timer_ns := self.scheduler.next_timer_ns()) < end_ns[-1]:
+    def _end_times_ns(self, step: Step) -> list[int]:
+        """When a step that starts now will end, and then each of its repeats."""
+        repeats = self.scheduler.max_repeats()
+        if not repeats:
+            return [self.clock.now + self._duration_ns(step)]
+        durations_ns = self._timing.repeats_ns(step.shape, 1 + min(repeats, MAX_REPEATS))
+        durations_ns[0] += self.clock.now
+        end_ns = list(accumulate(durations_ns))
+        timer_ns = self.scheduler.next_timer_ns()
+        if timer_ns < end_ns[-1]:
             del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
         return end_ns
 
+    def _duration_ns(self, step: Step) -> int:
+        timing = self._timing
+        limits = self.scheduler.limits
+        shape = step.shape
+        seconds = 0.0
+        if step.copies:
+            blocks = sum(len(copy.host_blocks) for copy in step.copies)
+            seconds += timing.swap_s(blocks * limits.block_size)
+        if limits.draft_tokens:
+            drafts = max((grant.drafts for grant in step.grants.values()), default=0)
+            if drafts:
+                seconds += timing.drafting_s(shape, drafts)
+        if shape.chunks:
+            return round((seconds + timing.step_s(shape)) * NS_PER_S)
+        if shape.decodes:
+            # Timed as a repeat would be, so that the shortcut changes no rounding.
+            return to_ns(seconds) + timing.repeats_ns(shape, 1)[0]
+        return to_ns(seconds)
+
 
 class Simulation(Actor):
-    """The client's actor, which also carries the cluster's messages."""
+    """The client's actor. It is also the cluster's `Driver`."""
 
     def __init__(
         self,
@@ -167,44 +158,61 @@ class Simulation(Actor):
         acceptance: Acceptance | None = None,
         links: Links | None = None,
         progress: Callable[[int], None] = lambda ended: None,
-        shortcuts: bool = True,
+        shortcut: bool = True,
     ) -> None:
-        """Policies get estimates from `costs`, or else `timing`. Without `shortcuts` each step visits everyone."""
-        super().__init__(simpy.Environment())
-        self.timing, self.acceptance = timing, acceptance or Acceptance()
-        self._client, self._links, self._progress = client, links or Links(), progress
-        self.last_planned = (
-            -1,
-            0,
-        )  # the latest time and replica whose planning may have caused a message
-        self.cluster = Cluster(fleet, limits, costs or timing, self, lockstep=shortcuts)
-        self.replicas = [ReplicaActor(self, index) for index in range(len(fleet.policies))]
+        """Policies get their estimates from `costs`, or else from `timing`.
+
+        Without `shortcut`, each step is planned and visits every running request.
+        """
+        replicas = len(fleet.policies)
+        super().__init__(VirtualClock(turns=1 + 2 * replicas))
+        self.timing = timing
+        self.acceptance = acceptance or Acceptance()
+        self.cluster = Cluster(fleet, limits, costs or timing, self, shortcut=shortcut)
+        self.replicas = [ReplicaActor(self, index) for index in range(replicas)]
+        self._client = client
+        self._links = links or Links()
+        self._progress = progress
 
     def play(self) -> Record:
+        """Runs until every request has been answered."""
+        env = self.clock.env
+        env.process(self.run())
         for replica in self.replicas:
-            self.env.process(replica.run())
-        self.env.process(self.run())
+            env.process(replica.run())
         try:
-            self.env.run()
+            env.run()
         except Exception as error:
-            raise error.__cause__ or error  # noqa: B904 - SimPy raises a copy of a process's error, caused by the real one
+            # SimPy raises a copy of a process's error, caused by the real one.
+            raise error.__cause__ or error  # noqa: B904
         if not self._client.done:
             raise HeadwayError("the simulation ran out of events with requests left unanswered")
         return self.cluster.record()
 
     def run(self) -> Process:
         while True:
-            now = yield self.sleep_until(self._client.next_ns)
-            self._client.send_due(self.cluster, now)
-            if self.cluster.ended:
-                self._hear()
+            yield self.sleep_until(self._client.next_ns, MESSAGE_TURN)
+            self._client.send_due(self.cluster, self.clock.now)
+            self._answer_client()
 
-    def report(self, replica: int, *, planned: bool = False) -> None:
-        if planned:
-            self.last_planned = max(self.last_planned, (self.now, replica))
-        self.cluster.collect(replica, self.now)
-        if self.cluster.ended:
-            self._hear()
+    def dispatch(self, outcome: Outcome) -> None:
+        """Passes on what a replica's scheduler returned."""
+        self.cluster.dispatch(outcome, self.clock.now)
+        self._answer_client()
+
+    def _answer_client(self) -> None:
+        ended = self.cluster.take_ended()
+        if not ended:
+            return
+        next_ns_before = self._client.next_ns
+        for sequence in ended:
+            self._client.hear(sequence.job, self.clock.now)
+        self._progress(len(ended))
+        if self._client.next_ns < next_ns_before:
+            self.cluster.expect_arrivals(True)
+            self.wake_by(self._client.next_ns)
+
+    # As the cluster's driver
 
     def frontend_ns(self, job: Job) -> int:
         return to_ns(self.timing.frontend_s(job.prompt_tokens))
@@ -212,27 +220,19 @@ class Simulation(Actor):
     def wake(self, replica: int, at_ns: int = 0) -> None:
         self.replicas[replica].wake(at_ns)
 
+    def move(self, transfer: Transfer) -> None:
+        landing = self.clock.alarm(self._links.book(transfer, self.clock.now), MESSAGE_TURN)
+        landing.callbacks.append(lambda event: self.cluster.land(transfer, self.clock.now))
+
     def catch_up(self, replica: int) -> None:
-        self.replicas[replica].catch_up(self.now)
+        self.replicas[replica].catch_up()
 
     def abandon(self, error: Exception) -> None:
         raise error
-
-    def move(self, transfer: Transfer) -> None:
-        landing = alarm(self.env, self._links.book(transfer, self.now), MESSAGE_TURN)
-        landing.callbacks.append(lambda event: self.cluster.land(transfer, self.now))
-
-    def _hear(self) -> None:
-        ended, before = self.cluster.take_ended(), self._client.next_ns
-        self._client.hear(ended, self.now)
-        self._progress(len(ended))
-        if self._client.next_ns < before:
-            self.cluster.expect_arrivals(True)
-            self.wake_by(self._client.next_ns)
 
 
 def simulate(
     workload: Workload, policy: Policy | Fleet, limits: Limits, timing: Timing, **options: Any
 ) -> Record:
-    """Runs a workload to its end. The options are `Simulation`'s."""
+    """Runs a workload to its end. The options are those of `Simulation`."""
     return Simulation(Client(workload), Fleet.of(policy), limits, timing, **options).play()

@@ -3,21 +3,21 @@
 from collections import defaultdict
 
 from research.clock import to_ns
-from research.core.handoff import Transfer
+from research.core import Transfer
 
 
 class Links:
-    """Each replica has one link. A transfer needs both ends' links, and they serve first come, first served."""
+    """Each replica has one link, first come first served. A transfer needs those of both ends."""
 
     def __init__(self, block_s: float = 0.0, latency_s: float = 0.0) -> None:
-        self._block_s, self._latency_ns = block_s, to_ns(latency_s)
-        self._free_ns: dict[int, int] = defaultdict(int)
+        self._block_s = block_s
+        self._latency_ns = to_ns(latency_s)
+        self._free_ns: dict[int, int] = defaultdict(int)  # when each replica's link is next free
 
     def book(self, transfer: Transfer, now: int) -> int:
-        """When it will have landed."""
-        free_ns, ends = self._free_ns, (transfer.source, transfer.target)
-        sent_ns = max(now, *(free_ns[end] for end in ends)) + to_ns(
-            self._block_s * len(transfer.to_blocks)
-        )
-        free_ns.update(dict.fromkeys(ends, sent_ns))
+        """Takes the links for a transfer, and returns when it will have landed."""
+        start_ns = max(now, self._free_ns[transfer.source], self._free_ns[transfer.target])
+        sent_ns = start_ns + to_ns(self._block_s * len(transfer.to_blocks))
+        self._free_ns[transfer.source] = sent_ns
+        self._free_ns[transfer.target] = sent_ns
         return sent_ns + self._latency_ns

@@ -1,16 +1,17 @@
-"""Runs the simulator on another run's recorded times, to see whether it makes the same decisions."""
+"""Runs the simulator on another run's recorded times, to see whether it decides the same."""
 
-from collections.abc import Sequence
+from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from research.clock import to_ns
+from research.clock import NEVER, to_ns
 from research.cluster.cluster import Fleet
-from research.core.limits import Limits
+from research.core import Limits, Record, Sample
 from research.costs import Costs
 from research.policy import Policy
-from research.results.record import Record
 from research.results.tables import Table
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
@@ -20,14 +21,13 @@ from simulator.cost.step import ConstantCost
 
 @dataclass(frozen=True)
 class Recording:
-    """When things happened, and nothing about what was decided."""
+    """When things happened and what the model said, and nothing about what was decided."""
 
-    jobs: list[
-        Job
-    ]  # in order of arrival, with the arrivals, cancellations and outputs that they really had
-    received_ns: Sequence[int]
-    step_start_ns: Sequence[int]
-    step_end_ns: Sequence[int]
+    jobs: list[Job]  # in the order received, with the arrivals and cancellations that they had
+    received_ns: list[int]  # of each job
+    output_tokens: dict[str, int]  # by id, of those that finished: an end token may have come early
+    step_planned_ns: list[int]
+    step_end_ns: list[int]
     closed_loop: bool
 
     @classmethod
@@ -41,34 +41,39 @@ class Recording:
         closed_loop: bool,
     ) -> "Recording":
         """From a run's tables. `jobs` and `outputs` are in the order of `requests`."""
-        actual = []
-        for row in np.argsort(requests["received_s"], kind="stable"):
-            job, arrival_ns = jobs[row], to_ns(requests["arrival_s"][row])
-            cancelled_s, finished = (
-                requests["cancelled_s"][row],
-                requests["status"][row] == "finished",
-            )
-            changes = {
-                "arrival_ns": arrival_ns,
-                "output_tokens": len(outputs[row])
-                if finished
-                else job.output_tokens,  # it may have met an EOS
-                "cancel_after_ns": None
-                if np.isnan(cancelled_s)
-                else to_ns(cancelled_s) - arrival_ns,
-                "token_ids": job.token_ids
-                and (*job.token_ids, *outputs[row]),  # the prefix cache holds outputs too
-            }
-            actual.append(job.replace(follows=None, **changes))
-        received, starts, ends = (
-            list(map(to_ns, times))
-            for times in (np.sort(requests["received_s"]), steps["start_s"], steps["end_s"])
+        rows = np.argsort(requests["received_s"], kind="stable")
+        finished = np.flatnonzero(requests["status"] == "finished")
+        return cls(
+            jobs=[_as_it_went(jobs[row], requests, row, outputs[row]) for row in rows],
+            received_ns=_nanoseconds(requests["received_s"][rows]),
+            output_tokens={jobs[row].id: len(outputs[row]) for row in finished},
+            # The first format has no `planned_s`: each step was planned as it started.
+            step_planned_ns=_nanoseconds(steps.get("planned_s", steps["start_s"])),
+            step_end_ns=_nanoseconds(steps["end_s"]),
+            closed_loop=closed_loop,
         )
-        return cls(actual, received, starts, ends, closed_loop)
+
+
+def _as_it_went(job: Job, requests: Table, row: int, output: list[int]) -> Job:
+    arrival_ns = to_ns(requests["arrival_s"][row])
+    job = job.replace(arrival_ns=arrival_ns, follows=None, cancel_after_ns=None)
+    cancelled_s = requests["cancelled_s"][row]
+    if not np.isnan(cancelled_s):
+        job = job.replace(cancel_after_ns=to_ns(cancelled_s) - arrival_ns)
+    if job.token_ids:
+        job = job.replace(token_ids=(*job.token_ids, *output))  # the prefix cache holds outputs too
+    return job
+
+
+def _nanoseconds(seconds: NDArray[Any]) -> list[int]:
+    return [to_ns(value) for value in seconds]
 
 
 class _Replayer(ReplicaActor):
-    """Steps start and end when they did. Should the decisions differ, it carries on as an ordinary replica."""
+    """Plans and commits when the recorded run did.
+
+    Should the decisions differ, it carries on as an ordinary replica, so that the run still ends.
+    """
 
     def __init__(self, simulation: Simulation, recording: Recording) -> None:
         super().__init__(simulation, 0)
@@ -76,16 +81,7 @@ class _Replayer(ReplicaActor):
         self._replaying = True
 
     def run(self) -> Process:
-        scheduler, recording = self.scheduler, self._recording
-        for start_ns, end_ns in zip(recording.step_start_ns, recording.step_end_ns, strict=True):
-            yield self.sleep_until(start_ns, self.plan_turn)
-            if recording.closed_loop:
-                self.simulation.cluster.expect_arrivals(False)
-            if (step := scheduler.schedule(start_ns)) is None:
-                break
-            yield self.sleep_until(end_ns, self.commit_turn)
-            scheduler.commit(step, end_ns)
-            self.simulation.report(0)
+        yield from self._replay()
         self._replaying = False
         yield from super().run()
 
@@ -93,14 +89,44 @@ class _Replayer(ReplicaActor):
         if not self._replaying:
             super().wake(at_ns)
 
+    def _replay(self) -> Process:
+        plans_ns = deque([*self._recording.step_planned_ns, NEVER])
+        for end_ns in self._recording.step_end_ns:
+            while plans_ns[0] < end_ns:
+                yield self.sleep_until(plans_ns.popleft(), self.plan_turn)
+                if not (self.scheduler.can_schedule and self._plan()):
+                    return
+            # The recorded run tried to plan ahead here, and found nothing to run.
+            if self.scheduler.can_schedule and self._plan():
+                return
+            yield self.sleep_until(end_ns, self.commit_turn)
+            self._commit_as_recorded()
+
+    def _plan(self) -> bool:
+        """Returns whether there was a step to plan."""
+        if self._recording.closed_loop:
+            self.simulation.cluster.expect_arrivals(False)
+        outcome = self.schedule()
+        while outcome.wake_ns == self.clock.now:
+            outcome = self.schedule()
+        return outcome.step is not None
+
+    def _commit_as_recorded(self) -> None:
+        samples = {}
+        for sequence in self.in_flight.popleft().grants:
+            last = self._recording.output_tokens.get(sequence.job.id)
+            samples[sequence] = Sample(stopped=sequence.generated + 1 == last)
+        self.simulation.dispatch(self.scheduler.commit(self.clock.now, samples))
+
 
 def replay(recording: Recording, policy: Policy, limits: Limits, costs: Costs) -> Record:
     """`costs` are the estimates that the recorded run's policy was given."""
     delay_ns = {
-        job.id: at - job.arrival_ns
-        for job, at in zip(recording.jobs, recording.received_ns, strict=True)
+        job.id: received_ns - job.arrival_ns
+        for job, received_ns in zip(recording.jobs, recording.received_ns, strict=True)
     }
     client = Client(Workload(recording.jobs), lambda job: delay_ns[job.id])
-    simulation = Simulation(client, Fleet([policy]), limits, ConstantCost(seconds=1.0), costs=costs)
+    timing = ConstantCost(seconds=1.0)  # used only once the decisions have differed
+    simulation = Simulation(client, Fleet([policy]), limits, timing, costs=costs, shortcut=False)
     simulation.replicas = [_Replayer(simulation, recording)]
     return simulation.play()

@@ -2,8 +2,7 @@
 
 import random
 
-from research.core.sequence import Sequence
-from research.core.step import Result, Step
+from research.core import Sample, Sequence, Step
 
 
 class Acceptance:
@@ -13,11 +12,12 @@ class Acceptance:
         self._rate = rate
         self._random = random.Random(seed)
 
-    def draw(self, step: Step) -> dict[Sequence, Result]:
-        results = {}
+    def draw(self, step: Step) -> dict[Sequence, Sample]:
+        """What each of the step's grants yields."""
+        samples = {}
         for sequence, grant in step.grants.items():
             accepted = 0
             while accepted < grant.drafts and self._random.random() < self._rate:
                 accepted += 1
-            results[sequence] = Result(1 + accepted)
-        return results
+            samples[sequence] = Sample(tokens=1 + accepted)
+        return samples

@@ -1,4 +1,7 @@
-"""The presets, and a notation for small cases: `A(4,5)@1` has prompt 4, output 5 and arrives just before step 1."""
+"""The presets, and a notation for small cases.
+
+`A(4,5)@1` has prompt 4 and output 5, and arrives just before step 1.
+"""
 
 import re
 from importlib import import_module
@@ -8,7 +11,7 @@ import yaml
 
 import conf
 from research.checking.harness import STEP_NS, Case, run_case
-from research.core.limits import Limits
+from research.core import Limits
 from research.workloads.job import Job
 
 PRESET_FILES = {

@@ -1,26 +1,27 @@
-"""The client as an asyncio actor: plays a workload against the engine in real time."""
+"""The client as an asyncio actor: plays a workload against our engine in real time."""
 
 import asyncio
 import gc
 from collections.abc import Callable
 
-from engines.clients.prompts import Prompts, check_prompt
+from engines.clients.prompts import Prompts
 from engines.executor.deployment import Devices
-from engines.models.text import Tokenizer
+from engines.models.text import Tokenizer, check_prompt
 from engines.runtime.output import Output
 from engines.runtime.realtime import Mailbox
 from engines.runtime.service import Service
 from research.cluster.cluster import Fleet
-from research.core.sequence import Sequence
+from research.core import Record, Sequence
 from research.costs import Costs
 from research.errors import HeadwayError
 from research.policy import Policy
-from research.results.record import Record
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
 
 
-class ClientActor:
+class LocalClient:
+    """Gives a `Client` a clock, and is its `Server`: it turns each job into token ids."""
+
     def __init__(
         self,
         service: Service,
@@ -29,35 +30,34 @@ class ClientActor:
         tokenizer: Tokenizer | None,
         progress: Callable[[int], None],
     ) -> None:
-        self._service, self._client, self._mailbox = service, Client(workload), Mailbox()
+        self.texts: dict[str, str] = {}  # by id, where a stop string may have cut the text short
+        self._service = service
+        self._client = Client(workload)
+        self._mailbox = Mailbox()
         self._prompts = Prompts(workload.jobs, service.devices.shape.vocab, seed)
-        self._tokenizer, self._progress = tokenizer, progress
-        self.texts: dict[
-            str, str
-        ] = {}  # of requests with stop strings, whose text ends before their tokens do
-        service.tell_ended = self._hear
+        self._tokenizer = tokenizer
+        self._progress = progress
+        service.tell_ended = self._on_ended
 
     async def run(self) -> None:
+        """Sends until every request has been answered, or the engine has failed."""
         service = self._service
         while not (self._client.done or service.failure):
-            self._send()
-            service.report()
+            self._send_due()
+            service.announce_ended()
             await self._mailbox.wait(self._client.next_ns, service.now())
 
     def add(self, job: Job, now: int) -> None:
-        prompt = (
-            self._prompts.of(job)
-            if job.prompt_tokens < self._service.devices.limits.context_tokens
-            else []
-        )
-        if (
-            job.hashes and prompt
-        ):  # hashes only describe the content, and a wrong cache hit would give wrong tokens
+        prompt = []  # for one that is too long to be accepted
+        if job.prompt_tokens < self._service.devices.limits.context_tokens:
+            prompt = self._prompts.of(job)
+        if job.hashes and prompt:
+            # Hashes only describe the content, and a wrong cache hit would give wrong tokens.
             job = job.replace(token_ids=tuple(prompt))
-        stop, tokenizer = job.sampling.stop, self._tokenizer
-        self._service.add(
-            job, prompt, tokenizer.stream(stop, prompt) if stop and tokenizer else None
-        )
+        stream = None
+        if job.sampling.stop and self._tokenizer:
+            stream = self._tokenizer.stream(job.sampling.stop, prompt)
+        self._service.add(job, prompt, stream)
 
     def abort(self, request_id: str, now: int) -> None:
         self._service.abort(request_id)
@@ -65,16 +65,17 @@ class ClientActor:
     def expect_arrivals(self, expected: bool) -> None:
         self._service.cluster.expect_arrivals(expected)
 
-    def _send(self) -> None:
+    def _send_due(self) -> None:
         if not self._service.failure:
             self._client.send_due(self, self._service.now())
 
-    def _hear(self, sequence: Sequence, output: Output) -> None:
+    def _on_ended(self, sequence: Sequence, output: Output) -> None:
         if sequence.job.sampling.stop:
             self.texts[sequence.job.id] = output.text
         self._progress(1)
-        self._client.hear([sequence], self._service.now())
-        self._send()  # now, so that a closed-loop client's next request is there for the very next step
+        self._client.hear(sequence.job, self._service.now())
+        # At once, so that a closed-loop client's next request is there for the very next plan.
+        self._send_due()
         self._mailbox.ring()
 
 
@@ -88,35 +89,35 @@ def play(
     tokenizer: Tokenizer | None = None,
     progress: Callable[[int], None] = lambda ended: None,
 ) -> tuple[Record, dict[str, str]]:
-    """Returns the record, and the texts that stop strings cut."""
+    """Runs a workload to its end. Returns the record, and the texts that stop strings cut."""
     for job in workload.jobs:
         if job.token_ids is not None:
             check_prompt(f"the prompt of request {job.id!r}", job.token_ids, devices.shape.vocab)
     service = Service(devices, Fleet.of(policy), costs)
-    client = ClientActor(service, workload, seed, tokenizer, progress)
-
-    async def both() -> None:
-        service.clock.restart()
-        sending = asyncio.create_task(client.run())
-        await asyncio.sleep(0)  # the first arrivals are there for the first step
-        serving = asyncio.create_task(service.run())
-        await asyncio.wait([sending, serving], return_when=asyncio.FIRST_COMPLETED)
-        if sending.done():
-            service.close()
-        await serving
-        if not service.failure:
-            await (
-                sending
-            )  # if every worker has died, the requests still to come fail as they arrive
-        sending.cancel()
+    client = LocalClient(service, workload, seed, tokenizer, progress)
 
     gc.freeze()  # a full collection over torch's objects would stall a step by a tenth of a second
     try:
-        asyncio.run(both())
+        asyncio.run(_run_together(service, client))
     finally:
         gc.unfreeze()
-    if isinstance(failure := service.failure, HeadwayError):
+    failure = service.failure
+    if isinstance(failure, HeadwayError):
         raise failure
     if failure:
         raise HeadwayError(f"the engine failed: {type(failure).__name__}: {failure}") from failure
     return service.cluster.record(), client.texts
+
+
+async def _run_together(service: Service, client: LocalClient) -> None:
+    service.clock.restart()
+    sending = asyncio.create_task(client.run())
+    await asyncio.sleep(0)  # so that the first arrivals are there for the first step
+    serving = asyncio.create_task(service.run())
+    await asyncio.wait([sending, serving], return_when=asyncio.FIRST_COMPLETED)
+    if sending.done():
+        service.close()
+    await serving
+    if not service.failure:
+        await sending  # if every worker has died, the requests still to come fail as they arrive
+    sending.cancel()

@@ -1,25 +1,12 @@
-"""Token ids: checks those that are given, and makes some for requests known only by length."""
+"""Makes token ids for requests that are known only by their lengths and hashes."""
 
 import math
-from collections.abc import Sequence
 from hashlib import blake2b
 
 import numpy as np
 
-from research.core.prefix import chain_hashes
-from research.errors import InputError
+from research.core import chain_hashes
 from research.workloads.job import BlockHashes, Job
-
-
-def check_prompt(name: str, token_ids: Sequence[object], vocab: int) -> None:
-    """Raises an `InputError` about `name`, unless it has tokens and the model knows them all."""
-    if not token_ids:
-        raise InputError(f"{name} is empty")
-    for token in token_ids:
-        if type(token) is not int or not 0 <= token < vocab:
-            raise InputError(
-                f"{name} has token id {token!r}, and the model's ids run from 0 to {vocab - 1}"
-            )
 
 
 def prompt_ids(job: Job, vocab: int, seed: int, history: list[int] | None = None) -> list[int]:

@@ -13,11 +13,9 @@ import aiohttp
 from engines.clients.prompts import Prompts
 from engines.runtime.realtime import Clock, Mailbox, allow_many_sockets
 from engines.settings import RemoteSettings
-from research.core.intake import CANCELLED
-from research.core.sequence import Sequence
+from research.core import CANCELLED, Ending, Sequence
 from research.errors import InputError
 from research.results.observed import Observation
-from research.results.record import Ending
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
 
@@ -186,7 +184,7 @@ class RemoteClient:
         sequence.ended_ns = now
         sequence.status, sequence.reason = self._ending_of(task)
         self._progress(1)
-        self._client.hear([sequence], now)
+        self._client.hear(sequence.job, now)
         self._mailbox.ring()
 
     def _ending_of(self, task: asyncio.Task[tuple[Ending, str]]) -> tuple[Ending, str]:

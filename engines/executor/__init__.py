@@ -1,1 +1,1 @@
-"""Runs a planned step on a device: its batch, KV tensors, sampling and drafts."""
+"""Runs a planned step on a device: its KV tensors, sampling and drafts."""

@@ -9,10 +9,11 @@ import torch
 
 from engines.executor.probe import probe_costs, probe_peak
 from engines.executor.runner import Runner
+from engines.executor.step_input import GrantOutput, StepInput
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
 from research.cluster.settings import ServingSettings, Speculation
-from research.core.limits import Limits
+from research.core import Limits
 from research.costs import Roofline
 from research.models.shape import ModelShape
 from research.results.metrics import Peak
@@ -37,6 +38,9 @@ class Devices(Protocol):
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
         """Queues `function(runner, *args)`. A replica runs its calls one at a time, in order."""
 
+    def launch(self, replica: int, step: StepInput) -> Future[list[GrantOutput]]:
+        """Queues a step, in order with those calls. The future is done when the step has ended."""
+
     def close(self) -> None:
         """Ends the threads and processes. Nothing may be submitted afterwards."""
 
@@ -60,6 +64,7 @@ class Deployment:
             initializer=torch.set_grad_enabled,
             initargs=(False,),
         )
+        self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
         kv = serving.kv
         draft = _draft_source(serving.speculation, checkpoint)
         try:
@@ -90,8 +95,14 @@ class Deployment:
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
         return self._thread.submit(function, self.runner, *args)
 
+    def launch(self, replica: int, step: StepInput) -> Future[list[GrantOutput]]:
+        # Another thread waits for the tokens, so that the model's can go on to the next step.
+        launching = self.submit(replica, Runner.launch, step)
+        return self._collector.submit(lambda: self.runner.collect(launching.result()))
+
     def close(self) -> None:
         self._thread.shutdown()
+        self._collector.shutdown()
 
     def _describe(self) -> dict[str, Any]:
         kernels = self.model.kernels

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engines.executor.memory import upload
 from engines.kernels.reference import Kernels
-from research.core.step import Copy
+from research.core import Copy
 
 BLOCKS_PER_COPY = 64  # bounds the staging memory
 BLOCK_DIM = 2  # the dimension of `KVCache.on_device` that block numbers index

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engines.executor.batch import Batch, Row, split_rows
 from engines.executor.kv_cache import KVCache
 from engines.executor.memory import require_memory, upload
 from engines.kernels import choose_kernels
+from engines.kernels.batch import Batch, Row, split_rows
 from engines.kernels.reference import Inputs
 from engines.models.checkpoint import Checkpoint
 from engines.models.loading import check_supported, load_model

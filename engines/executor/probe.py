@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from engines.executor.batch import Row
 from engines.executor.paged_model import PagedModel
-from research.core.step import Copy
+from engines.kernels.batch import Row
+from research.core import Copy
 from research.costs import Roofline
 from research.results.metrics import Peak
 

@@ -17,11 +17,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from engines.executor import worker
+from engines.executor.runner import Runner
+from engines.executor.step_input import GrantOutput, StepInput
 from engines.executor.transport import connect
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
 from research.cluster.settings import ServingSettings
-from research.core.limits import Limits
+from research.core import Limits
 from research.errors import HeadwayError, InputError
 from research.results.metrics import Peak
 
@@ -84,6 +86,10 @@ class Workers:
 
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
         return self._executors[replica].submit(worker.call, function, *args)
+
+    def launch(self, replica: int, step: StepInput) -> Future[list[GrantOutput]]:
+        # A step planned ahead waits in the worker's queue, and starts as the one before it ends.
+        return self.submit(replica, Runner.run, step)
 
     def close(self) -> None:
         # Workers keep nothing worth saving, and one may be stuck on a peer that has died.

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engines.executor.batch import Batch
+from engines.kernels.batch import Batch
 from research.models.shape import ModelShape
 
 # The columns of `Batch.rows`: a row's first token in the batch, its number of tokens, the position

@@ -159,3 +159,14 @@ class TextStream:
                 if text.endswith(stop[:length]):
                     longest = length
         return longest
+
+
+def check_prompt(name: str, token_ids: Sequence[object], vocab: int) -> None:
+    """Raises an `InputError` about `name`, unless it has tokens and the model knows them all."""
+    if not token_ids:
+        raise InputError(f"{name} is empty")
+    for token in token_ids:
+        if type(token) is not int or not 0 <= token < vocab:
+            raise InputError(
+                f"{name} has token id {token!r}, and the model's ids run from 0 to {vocab - 1}"
+            )

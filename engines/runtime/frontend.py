@@ -6,26 +6,27 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from engines.clients.prompts import check_prompt
-from engines.models.text import Tokenizer
+from engines.models.text import Tokenizer, check_prompt
 from engines.runtime.journal import Journal
 from engines.runtime.output import Output, Token
 from engines.runtime.service import Service
-from research.core.sequence import Sequence
+from research.core import Sequence
 from research.errors import HeadwayError, InputError
 from research.workloads.job import DEFAULT_TIER, Job, Sampling, Tier
 
 
 @dataclass(frozen=True)
 class Generation:
+    """A submitted request, for its sender to read."""
+
     sequence: Sequence
-    tokens: asyncio.Queue[
-        Token | None
-    ]  # None once it has ended. Unbounded, so a slow reader holds up nobody
+    # None follows the last token. It is unbounded, so that a slow reader holds nobody up.
+    tokens: asyncio.Queue[Token | None]
 
     @property
     def why_incomplete(self) -> str:
-        return f"the request was not completed ({self.sequence.status.replace('_', ' ')}): {self.sequence.reason}"
+        status = self.sequence.status.replace("_", " ")
+        return f"the request was not completed ({status}): {self.sequence.reason}"
 
 
 class Frontend:
@@ -38,21 +39,23 @@ class Frontend:
     ) -> None:
         self.service = service
         self.tell_ended: Callable[[Sequence], None] = lambda sequence: None
-        self._tokenizer, self._journal, self._tier = tokenizer, journal, tier
+        self._tokenizer = tokenizer
+        self._journal = journal
+        self._tier = tier
         self._open: dict[Sequence, Generation] = {}
         self._ids = count()
-        service.tell_ended = self._hear
-        service.cluster.expect_arrivals(
-            False
-        )  # no workload will say when it has ended, so wait for nobody
+        service.tell_ended = self._on_ended
+        # No workload will say when it has ended, so no policy may wait for more requests.
+        service.cluster.expect_arrivals(False)
 
     def encode(self, prompt: Any) -> list[int]:
-        """From text, token ids or chat messages. It may be called from any thread."""
+        """Checked token ids, from text, token ids or chat messages. Any thread may call it."""
         if not isinstance(prompt, str | list | tuple):
             raise InputError(
                 f"the prompt must be text, token ids or chat messages, not {type(prompt).__name__}"
             )
-        if prompt and isinstance(prompt[0], str | dict):
+        is_text = len(prompt) > 0 and isinstance(prompt[0], str | dict)
+        if is_text:
             if self._tokenizer is None:
                 raise InputError("the model has no tokenizer, so the prompt must be token ids")
             prompt = self._tokenizer.encode(prompt if isinstance(prompt, str) else list(prompt))
@@ -70,27 +73,40 @@ class Frontend:
         tenant: str,
         arrival_ns: int,
     ) -> Generation:
-        service = self.service
-        if outage := service.cluster.outage:
+        """Starts a request from what `encode` gave. A rejected one comes back already ended."""
+        outage = self.service.cluster.outage
+        if outage:
             raise HeadwayError(f"the engine has stopped: {outage}")
-        if sampling.stop and self._tokenizer is None:
+        stream = None
+        if self._tokenizer is not None:
+            stream = self._tokenizer.stream(sampling.stop, ids)
+        elif sampling.stop:
             raise InputError("the model has no tokenizer, so stop strings cannot apply")
+
         job = Job(
-            str(next(self._ids)), len(ids), max_tokens, arrival_ns, priority, tenant, self._tier
+            id=str(next(self._ids)),
+            prompt_tokens=len(ids),
+            output_tokens=max_tokens,
+            arrival_ns=arrival_ns,
+            priority=priority,
+            tenant=tenant,
+            tier=self._tier,
+            token_ids=tuple(ids),
+            stop_at_eos=not ignore_eos,
+            sampling=sampling,
         )
-        job = job.replace(token_ids=tuple(ids), stop_at_eos=not ignore_eos, sampling=sampling)
         tokens: asyncio.Queue[Token | None] = asyncio.Queue()
-        stream = self._tokenizer.stream(sampling.stop, ids) if self._tokenizer else None
-        sequence = service.add(job, ids, stream, tokens.put_nowait)
-        self._open[sequence] = generation = Generation(sequence, tokens)
-        service.report()  # a rejection need not wait for the step in flight
+        sequence = self.service.add(job, ids, stream, tokens.put_nowait)
+        generation = Generation(sequence, tokens)
+        self._open[sequence] = generation
+        self.service.announce_ended()
         return generation
 
     def abort(self, generation: Generation) -> None:
-        """Does nothing if it has ended."""
+        """Cancels a request, unless it has ended."""
         self.service.abort(generation.sequence.job.id)
 
-    def _hear(self, sequence: Sequence, output: Output) -> None:
+    def _on_ended(self, sequence: Sequence, output: Output) -> None:
         self._open.pop(sequence).tokens.put_nowait(None)
         self._journal.tidy()
         self.tell_ended(sequence)

@@ -4,10 +4,12 @@ import pickle
 from typing import IO
 
 from research.cluster.cluster import Cluster
-from research.results.record import Record
-from research.workloads.job import GREEDY
+from research.core import Record
+from research.workloads.job import GREEDY, Job
 
-MAX_REQUESTS, MAX_STEPS = 256, 16_384  # that a replica's record holds between flushes
+# The most that a replica's record holds between flushes.
+MAX_REQUESTS = 256
+MAX_STEPS = 16_384
 
 
 class Journal:
@@ -15,19 +17,21 @@ class Journal:
         self, cluster: Cluster, file: IO[bytes] | None = None, *, keep_prompts: bool = False
     ) -> None:
         """Without a file, the record is thrown away. Outputs are never kept."""
-        self._cluster, self._file, self._keep_prompts = cluster, file, keep_prompts
+        self._cluster = cluster
+        self._file = file
+        self._keep_prompts = keep_prompts
         self._records = [scheduler.record for scheduler in cluster.schedulers]
         self._flushes = 0
 
     def tidy(self) -> None:
-        if any(
-            len(record.jobs) >= MAX_REQUESTS or len(record.end_ns) >= MAX_STEPS
-            for record in self._records
-        ):
-            self._flush()
+        """Empties the records, if any of them has grown large."""
+        for record in self._records:
+            if len(record.jobs) >= MAX_REQUESTS or len(record.end_ns) >= MAX_STEPS:
+                self._flush()
+                return
 
     def record(self) -> Record:
-        """Reads it all back, once every request has ended."""
+        """Reads it all back. Call it once, when every request has ended."""
         assert self._file
         self._flush()
         self._file.seek(0)
@@ -38,15 +42,17 @@ class Journal:
         return self._cluster.record()
 
     def _flush(self) -> None:
-        logs = [record.take_logs() for record in self._records]
-        if self._file:
-            for log in logs:
-                del log["sequences"]
-                log["jobs"] = [
-                    job.replace(
-                        token_ids=job.token_ids if self._keep_prompts else None, sampling=GREEDY
-                    )
-                    for job in log["jobs"]
-                ]
-            pickle.dump(logs, self._file)
-            self._flushes += 1
+        all_logs = [record.take_logs() for record in self._records]
+        if self._file is None:
+            return
+        for logs in all_logs:
+            del logs["sequences"]
+            logs["jobs"] = [self._without_text(job) for job in logs["jobs"]]
+        pickle.dump(all_logs, self._file)
+        self._flushes += 1
+
+    def _without_text(self, job: Job) -> Job:
+        job = job.replace(sampling=GREEDY)  # which holds its stop strings
+        if self._keep_prompts:
+            return job
+        return job.replace(token_ids=None)

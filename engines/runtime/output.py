@@ -5,52 +5,62 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engines.models.text import TextStream
-from research.core.sequence import Sequence
-from research.core.step import Result
+from research.core import Sample
+from research.workloads.job import Job
 
 
 @dataclass(frozen=True)
 class Token:
     id: int
-    text: (
-        str  # empty while a character is incomplete, or the text may be the start of a stop string
-    )
+    text: str  # empty while a character is incomplete, or it may be the start of a stop string
     finish_reason: Literal["stop", "length"] | None = None  # set on the last token
 
 
 class Output:
+    """One request's tokens and text. `listener` hears of each token as it comes."""
+
     def __init__(
         self,
-        sequence: Sequence,
-        known: list[int],
+        job: Job,
+        prompt: list[int],
         eos: Collection[int],
         stream: TextStream | None,
         listener: Callable[[Token], None] | None = None,
     ) -> None:
-        self._sequence, self._known, self._stream, self._listener = (
-            sequence,
-            known,
-            stream,
-            listener,
-        )
-        self._eos = eos if sequence.job.stop_at_eos else ()
+        """The output is appended to `prompt` itself, for the caller to start a next turn from."""
+        self.known = prompt
         self.text = ""
+        self._max_known = len(prompt) + job.output_tokens
+        self._eos = eos if job.stop_at_eos else ()
+        self._stream = stream
+        self._listener = listener
 
-    def extend(self, tokens: list[int]) -> Result:
+    def extend(self, token_ids: list[int]) -> Sample:
         """Takes a step's tokens, as far as the first that ends the request."""
-        output_ids, limit = self._sequence.output_ids, self._sequence.job.output_tokens
-        for count, token in enumerate(tokens, 1):
-            output_ids.append(token)
-            self._known.append(token)
-            stopped, full, text = token in self._eos, len(output_ids) == limit, ""
-            if self._stream:
-                text = self._stream.push(token, last=stopped or full)
-                self.text += text
-                stopped |= self._stream.stopped
-            if self._listener:
-                self._listener(
-                    Token(token, text, "stop" if stopped else "length" if full else None)
-                )
-            if stopped or full:
-                return Result(count, stopped)
-        return Result(len(tokens))
+        taken = []
+        finish_reason = None
+        for token_id in token_ids:
+            taken.append(token_id)
+            finish_reason = self._append(token_id)
+            if finish_reason:
+                break
+        return Sample(len(taken), taken, stopped=finish_reason == "stop")
+
+    def _append(self, token_id: int) -> Literal["stop", "length"] | None:
+        """Returns why the request ends with this token, if it does."""
+        self.known.append(token_id)
+        finish_reason: Literal["stop", "length"] | None = None
+        if token_id in self._eos:
+            finish_reason = "stop"
+        elif len(self.known) == self._max_known:
+            finish_reason = "length"
+
+        text = ""
+        if self._stream:
+            text = self._stream.push(token_id, last=finish_reason is not None)
+            self.text += text
+            if self._stream.stopped:
+                finish_reason = "stop"
+        if self._listener:
+            self._listener(Token(token_id, text, finish_reason))
+        return finish_reason

@@ -8,14 +8,17 @@ from research.clock import NEVER, NS_PER_S
 
 
 class Clock:
+    """Nanoseconds since it was made or restarted."""
+
     def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
-        self._origin_ns, self._last_ns = time.perf_counter_ns(), -1
+        self._origin_ns = time.perf_counter_ns()
+        self._last_ns = -1
 
     def now(self) -> int:
-        """Never the same twice, so that recorded times alone say what came first."""
+        """It is never the same twice, so that recorded times alone say what came first."""
         self._last_ns = max(time.perf_counter_ns() - self._origin_ns, self._last_ns + 1)
         return self._last_ns
 
@@ -27,17 +30,19 @@ class Mailbox:
         self._rung = asyncio.Event()
 
     def ring(self) -> None:
+        """Ends the current `wait`, or else the next."""
         self._rung.set()
 
     async def wait(self, until_ns: int, now: int) -> None:
+        timeout_s = None if until_ns == NEVER else (until_ns - now) / NS_PER_S
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if until_ns == NEVER else (until_ns - now) / NS_PER_S):
+            async with asyncio.timeout(timeout_s):
                 await self._rung.wait()
         self._rung.clear()
 
 
 def allow_many_sockets() -> None:
-    """Each request in flight takes a file descriptor, and the usual limit of 1,024 would cap them."""
+    """Each request in flight takes a file descriptor, and the usual limit of 1,024 caps them."""
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 

@@ -1,77 +1,124 @@
-"""A replica as an asyncio actor. The model runs on another thread or in a worker, so the event loop never blocks."""
+"""A replica as an asyncio actor.
 
-from __future__ import annotations
+Its model runs on another thread or in a worker process, so the event loop never blocks.
+"""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import BrokenExecutor, Future
+from typing import NamedTuple, Protocol, TypeVar
 
-from engines.executor.runner import Runner
-from engines.executor.work import works_of
+from engines.executor.deployment import Devices
+from engines.executor.step_input import GrantOutput, StepInput
+from engines.runtime.output import Output
 from engines.runtime.realtime import Mailbox
-
-if TYPE_CHECKING:
-    from engines.runtime.service import Service
+from research.clock import NEVER
+from research.cluster.cluster import Cluster
+from research.core import Outcome, Sample, Sequence, Step
 
 T = TypeVar("T")
 
 
-class Replica:
-    def __init__(self, service: Service, index: int) -> None:
+class Host(Protocol):
+    """What a replica needs of the `Service` that it belongs to."""
+
+    devices: Devices
+    cluster: Cluster
+    now: Callable[[], int]
+
+    @property
+    def outputs(self) -> Mapping[Sequence, Output]: ...
+    def dispatch(self, outcome: Outcome) -> None: ...
+    def announce_ended(self) -> None: ...
+    def fault(self, replica: int, error: Exception) -> None: ...
+
+
+class _InFlight(NamedTuple):
+    step: Step
+    outputs: Future[list[GrantOutput]]
+
+
+class AsyncReplica:
+    """Drives one scheduler: plans and launches steps, and commits each when its tokens are back."""
+
+    def __init__(self, service: Host, index: int) -> None:
         self.mailbox = Mailbox()
-        self._service, self._index = service, index
+        self._service = service
+        self._index = index
         self._scheduler = service.cluster.schedulers[index]
-        self._sentinels = service.devices.sentinels[index : index + 1]
+        self._in_flight: deque[_InFlight] = deque()
+        self._sentinels = service.devices.sentinels[index : index + 1]  # none without workers
         self._stopped_because = ""
 
-    def stop(self, reason: str) -> None:
-        """After the step in flight. Requests that are left fail."""
-        self._stopped_because = self._stopped_because or reason
-        self.mailbox.ring()
-
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Runs `function(runner, *args)` where this replica's model is."""
-        try:
-            return await asyncio.wrap_future(
-                self._service.devices.submit(self._index, function, *args)
-            )
-        except BrokenExecutor:
-            self._mourn()
-            raise
-
     async def run(self) -> None:
+        """Serves until it is stopped or something fails. Every request left then fails."""
         service = self._service
         for sentinel in self._sentinels:
-            asyncio.get_running_loop().add_reader(sentinel, self._mourn)
+            asyncio.get_running_loop().add_reader(sentinel, self._on_worker_death)
         try:
             while not self._stopped_because:
-                await self._step()
-            self._scheduler.intake.settle(service.now(), -1)
+                wake_ns = self._fill_pipeline()
+                if self._in_flight:
+                    await self._commit_oldest()
+                else:
+                    await self.mailbox.wait(wake_ns, service.now())
+            while self._in_flight:
+                await self._commit_oldest()
         except Exception as error:  # from the model or the policy: nobody may be left waiting
             service.fault(self._index, error)
         service.cluster.fail(self._index, self._stopped_because, service.now())
-        service.report(self._index)
+        service.announce_ended()
 
-    def _mourn(self) -> None:
+    def stop(self, reason: str) -> None:
+        """Plans no more steps. Those in flight are still committed."""
+        self._stopped_because = self._stopped_because or reason
+        self.mailbox.ring()
+
+    async def wait_for(self, future: Future[T]) -> T:
+        """The result of work that was given to this replica's device."""
+        try:
+            return await asyncio.wrap_future(future)
+        except BrokenExecutor:
+            self._on_worker_death()
+            raise
+
+    def _fill_pipeline(self) -> int:
+        """Launches as many steps as may be in flight. Returns when to wake, if there are none."""
+        while self._scheduler.can_schedule:
+            outcome = self._scheduler.schedule(self._service.now())
+            if outcome.step is not None:
+                self._launch(outcome.step)
+            self._service.dispatch(outcome)
+            if outcome.step is None:
+                return outcome.wake_ns
+        return NEVER
+
+    def _launch(self, step: Step) -> None:
+        outputs = self._service.outputs
+        step_input = StepInput.of(
+            step,
+            previous=self._in_flight[-1].step if self._in_flight else None,
+            known=[outputs[sequence].known for sequence in step.grants],
+            drafting=self._scheduler.limits.draft_tokens > 0,
+        )
+        future = self._service.devices.launch(self._index, step_input)
+        self._in_flight.append(_InFlight(step, future))
+
+    async def _commit_oldest(self) -> None:
+        step, future = self._in_flight.popleft()
+        outputs = await self.wait_for(future)
+        samples: dict[Sequence, Sample] = {}
+        for (sequence, grant), output in zip(step.grants.items(), outputs, strict=True):
+            # A request that stopped or ended after this step was planned has no use for its token.
+            if grant.samples and sequence.wants_tokens:
+                sample = self._service.outputs[sequence].extend(output.token_ids)
+                if grant.drafts:
+                    sample = sample._replace(untried_drafts=grant.drafts - output.drafts)
+                samples[sequence] = sample
+        self._service.dispatch(self._scheduler.commit(self._service.now(), samples))
+
+    def _on_worker_death(self) -> None:
         self.stop(f"the worker of replica {self._index} died")
         for sentinel in self._sentinels:
             asyncio.get_running_loop().remove_reader(sentinel)
-
-    async def _step(self) -> None:
-        service, scheduler = self._service, self._scheduler
-        step = scheduler.schedule(now := service.now())
-        wake_ns = now if step or scheduler.roster.ended else scheduler.wake_ns(now)
-        service.report(self._index)
-        if step is None:
-            if wake_ns > now:
-                await self.mailbox.wait(wake_ns, service.now())
-            return
-        works = works_of(step, service.known, scheduler.roster.limits.draft_tokens > 0)
-        yields, results = await self.call(Runner.run, step.copies, works), {}
-        for (sequence, grant), (tokens, drafted) in zip(step.grants.items(), yields, strict=True):
-            grant.drafts = drafted
-            if tokens:
-                results[sequence] = service.outputs[sequence].extend(tokens)
-        scheduler.commit(step, service.now(), results)
-        service.report(self._index)

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from research.clock import NS_PER_S
 from research.cluster.cluster import Cluster
-from research.core.sequence import Sequence
+from research.core import Sequence
 
 BUCKETS_S = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
@@ -48,7 +48,7 @@ class Metrics:
     def refresh_gauges(self) -> None:
         """Reads each replica's present load. Call it before every scrape."""
         for index, scheduler in enumerate(self._cluster.schedulers):
-            roster = scheduler.roster
-            self._running.labels(index).set(len(roster.running))
-            self._waiting.labels(index).set(roster.backlog)
-            self._kv.labels(index).set(1 - roster.kv.pool.free / roster.kv.pool.total)
+            load = scheduler.load()
+            self._running.labels(index).set(load.running)
+            self._waiting.labels(index).set(load.waiting)
+            self._kv.labels(index).set(1 - load.free_kv_tokens / load.total_kv_tokens)

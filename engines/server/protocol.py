@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails
 
 from engines.models.text import Messages
-from research.core.sequence import Sequence
+from research.core import Sequence
 from research.workloads.job import Sampling
 from research.workloads.settings import MAX_TOKENS
 

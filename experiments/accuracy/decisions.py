@@ -8,7 +8,6 @@ from experiments.config import Setup
 from experiments.folder import RunFolder
 from research.costs import Costs, Roofline
 from research.results.tables import Results
-from research.workloads.client import Workload
 from research.workloads.job import Job
 from simulator.cost.profile import Profile
 from simulator.cost.step import CostModel
@@ -21,7 +20,7 @@ def same_decisions(run: RunFolder) -> bool | None:
     """Replays an engine's run and compares the timelines. Returns None if it cannot be replayed."""
     setup = stored_setup(run)
     workload = setup.workload()
-    if not _can_replay(run, setup, workload):
+    if not _can_replay(run, setup):
         return None
     about = run.summary["run"]
     outputs = [row["token_ids"] for row in run.outputs()]
@@ -41,15 +40,14 @@ def same_decisions(run: RunFolder) -> bool | None:
     return all(np.array_equal(recorded[name], replayed[name]) for name in DECISIONS)
 
 
-def _can_replay(run: RunFolder, setup: Setup, workload: Workload) -> bool:
-    """Clusters and drafts cannot be, nor a policy that knew lengths which an EOS then cut short."""
+def _can_replay(run: RunFolder, setup: Setup) -> bool:
+    """Clusters and drafts cannot be, nor plans made ahead whose times were not recorded."""
     settings = setup.settings
     if run.summary["run"]["simulated"]:
         return False
     if settings.cluster.size > 1 or settings.serving.speculation.draft_tokens:
         return False
-    knew_lengths = run.summary["used_oracle"] or setup.policy().padded
-    return not (knew_lengths and any(job.stop_at_eos for job in workload.jobs))
+    return "planned_s" in run.all_steps() or not setup.policy().plan_ahead
 
 
 def _policys_costs(run: RunFolder, setup: Setup) -> Costs:

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from engines.clients.local import play
-from engines.executor.batch import Row
 from engines.executor.deployment import Deployment
 from engines.executor.probe import timed
-from engines.executor.sampler import sample
+from engines.executor.sampler import Draw, sample
+from engines.kernels.batch import Row
 from experiments.backends.summary import Advance
 from research.costs import Shape
 from research.models.shape import ModelShape
@@ -115,7 +115,7 @@ def _time_steps(
         layer.normal_(0, 0.1)
 
     def run(rows: list[Row]) -> None:
-        sample(model.logits(rows), [(GREEDY, 0)] * len(rows))
+        sample(model.logits(rows), [Draw(GREEDY, position=0)] * len(rows)).tolist()
 
     steps = _RandomSteps(deployment, most)
     shapes: list[Shape] = []

@@ -9,9 +9,9 @@ from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
 from experiments.config.settings import LocalHardware
 from experiments.folder import Run
+from research.core import Record
 from research.costs import Costs
 from research.errors import InputError
-from research.results.record import Record
 from research.results.tables import Results
 from research.workloads.client import Workload
 from simulator.cost.profile import Profile

@@ -6,7 +6,7 @@ from typing import Any
 
 from experiments.config import Setup
 from experiments.folder import Run
-from research.core.limits import Limits
+from research.core import Limits
 from research.results.metrics import Peak, summarize
 from research.results.tables import Results
 from research.workloads.client import Workload

@@ -14,17 +14,16 @@ import numpy as np
 import torch
 
 from engines.clients.prompts import prompt_ids
-from engines.executor.batch import Batch, Row
 from engines.executor.deployment import Deployment
 from engines.executor.runner import step_rows
-from engines.executor.work import works_of
+from engines.executor.step_input import StepInput
+from engines.kernels.batch import Batch, Row
 from experiments.benchmarks.peers import llama_server, transformers_batching, transformers_model
 from experiments.benchmarks.race import BASELINE, Contender, Ours, race
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings, BenchWorkload
 from experiments.reports import terminal
-from research.core.scheduler import Scheduler
-from research.core.sequence import Sequence
+from research.core import Scheduler, Sequence
 from research.errors import HeadwayError, InputError
 from research.policies import ChunkedPrefill
 from research.workloads.job import Job
@@ -146,31 +145,32 @@ def _logit_error(deployment: Deployment, reference: Any) -> float:
 
 def _host_us(deployment: Deployment, running: int, steps: int = 50) -> dict[str, float]:
     """The median time that a decode step spends outside the model, at a context of 512."""
-    limits = replace(deployment.limits, blocks=1 << 20, context_tokens=1 << 20, draft_tokens=0)
-    scheduler = Scheduler(
-        ChunkedPrefill(max_batch_size=running, token_budget=1 << 20), limits, deployment.roofline
-    )
-    known = {
-        Sequence(Job(str(n), 512, 2 * steps), n, 0, 512): [0] * (512 + steps)
-        for n in range(running)
-    }
-    for sequence in known:
-        scheduler.add(sequence, 0)
-    spent = []
+    context = 512
+    ample = 1 << 20
+    limits = replace(deployment.limits, blocks=ample, context_tokens=ample, draft_tokens=0)
+    policy = ChunkedPrefill(max_batch_size=running, token_budget=ample)
+    scheduler = Scheduler(policy, limits, deployment.roofline)
+    for order in range(running):
+        job = Job(str(order), prompt_tokens=context, output_tokens=2 * steps)
+        scheduler.add(Sequence(job, order, received_ns=0, known=context), now=0)
+    known = [[0] * (context + steps)] * running
+
+    scheduling_s = []
+    preparing_s = []
     for now in range(steps):
-        began = time.perf_counter()
-        step = scheduler.schedule(now)
+        began_s = time.perf_counter()
+        step = scheduler.schedule(now).step
         assert step
-        planned = time.perf_counter()
-        rows, _ = step_rows(works_of(step, known, drafting=False), [[]] * running)
+        planned_s = time.perf_counter()
+        step_input = StepInput.of(step, previous=None, known=known, drafting=False)
+        rows, _ = step_rows(step_input, drafts=[[]] * running)
         deployment.model.kernels.load(Batch.pack(rows, limits.block_size))
-        prepared = time.perf_counter()
-        scheduler.commit(step, now + 1)
-        spent.append((time.perf_counter() - prepared + planned - began, prepared - planned))
-    return dict(
-        zip(
-            ("scheduling", "batch preparation"),
-            (1e6 * np.median(spent, axis=0)).tolist(),
-            strict=True,
-        )
-    )
+        prepared_s = time.perf_counter()
+        scheduler.commit(now + 1)
+        committed_s = time.perf_counter()
+        scheduling_s.append((planned_s - began_s) + (committed_s - prepared_s))
+        preparing_s.append(prepared_s - planned_s)
+    return {
+        "scheduling": 1e6 * float(np.median(scheduling_s)),
+        "batch preparation": 1e6 * float(np.median(preparing_s)),
+    }

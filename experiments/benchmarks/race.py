@@ -13,9 +13,9 @@ from engines.executor.deployment import Deployment
 from experiments.benchmarks.peers import Generate
 from experiments.config import Setup
 from experiments.reports import terminal, wording
+from research.core import Record
 from research.errors import HeadwayError
 from research.results.metrics import Peak, useful_work
-from research.results.record import Record
 from research.results.tables import Results
 from research.workloads.client import Workload
 from research.workloads.job import Job

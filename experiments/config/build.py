@@ -191,8 +191,14 @@ class Setup:
         for key in policy.ignores:
             if getattr(policy, key) != getattr(type(policy), key):
                 self.notice(f"policy.{key} does not apply to {self.labels.policy}, and is ignored")
-        if policy.padded and self.settings.serving.speculation.draft_tokens:
+        drafts = self.settings.serving.speculation.draft_tokens > 0
+        if drafts and policy.padded:
             self.notice("speculation.draft_tokens does not apply to padded batches, and is ignored")
+        elif drafts and policy.plan_ahead:
+            self.notice(
+                "policy.plan_ahead cannot apply with speculation.draft_tokens, "
+                "so steps are planned one at a time"
+            )
 
 
 def _labels(settings: Settings, invocation: Invocation) -> Labels:

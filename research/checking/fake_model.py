@@ -1,17 +1,15 @@
 """A model with no arithmetic but real paging: wrong block tables give wrong tokens."""
 
-from collections.abc import Sequence as Series
-
-from research.core.limits import Limits
-from research.core.sequence import Sequence
-from research.core.step import Result, Step
+from research.core import Grant, Limits, Sample, Sequence, Step
+from research.workloads.job import Job
 
 VOCABULARY = 3  # small, so that prompts and outputs often share prefixes
-Slot = int | None  # a hash of the tokens up to and including this one, or poison
+END_TOKEN = 0  # for the jobs that stop at one
+Slot = int | None  # a hash of the tokens up to and including this one, or None for poison
 
 
 class BrokenInvariant(Exception):
-    pass
+    """Its message is the rule that did not hold."""
 
 
 def require(condition: object, rule: str) -> None:
@@ -19,73 +17,120 @@ def require(condition: object, rule: str) -> None:
         raise BrokenInvariant(rule)
 
 
-def expected_output(prompt: Series[int], length: int) -> list[int]:
+def expected_output(job: Job) -> list[int]:
     """What the model says with no scheduler and no paging."""
-    slots: list[Slot] = []
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + length:
-        slots += [hash(tuple(tokens[: end + 1])) for end in range(len(slots), len(tokens))]
-        tokens.append(_next_token(slots))
-    return tokens[len(prompt) :]
-
-
-def _next_token(slots: list[Slot]) -> int:
-    return hash(tuple(slots)) % VOCABULARY
+    output = _continuation(list(job.token_ids or ()), job.output_tokens)
+    return _until_end_token(job, output)
 
 
 class FakeModel:
+    """One replica's device. It runs each step as it is launched, so in the order of planning."""
+
     def __init__(self, limits: Limits) -> None:
-        self._size = limits.block_size
+        self._block_size = limits.block_size
         self._device: dict[int, list[Slot]] = {}
         self._host: dict[int, list[Slot]] = {}
+        self._last_samples: dict[Sequence, Sample] = {}
 
-    def run(self, step: Step) -> dict[Sequence, Result]:
+    def run(self, step: Step) -> dict[Sequence, Sample]:
+        """Returns what to commit the step with. Raises `BrokenInvariant` for a wrong grant."""
         for to_host, device_blocks, host_blocks in step.copies:
             for on_device, on_host in zip(device_blocks, host_blocks, strict=True):
                 if to_host:
                     self._host[on_host] = list(self._block(on_device))
                 else:
                     self._device[on_device] = self._host.pop(on_host)
-        rows = {}
+
+        # As in a real layer, every grant writes before any reads.
+        contexts = {}
         for sequence, grant in step.grants.items():
-            tokens = [*(sequence.job.token_ids or ()), *sequence.output_ids][
-                : grant.start + grant.tokens
-            ]
-            # Drafts are right but for every third position, so that some are accepted and some rolled back.
-            for guess in expected_output(tokens, grant.drafts):
-                tokens.append((guess + (len(tokens) % 3 == 0)) % VOCABULARY)
-            for position in range(grant.start, len(tokens) + grant.padding):
-                value = hash(tuple(tokens[: position + 1])) if position < len(tokens) else None
-                require(
-                    position // self._size < len(sequence.blocks),
-                    "a grant stays within its block table",
-                )
-                self._block(sequence.blocks[position // self._size])[position % self._size] = value
-            rows[sequence] = tokens
-        return {
-            seq: self._sample(seq, tokens)
-            for seq, tokens in rows.items()
-            if step.grants[seq].samples
-        }
+            contexts[sequence] = self._write(sequence, grant)
+        samples = {}
+        for sequence, grant in step.grants.items():
+            slots = self._read(grant, contexts[sequence])
+            if grant.samples:
+                samples[sequence] = _sample(sequence.job, grant, contexts[sequence], slots)
+        self._last_samples = samples
+        return samples
 
     def send(self, blocks: list[int], other: "FakeModel", into: list[int]) -> None:
+        """Copies blocks to another replica's device."""
         for ours, theirs in zip(blocks, into, strict=True):
             other._device[theirs] = list(self._block(ours))
 
     def poison(self, blocks: list[int]) -> None:
+        """Makes any later read of these blocks wrong, until they are written again."""
         for block in blocks:
             self._device.pop(block, None)
 
-    def _sample(self, sequence: Sequence, tokens: list[int]) -> Result:
-        slots = [slot for block in sequence.blocks for slot in self._block(block)][: len(tokens)]
-        right = [hash(tuple(tokens[: end + 1])) for end in range(len(tokens))]
-        require(slots == right, "a request reads back the KV of its own tokens")
-        end = sequence.known
-        sequence.output_ids.append(_next_token(slots[:end]))
-        while end < len(tokens) and tokens[end] == sequence.output_ids[-1]:
-            end += 1
-            sequence.output_ids.append(_next_token(slots[:end]))
-        return Result(end - sequence.known + 1)
+    def _write(self, sequence: Sequence, grant: Grant) -> list[int]:
+        """Stores a grant's KV. Returns every token up to its end, drafts included."""
+        known = [*(sequence.job.token_ids or ()), *sequence.output_ids]
+        if grant.from_placeholder:
+            require(sequence in self._last_samples, "a placeholder is sampled by the step before")
+            known += self._last_samples[sequence].token_ids
+        end = grant.start + grant.tokens
+        require(grant.tokens + grant.padding >= 1, "a grant is one token or more")
+        require(end <= len(known), "a grant stays within what is owed")
+        if grant.tokens:
+            reaches_known = end == len(known)
+            require(grant.samples == reaches_known, "a token comes when computed reaches known")
+
+        tokens = known[:end]
+        for right in _continuation(tokens, grant.drafts):
+            # Drafts are wrong at every third position, so that some of them are rolled back.
+            is_wrong = len(tokens) % 3 == 0
+            tokens.append((right + 1) % VOCABULARY if is_wrong else right)
+        values = [*_slots(tokens)[grant.start :], *[None] * grant.padding]
+        for position, value in enumerate(values, grant.start):
+            index, offset = divmod(position, self._block_size)
+            require(index < len(grant.blocks), "a grant stays within its block table")
+            self._block(grant.blocks[index])[offset] = value
+        return tokens
+
+    def _read(self, grant: Grant, tokens: list[int]) -> list[Slot]:
+        table = [slot for block in grant.blocks for slot in self._block(block)]
+        slots = table[: len(tokens)]
+        require(slots == _slots(tokens), "a request reads back the KV of its own tokens")
+        return slots
 
     def _block(self, block: int) -> list[Slot]:
-        return self._device.setdefault(block, [None] * self._size)
+        return self._device.setdefault(block, [None] * self._block_size)
+
+
+def _sample(job: Job, grant: Grant, tokens: list[int], slots: list[Slot]) -> Sample:
+    """One token, and one more for each draft that turns out to be the token before."""
+    end = grant.start + grant.tokens
+    output = [_next_token(slots[:end])]
+    while end < len(tokens) and tokens[end] == output[-1]:
+        end += 1
+        output.append(_next_token(slots[:end]))
+    output = _until_end_token(job, output)
+    stopped = job.stop_at_eos and output[-1] == END_TOKEN
+    return Sample(len(output), output, stopped)
+
+
+def _slots(tokens: list[int]) -> list[Slot]:
+    slots: list[Slot] = []
+    value = 0
+    for token in tokens:
+        value = hash((value, token))
+        slots.append(value)
+    return slots
+
+
+def _next_token(slots: list[Slot]) -> int:
+    return hash(tuple(slots)) % VOCABULARY
+
+
+def _continuation(prompt: list[int], length: int) -> list[int]:
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(_next_token(_slots(tokens)))
+    return tokens[len(prompt) :]
+
+
+def _until_end_token(job: Job, output: list[int]) -> list[int]:
+    if job.stop_at_eos and END_TOKEN in output:
+        return output[: output.index(END_TOKEN) + 1]
+    return output

@@ -1,20 +1,16 @@
-"""Runs one small case step by step, checking every invariant as it goes."""
+"""Runs one small case on the fake model, step by step, checking every invariant as it goes."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
+from research.checking import invariants
 from research.checking.fake_model import FakeModel, expected_output, require
 from research.clock import NEVER, NS_PER_S
 from research.cluster.cluster import Cluster, Fleet
-from research.core.handoff import Transfer
-from research.core.limits import Limits
-from research.core.roster import Roster
-from research.core.sequence import Sequence
-from research.core.step import Result, Step
+from research.core import Limits, Outcome, Record, Sample, Sequence, Step, Transfer
 from research.costs import Shape
 from research.policy import Policy
-from research.results.record import Record
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
 
@@ -30,30 +26,60 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)  # of the policy
 
     def __str__(self) -> str:
-        default = Limits(blocks=0)
-        limits = {
-            f.name: value
-            for f in fields(Limits)
-            if (value := getattr(self.limits, f.name)) != getattr(default, f.name)
-        }
-        lines = [", ".join(f"{name}={value}" for name, value in (self.settings | limits).items())]
-        for job in self.jobs:
-            line = f"request {job.id}: prompt {job.prompt_tokens}, output {job.output_tokens}"
-            line += f", arrives at {job.arrival_ns / NS_PER_S:g} s"
-            line += f", priority {job.priority:g}" if job.priority else ""
-            line += f", tenant {job.tenant}" if job.tenant else ""
-            line += f", tier {job.tier.name}" if job.tier.name != "default" else ""
-            line += (
-                f", cancelled {job.cancel_after_ns / NS_PER_S:g} s later"
-                if job.cancel_after_ns is not None
-                else ""
-            )
-            lines.append(line)
+        defaults = asdict(Limits(blocks=0))
+        chosen = dict(self.settings)
+        for name, value in asdict(self.limits).items():
+            if value != defaults[name]:
+                chosen[name] = value
+        lines = [", ".join(f"{name}={value}" for name, value in chosen.items())]
+        lines += [_describe(job) for job in self.jobs]
         return "\n".join(f"  {line}" for line in lines)
 
 
+def _describe(job: Job) -> str:
+    parts = [
+        f"request {job.id}: prompt {job.prompt_tokens}",
+        f"output {job.output_tokens}",
+        f"arrives at {job.arrival_ns / NS_PER_S:g} s",
+    ]
+    if job.priority:
+        parts.append(f"priority {job.priority:g}")
+    if job.tenant:
+        parts.append(f"tenant {job.tenant}")
+    if job.tier.name != "default":
+        parts.append(f"tier {job.tier.name}")
+    if job.stop_at_eos:
+        parts.append("may stop early")
+    if job.cancel_after_ns is not None:
+        parts.append(f"cancelled {job.cancel_after_ns / NS_PER_S:g} s later")
+    return ", ".join(parts)
+
+
+@dataclass
+class CaseRun:
+    record: Record
+    steps: list[Step]
+
+    @property
+    def schedule(self) -> str:
+        return format_steps(self.steps)
+
+
+def format_steps(steps: list[Step]) -> str:
+    """Such as `A4 | A1 B7 | A1 !B`: each step's tokens for each request, and who was preempted."""
+    described = []
+    for step in steps:
+        grants = [
+            f"{sequence.job.id}{grant.tokens + grant.drafts}"
+            for sequence, grant in step.grants.items()
+        ]
+        victims = [f"!{sequence.job.id}" for sequence in step.preempted]
+        described.append(" ".join(grants + victims))
+    return " | ".join(described)
+
+
 class _Estimates:
-    """Lets `auto` go either way: swapping is the cheaper from six tokens up."""
+    """Costs that let `auto` go either way: swapping is the cheaper from six tokens up."""
 
     def step_s(self, shape: Shape) -> float:
         return 0.01 + 0.001 * (shape.decodes + sum(tokens for tokens, _ in shape.chunks))
@@ -62,207 +88,156 @@ class _Estimates:
         return 0.0024
 
 
-@dataclass
-class Outcome:
-    record: Record
-    steps: list[Step]
+class _Launched(NamedTuple):
+    step: Step
+    samples: dict[Sequence, Sample]
+    preemptions: dict[Sequence, int]  # of each of its requests, as it was launched
 
-    @property
-    def schedule(self) -> str:
-        """Such as `A4 | A1 B7 | A1 !B`: the tokens computed for each request in each step, and who was preempted."""
-        return " | ".join(
-            " ".join(
-                [
-                    f"{sequence.job.id}{grant.tokens + grant.drafts}"
-                    for sequence, grant in step.grants.items()
-                ]
-                + [f"!{sequence.job.id}" for sequence in step.preempted]
-            )
-            for step in self.steps
-        )
+
+@dataclass
+class _Device:
+    model: FakeModel
+    in_flight: deque[_Launched] = field(default_factory=deque)
+    commit_ns: int = NEVER  # when the oldest step in flight ends
+    plan_ns: int = NEVER
 
 
 class _Rig:
-    """The cluster's backend: a fake model for each replica, and steps and transfers that take a fixed time."""
+    """The cluster's driver: fake models, and steps and transfers that take a fixed time."""
 
-    def __init__(self, fleet: Fleet, limits: Limits, steps: list[Step]) -> None:
-        self.now, self.steps = 0, steps
-        self.cluster = Cluster(fleet, limits, _Estimates(), self)
-        self.models = [FakeModel(limits) for _ in fleet.policies]
-        self.due_ns = [0] * len(self.models)  # when each replica's step ends, or it next plans
-        self.in_flight: dict[int, tuple[Step, dict[Sequence, Result]]] = {}
-        self.transfers: deque[tuple[int, Transfer]] = deque()
+    def __init__(self, fleet: Fleet, case: Case, steps: list[Step]) -> None:
+        self.now = 0
+        self.cluster = Cluster(fleet, case.limits, _Estimates(), self)
+        self.endings: Counter[int] = Counter()  # by order of arrival
+        self._client = Client(Workload(case.jobs))
+        self._steps = steps
+        self._devices = [_Device(FakeModel(case.limits)) for _ in fleet.policies]
+        self._transfers: deque[tuple[int, Transfer]] = deque()  # each with when it lands
+
+    def run(self) -> None:
+        while not self._client.done or any(device.in_flight for device in self._devices):
+            require(len(self._steps) < MAX_STEPS, "once arrivals stop, every request ends")
+            self.now = self._next_ns()
+            require(self.now != NEVER, "with work present, a step, timer or transfer is pending")
+            self._land_what_is_due()
+            for index, device in enumerate(self._devices):
+                if device.commit_ns <= self.now:
+                    self._commit(index)
+            self._answer_client()
+            self._client.send_due(self.cluster, self.now)
+            for index, device in enumerate(self._devices):
+                if device.plan_ns <= self.now:
+                    self._fill_pipeline(index)
+            self._answer_client()
 
     def frontend_ns(self, job: Job) -> int:
         return 0
 
     def wake(self, replica: int, at_ns: int = 0) -> None:
-        if replica not in self.in_flight:
-            self.due_ns[replica] = self.now
+        device = self._devices[replica]
+        if not device.in_flight:
+            device.plan_ns = self.now
+
+    def move(self, transfer: Transfer) -> None:
+        self._transfers.append((self.now + TRANSFER_NS, transfer))
 
     def catch_up(self, replica: int) -> None:
-        pass
+        """Every step is committed as it ends."""
 
     def abandon(self, error: Exception) -> None:
         raise error
 
-    def move(self, transfer: Transfer) -> None:
-        self.transfers.append((self.now + TRANSFER_NS, transfer))
+    def _next_ns(self) -> int:
+        times = [self._client.next_ns]
+        times += [landing_ns for landing_ns, _ in self._transfers]
+        for device in self._devices:
+            times += [device.commit_ns, device.plan_ns]
+        return min(times)
 
-    def end_what_is_due(self) -> None:
-        while self.transfers and self.transfers[0][0] <= self.now:
-            transfer = self.transfers.popleft()[
-                1
-            ]  # copied at the last moment, so a block freed early shows
-            self.models[transfer.source].send(
-                transfer.from_blocks, self.models[transfer.target], transfer.to_blocks
-            )
+    def _answer_client(self) -> None:
+        for sequence in self.cluster.take_ended():
+            self.endings[sequence.order] += 1
+            self._client.hear(sequence.job, self.now)
+
+    def _land_what_is_due(self) -> None:
+        """KV is copied at the last moment, so that a block freed too early shows."""
+        while self._transfers:
+            landing_ns, transfer = self._transfers[0]
+            if landing_ns > self.now:
+                return
+            self._transfers.popleft()
+            source = self._devices[transfer.source].model
+            target = self._devices[transfer.target].model
+            source.send(transfer.from_blocks, target, transfer.to_blocks)
             self.cluster.land(transfer, self.now)
-        for index in [index for index in self.in_flight if self.due_ns[index] <= self.now]:
-            step, results = self.in_flight.pop(index)
-            self.cluster.schedulers[index].commit(step, self.now, results)
-            self._check(index)
 
-    def plan_what_is_due(self) -> None:
-        for index, scheduler in enumerate(self.cluster.schedulers):
-            if self.due_ns[index] > self.now:
-                continue
-            if step := scheduler.schedule(self.now):
-                self.steps.append(step)
-                _check_step(step, scheduler.roster, scheduler.hooks.policy)
-                self.in_flight[index], self.due_ns[index] = (
-                    (step, self.models[index].run(step)),
-                    self.now + STEP_NS,
-                )
-            else:
-                self.due_ns[index] = (
-                    self.now if scheduler.roster.ended else scheduler.wake_ns(self.now)
-                )
-            self._check(index)
+    def _commit(self, index: int) -> None:
+        device = self._devices[index]
+        samples = device.in_flight.popleft().samples
+        device.commit_ns = self.now + STEP_NS if device.in_flight else NEVER
+        device.plan_ns = self.now
+        self._dispatch(index, self.cluster.schedulers[index].commit(self.now, samples))
 
-    def _check(self, index: int) -> None:
-        self.cluster.collect(index, self.now)
-        roster = self.cluster.schedulers[index].roster
-        _check_books(
-            roster,
-            index,
-            [each for other in self.cluster.schedulers for each in other.record.sequences],
-        )
-        self.models[index].poison(
-            [block for block in roster.kv.pool.free_blocks() if not roster.kv.pool.is_cached(block)]
-        )
+    def _fill_pipeline(self, index: int) -> None:
+        device = self._devices[index]
+        scheduler = self.cluster.schedulers[index]
+        while scheduler.can_schedule:
+            outcome = scheduler.schedule(self.now)
+            device.plan_ns = outcome.wake_ns
+            if outcome.step is not None:
+                self._launch(index, outcome.step)
+            self._dispatch(index, outcome)
+            if outcome.step is None:
+                return
+
+    def _launch(self, index: int, step: Step) -> None:
+        device = self._devices[index]
+        self._steps.append(step)
+        invariants.check_step(step, self.cluster.schedulers[index])
+        if not device.in_flight:
+            device.commit_ns = self.now + STEP_NS
+        preemptions = {sequence: sequence.preemptions for sequence in step.grants}
+        device.in_flight.append(_Launched(step, device.model.run(step), preemptions))
+
+    def _dispatch(self, index: int, outcome: Outcome) -> None:
+        """Also checks the replica's books, and poisons what it has freed."""
+        self.cluster.dispatch(outcome, self.now)
+        scheduler = self.cluster.schedulers[index]
+        device = self._devices[index]
+        everyone = [each for other in self.cluster.schedulers for each in other.record.sequences]
+        here = [sequence for sequence in everyone if sequence.replica == index]
+        transfers = [sequence.transfer for sequence in everyone if sequence.transfer]
+        lent = [transfer.left_behind for transfer in transfers if transfer.source == index]
+        invariants.check_books(scheduler, here, lent)
+
+        written = []
+        for launched in device.in_flight:
+            for sequence, grant in launched.step.grants.items():
+                if sequence.preemptions == launched.preemptions[sequence]:
+                    written += grant.blocks
+        invariants.check_still_held(scheduler, written)
+        device.model.poison(invariants.unreadable_blocks(scheduler))
 
 
-def run_case(policy: Policy | Fleet, case: Case, steps: list[Step] | None = None) -> Outcome:
-    """Every step takes 10 ms, and every transfer 15. Pass `steps` to keep those that ran before a failure."""
-    rig, client = (
-        _Rig(Fleet.of(policy), case.limits, [] if steps is None else steps),
-        Client(Workload(case.jobs)),
-    )
-    cluster, endings = rig.cluster, Counter[int]()
+def run_case(policy: Policy | Fleet, case: Case, steps: list[Step] | None = None) -> CaseRun:
+    """Every step takes 10 ms, and every transfer 15. Raises `BrokenInvariant` or `PolicyError`.
 
-    def hear() -> None:
-        ended = cluster.take_ended()
-        endings.update(sequence.order for sequence in ended)
-        client.hear(ended, rig.now)
+    Pass a list as `steps` to keep those that ran before a failure.
+    """
+    if steps is None:
+        steps = []
+    rig = _Rig(Fleet.of(policy), case, steps)
+    rig.run()
 
-    while not client.done or rig.in_flight:
-        require(len(rig.steps) < MAX_STEPS, "once arrivals stop, every request ends")
-        rig.now = min(client.next_ns, *rig.due_ns, rig.transfers[0][0] if rig.transfers else NEVER)
-        require(
-            rig.now != NEVER, "with work present, a step computes or a timer or transfer is pending"
-        )
-        rig.end_what_is_due()
-        hear()
-        client.send_due(cluster, rig.now)
-        rig.plan_what_is_due()
-        hear()
-
-    require(
-        sorted(endings.elements()) == list(range(len(case.jobs))),
-        "each request gets one final event",
-    )
-    for kv in (scheduler.roster.kv for scheduler in cluster.schedulers):
-        require(
-            (kv.pool.free, kv.host.free) == (kv.pool.total, kv.host.total),
-            "nothing is held at the end",
-        )
-    record = cluster.record()
+    endings = sorted(rig.endings.elements())
+    require(endings == list(range(len(case.jobs))), "each request gets one final event")
+    for scheduler in rig.cluster.schedulers:
+        invariants.check_nothing_is_held(scheduler)
+    record = rig.cluster.record()
     for sequence in record.sequences:
-        job, made = sequence.job, sequence.output_ids
-        length = job.output_tokens if sequence.status == "finished" else sequence.generated
-        require(
-            made == expected_output(job.token_ids or (), length),
-            "output does not depend on the schedule",
-        )
-    return Outcome(record, rig.steps)
-
-
-def _check_step(step: Step, roster: Roster, policy: Policy) -> None:
-    caps = [sequence.job.tier.max_batch_size or NEVER for sequence in roster.running]
-    require(
-        len(roster.running) <= min([policy.max_batch_size, *caps]), "the batch stays within its cap"
-    )
-    widths = []
-    for sequence, grant in step.grants.items():
-        owed = sequence.known - sequence.computed
-        require(sequence in roster.running, "only running requests get tokens")
-        require(
-            grant.tokens + grant.padding >= 1 and grant.tokens <= owed,
-            "a grant is 1 or more, within what is owed",
-        )
-        require(
-            grant.drafts <= max(sequence.remaining - 1, 0), "drafts stay within the output limit"
-        )
-        require(
-            grant.samples == (grant.tokens == owed),
-            "a token is emitted only when computed reaches known",
-        )
-        widths.append(grant.tokens + grant.drafts)
-    if sum(widths) > policy.token_budget and not policy.padded:
-        prompts = sum(not sequence.decoding for sequence in step.grants)
-        require(
-            not policy.chunk_prefill and prompts == 1,
-            "only a lone unchunked prompt may exceed the budget",
-        )
-
-
-def _check_books(roster: Roster, replica: int, everyone: list[Sequence]) -> None:
-    sequences, pool, host = (
-        [each for each in everyone if each.replica == replica],
-        roster.kv.pool,
-        roster.kv.host,
-    )
-    held, free = (
-        Counter(block for sequence in sequences for block in sequence.blocks),
-        pool.free_blocks(),
-    )
-    for transfer in (
-        each.transfer for each in everyone if each.transfer and each.transfer.source == replica
-    ):
-        held.update(transfer.held)
-    require(
-        sorted([*held, *free]) == list(range(pool.total)) and len(free) == pool.free,
-        "free + cached + in use = total",
-    )
-    require(
-        all(pool.holders(block) == count for block, count in held.items()),
-        "reference counts match the tables",
-    )
-    on_host = [block for sequence in sequences for block in sequence.host_blocks]
-    require(
-        sorted(on_host + host.free_blocks()) == list(range(host.total)),
-        "host blocks are free or held once",
-    )
-    waiting = set(roster.queue.waiting)
-    for sequence in sequences:
-        places = sequence in roster.running, sequence in waiting
-        require(
-            places == (sequence.status == "running", sequence.status == "waiting"),
-            "a request is in one state",
-        )
-        may_hold = places[0] or sequence in roster.paused or sequence in roster.handoffs.receiving
-        require(
-            may_hold or not sequence.blocks,
-            "only running, paused or receiving requests hold blocks",
-        )
+        expected = expected_output(sequence.job)
+        if sequence.status != "finished":
+            expected = expected[: sequence.generated]
+        require(sequence.output_ids == expected, "output does not depend on the schedule")
+        require(sequence.generated == len(expected), "every output token is counted once")
+    return CaseRun(record, steps)

@@ -3,75 +3,55 @@
 import copy
 import random
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from research.checking.fake_model import VOCABULARY, BrokenInvariant
-from research.checking.harness import STEP_NS, Case, Outcome, run_case
-from research.core.limits import Limits
-from research.core.step import Step
+from research.checking.harness import STEP_NS, Case, format_steps, run_case
+from research.core import Limits, Step
 from research.errors import PolicyError
 from research.policy import Policy
-from research.results.record import Record
 from research.workloads.job import Job, Tier
 
-TIERS = (
-    Tier(ttft_s=0.2, tpot_s=0.05),
-    Tier(name="small_batch", ttft_s=0.03, tpot_s=0.015, max_batch_size=2),
-)
+PLAIN_TIER = Tier(ttft_s=0.2, tpot_s=0.05)
+SMALL_BATCH_TIER = Tier(name="small_batch", ttft_s=0.03, tpot_s=0.015, max_batch_size=2)
+HALF_STEP_NS = STEP_NS // 2  # so that messages come both during steps and between them
+STEPS_SHOWN = 30
+
+
+class _Failure(NamedTuple):
+    case: Case
+    error: Exception
+    steps: list[Step]
 
 
 def check_policy(policy: Policy | type[Policy], *, cases: int = 300, seed: int = 0) -> None:
-    """Runs a policy on small generated workloads, checking the scheduler's invariants after every step.
+    """Runs a policy on small generated workloads, checking the invariants after every step.
 
-    The cases vary the pool, the four common settings, priorities, tenants, tiers, drafts and cancellations.
-    Raises `PolicyError` with the broken rule and the smallest failing case that it finds.
+    The cases vary the pool, the four common settings, priorities, tenants, tiers, drafts, early
+    stops and cancellations. Raises `PolicyError` with the broken rule and the smallest failing
+    case that it finds.
     """
     template = policy() if isinstance(policy, type) else policy
     generator = random.Random(seed)
     for _ in range(cases):
-        case = random_case(generator)
-        if _failure(template, case) is None:
-            continue
-        while smaller := next(
-            (other for other in _simpler(case) if _failure(template, other)), None
-        ):
-            case = smaller
-        error, steps = _failure(template, case) or (None, [])
-        rule = (
-            error
-            if isinstance(error, PolicyError)
-            else f"policy {type(template).__name__} broke the rule that {error}"
-        )
-        schedule = Outcome(Record(), steps[:30]).schedule or "none"
-        raise PolicyError(
-            f"{rule}\nSmallest failing case (steps take 0.01 s):\n{case}\nSteps so far: {schedule}"
-        ) from error
+        failure = _try(template, random_case(generator))
+        if failure is not None:
+            smallest = _shrink(template, failure)
+            raise PolicyError(_explain(template, smallest)) from smallest.error
 
 
 def random_case(generator: random.Random) -> Case:
-    pick, between = generator.choice, generator.randint
+    """Up to seven short requests that often share prefixes, in a pool that is often too small."""
+    pick = generator.choice
     stem = [generator.randrange(VOCABULARY) for _ in range(40)]
     block_size = pick([1, 2, 3, 16])
     longest = 40 if block_size == 16 else 12
-    jobs = []
-    for name in "ABCDEFG"[: between(1, 7)]:
-        length = between(1, longest)
-        shared = between(0, length)
-        ids = (*stem[:shared], *(generator.randrange(VOCABULARY) for _ in range(length - shared)))
-        job = Job(
-            name,
-            length,
-            between(1, 12),
-            between(0, 16) * STEP_NS // 2,
-            between(0, 2),
-            pick("xy"),
-            token_ids=ids,
-        )
-        job = job.replace(tier=pick([TIERS[0], *TIERS]))
-        job = job.replace(cancel_after_ns=pick([None] * 4 + [between(0, 24) * STEP_NS // 2]))
-        jobs.append(job)
-    needed = -(-max(job.kv_tokens for job in jobs) // block_size)
+    names = "ABCDEFG"[: generator.randint(1, 7)]
+    jobs = [_random_job(generator, name, stem[:longest]) for name in names]
+
+    most_tokens = max(job.kv_tokens for job in jobs)
+    needed = Limits(blocks=0, block_size=block_size).blocks_for(most_tokens)
     limits = Limits(
         blocks=max(1, pick([needed - 1, needed, needed + 1, needed + 2, 2 * needed, 8 * needed])),
         block_size=block_size,
@@ -87,47 +67,90 @@ def random_case(generator: random.Random) -> Case:
         "chunk_prefill": pick([False, True]),
         "preemption": pick(["recompute", "swap", "auto", "drop"]),
     }
+    jobs = [job.replace(stop_at_eos=generator.random() < 0.2) for job in jobs]
     return Case(jobs, limits, settings)
 
 
-def _failure(template: Policy, case: Case) -> tuple[Exception, list[Step]] | None:
+def _random_job(generator: random.Random, name: str, stem: list[int]) -> Job:
+    """Its prompt is no longer than `stem`, and starts with some of it."""
+    length = generator.randint(1, len(stem))
+    shared = generator.randint(0, length)
+    own = [generator.randrange(VOCABULARY) for _ in range(length - shared)]
+    return Job(
+        id=name,
+        prompt_tokens=length,
+        output_tokens=generator.randint(1, 12),
+        arrival_ns=generator.randint(0, 16) * HALF_STEP_NS,
+        priority=generator.randint(0, 2),
+        tenant=generator.choice("xy"),
+        tier=generator.choice([PLAIN_TIER, PLAIN_TIER, SMALL_BATCH_TIER]),
+        cancel_after_ns=generator.choice([None] * 4 + [generator.randint(0, 24) * HALF_STEP_NS]),
+        token_ids=(*stem[:shared], *own),
+    )
+
+
+def _try(template: Policy, case: Case) -> _Failure | None:
     policy = copy.deepcopy(template)
     vars(policy).update(case.settings)
     steps: list[Step] = []
     try:
         run_case(policy, case, steps)
     except (PolicyError, BrokenInvariant) as error:
-        return error, steps
+        return _Failure(case, error, steps)
     return None
 
 
-def _simpler(case: Case) -> Iterator[Case]:
-    """Cases that differ in one way, the biggest simplifications first."""
-    jobs = case.jobs
-    if len(jobs) > 1:
-        yield from (replace(case, jobs=jobs[:at] + jobs[at + 1 :]) for at in range(len(jobs)))
-    yield from (
-        replace(case, settings={k: v for k, v in case.settings.items() if k != key})
-        for key in case.settings
+def _shrink(template: Policy, failure: _Failure) -> _Failure:
+    """Simplifies a failing case for as long as it still fails."""
+    while True:
+        failures = (_try(template, case) for case in _simpler_cases(failure.case))
+        smaller = next(filter(None, failures), None)
+        if smaller is None:
+            return failure
+        failure = smaller
+
+
+def _explain(template: Policy, failure: _Failure) -> str:
+    rule = str(failure.error)
+    if isinstance(failure.error, BrokenInvariant):
+        rule = f"policy {type(template).__name__} broke the rule that {rule}"
+    schedule = format_steps(failure.steps[:STEPS_SHOWN]) or "none"
+    return (
+        f"{rule}\nSmallest failing case (steps take 0.01 s):\n{failure.case}\n"
+        f"Steps so far: {schedule}"
     )
-    plain: dict[str, Any] = vars(Limits(blocks=max(case.limits.blocks, 64)))
-    for name, value in plain.items():
+
+
+def _simpler_cases(case: Case) -> Iterator[Case]:
+    """Cases that differ in one way, the biggest simplifications first."""
+    if len(case.jobs) > 1:
+        for dropped in case.jobs:
+            yield replace(case, jobs=[job for job in case.jobs if job is not dropped])
+    for key in case.settings:
+        settings = dict(case.settings)
+        del settings[key]
+        yield replace(case, settings=settings)
+    plain = Limits(blocks=max(case.limits.blocks, 64))
+    for name, value in asdict(plain).items():
         if getattr(case.limits, name) != value:
             yield replace(case, limits=replace(case.limits, **{name: value}))
-    for at, job in enumerate(jobs):
-        ids = job.token_ids or ()
-        changes: list[dict[str, Any]] = [
-            {"cancel_after_ns": None},
-            {"arrival_ns": 0},
-            {"priority": 0},
-            {"tenant": ""},
-        ]
-        changes += [
-            {"tier": TIERS[0]},
-            {"output_tokens": 1},
-            {"output_tokens": max(1, job.output_tokens - 1)},
-        ]
-        changes += [{"prompt_tokens": n, "token_ids": ids[:n]} for n in (1, max(1, len(ids) - 1))]
-        for change in changes:
-            if (other := job.replace(**change)) != job:
-                yield replace(case, jobs=[*jobs[:at], other, *jobs[at + 1 :]])
+    for index, job in enumerate(case.jobs):
+        for simpler in _simpler_jobs(job):
+            if simpler != job:
+                jobs = list(case.jobs)
+                jobs[index] = simpler
+                yield replace(case, jobs=jobs)
+
+
+def _simpler_jobs(job: Job) -> Iterator[Job]:
+    yield job.replace(cancel_after_ns=None)
+    yield job.replace(stop_at_eos=False)
+    yield job.replace(arrival_ns=0)
+    yield job.replace(priority=0)
+    yield job.replace(tenant="")
+    yield job.replace(tier=PLAIN_TIER)
+    for length in (1, max(1, job.output_tokens - 1)):
+        yield job.replace(output_tokens=length)
+    token_ids = job.token_ids or ()
+    for length in (1, max(1, job.prompt_tokens - 1)):
+        yield job.replace(prompt_tokens=length, token_ids=token_ids[:length])

@@ -1,6 +1,7 @@
-"""Replicas behind a router, with hand-offs from a prefill pool to a decode pool. One replica is a cluster too.
+"""Replicas behind a router, with hand-offs from a prefill pool to a decode pool.
 
-Like the scheduler it has no clock. A backend gives each replica an actor, and tells the cluster what happened.
+One replica is a cluster too. Like the scheduler, a cluster has no clock: a backend gives each
+replica an actor, and passes on to `Cluster.dispatch` what that replica's scheduler returns.
 """
 
 from collections.abc import Collection
@@ -12,14 +13,10 @@ from typing import Any, Protocol
 
 from research.clock import NS_PER_S
 from research.cluster.router import Destination, Router
-from research.core.handoff import Transfer
-from research.core.limits import Limits
-from research.core.scheduler import Scheduler
-from research.core.sequence import Sequence
+from research.core import Limits, Outcome, Record, Scheduler, Sequence, Transfer
 from research.costs import Costs
 from research.errors import InputError, PolicyError
 from research.policy import Policy
-from research.results.record import Record
 from research.settings import check_attributes
 from research.workloads.job import Job
 
@@ -35,164 +32,173 @@ class Fleet:
 
     @classmethod
     def of(cls, given: "Policy | Fleet") -> "Fleet":
-        return given if isinstance(given, Fleet) else cls([given])
+        """A lone policy stands for a fleet of one replica."""
+        if isinstance(given, Fleet):
+            return given
+        return cls([given])
 
 
-class Backend(Protocol):
+class Driver(Protocol):
+    """What a cluster needs of the backend that gives it a clock."""
+
     def frontend_ns(self, job: Job) -> int:
-        """From when a request is routed until its replica's scheduler has it."""
+        """The time from when a request is routed until its replica's scheduler has it."""
 
     def wake(self, replica: int, at_ns: int = 0) -> None:
-        """It has a message, so it must schedule as soon as it can from that time on."""
-
-    def abandon(self, error: Exception) -> None:
-        """The run cannot go on. It may raise the error, or stop every replica."""
+        """Has a replica schedule as soon as it can from that time on: it has a message."""
 
     def move(self, transfer: Transfer) -> None:
-        """Starts to copy the KV. Call `Cluster.land` when that is over."""
+        """Starts to copy KV, after the steps launched so far. Call `Cluster.land` when done."""
 
     def catch_up(self, replica: int) -> None:
-        """Commits any steps that have ended unnoticed: a router is about to look."""
+        """Commits any steps that have ended unnoticed, because a router is about to look."""
+
+    def abandon(self, error: Exception) -> None:
+        """Gives the run up, by raising the error or by stopping every replica."""
 
 
 class Cluster:
     def __init__(
-        self,
-        fleet: Fleet,
-        limits: Limits,
-        costs: Costs,
-        backend: Backend,
-        *,
-        lockstep: bool = False,
+        self, fleet: Fleet, limits: Limits, costs: Costs, driver: Driver, *, shortcut: bool = False
     ) -> None:
-        split = fleet.prefill_replicas
-        if split and any(policy.padded for policy in fleet.policies):
+        prefill = fleet.prefill_replicas
+        if prefill and any(policy.padded for policy in fleet.policies):
             raise InputError(
-                "cluster.prefill_replicas cannot apply to padded batches, which start and end together"
+                "cluster.prefill_replicas cannot apply to padded batches, "
+                "which start and end together"
             )
-        self.schedulers = [
-            Scheduler(policy, replace(limits, hands_off=index < split), costs, lockstep=lockstep)
-            for index, policy in enumerate(fleet.policies)
-        ]
-        self.disaggregated = split > 0
-        self.ended: list[Sequence] = []  # for the backend to take
-        self._backend = backend
-        views = [
-            Destination(n, each, partial(backend.catch_up, n))
-            for n, each in enumerate(self.schedulers)
-        ]
-        self._pools = [
-            Pool(members, fleet) for members in (views[:split], views[split:]) if members
-        ]
-        self._dead: dict[int, str] = {}
-        self._open: dict[str, Sequence] = {}
+        self.schedulers: list[Scheduler] = []
+        destinations = []
+        for index, policy in enumerate(fleet.policies):
+            own_limits = replace(limits, hands_off=index < prefill)
+            scheduler = Scheduler(policy, own_limits, costs, shortcut=shortcut)
+            self.schedulers.append(scheduler)
+            destinations.append(Destination(index, scheduler, partial(driver.catch_up, index)))
+
+        # Requests arrive at the first pool, and any that are handed off go on to the last.
+        groups = (destinations[:prefill], destinations[prefill:])
+        self._pools = [_ReplicaPool(members, fleet) for members in groups if members]
+        self._driver = driver
+        self._open: dict[str, Sequence] = {}  # by id, until they end or are aborted
+        self._ended: list[Sequence] = []
+        self._dead: dict[int, str] = {}  # why each failed replica failed
+        self._occupied: dict[int, None] = {}  # replicas that may have requests
         self._orders = count()
         self._expects_arrivals = True
-        self._occupied: dict[int, None] = {}  # replicas that may have requests
 
     @property
     def outage(self) -> str:
-        """Why no request can be served any more, or ""."""
-        return next(
-            (self._dead[pool.members[0].index] for pool in self._pools if not pool.alive), ""
-        )
+        """Why no request can be served any more, or "" if one can."""
+        for pool in self._pools:
+            if not pool.alive:
+                return self._dead[pool.members[0].index]
+        return ""
+
+    # For clients
 
     def add(self, job: Job, now: int) -> Sequence:
+        """Routes a new request. If it is rejected, the next `take_ended` has it."""
         if job.id in self._open:
             raise InputError(f"request id {job.id!r} is already in use")
-        sequence = self._open[job.id] = Sequence(job, next(self._orders), now, job.prompt_tokens)
+        sequence = Sequence(job, next(self._orders), received_ns=now, known=job.prompt_tokens)
+        self._open[job.id] = sequence
         self._send(sequence, self._pools[0], now)
         return sequence
 
     def abort(self, request_id: str, now: int) -> None:
-        """Does nothing if the request has ended. The id is free again at once."""
-        if sequence := self._open.pop(request_id, None):
-            self.schedulers[sequence.replica].abort(request_id, now)
-            self._backend.wake(sequence.replica)
+        """Cancels a request, unless it has ended. Its id is free again at once."""
+        sequence = self._open.pop(request_id, None)
+        if sequence is not None:
+            self.schedulers[sequence.replica].abort(sequence, now)
+            self._driver.wake(sequence.replica)
 
     def expect_arrivals(self, expected: bool) -> None:
-        """False says that nothing more will arrive unless a request ends, so no policy should wait for company."""
+        """False says that nothing will arrive unless a request ends, so no policy should wait."""
         if expected == self._expects_arrivals:
             return
         self._expects_arrivals = expected
-        self._occupied = {
-            index: None for index in self._occupied if self.schedulers[index].roster.by_id
-        }
-        for index in self._occupied:
-            roster = self.schedulers[index].roster
-            roster.expects_arrivals = expected
-            if not (expected or roster.lockstep.members):
-                self._backend.wake(index)
+        for index in list(self._occupied):
+            scheduler = self.schedulers[index]
+            if not scheduler.requests:
+                del self._occupied[index]
+                continue
+            scheduler.expect_arrivals(expected)
+            if not expected and not scheduler.steps_in_flight:
+                self._driver.wake(index)
 
-    def collect(self, replica: int, now: int) -> None:
-        """Takes what a replica's last `schedule` or `commit` left: endings, hand-offs and transfers to start."""
-        roster = self.schedulers[replica].roster
-        while roster.handoffs.outgoing:
-            self._send(roster.handoffs.outgoing.pop(0), self._pools[1], now)
-        while roster.handoffs.pulls:
-            transfer = roster.handoffs.pulls.pop(0)
-            transfer.target = replica
-            if transfer.source in self._dead or replica in self._dead:
-                self.land(transfer, now, self._dead.get(transfer.source) or self._dead[replica])
+    def take_ended(self) -> list[Sequence]:
+        """The requests that have had their final event since the last call."""
+        ended = self._ended
+        self._ended = []
+        return ended
+
+    # For the driver
+
+    def dispatch(self, outcome: Outcome, now: int) -> None:
+        """Routes an outcome's hand-offs, starts its transfers, and keeps its endings."""
+        for sequence in outcome.handed_off:
+            self._send(sequence, self._pools[-1], now)
+        for transfer in outcome.transfers:
+            failure = self._dead.get(transfer.source)
+            if failure is None:
+                self._driver.move(transfer)
             else:
-                self._backend.move(transfer)
-        for sequence in roster.ended:
+                self.land(transfer, now, failure)
+        for sequence in outcome.ended:
             if self._open.get(sequence.job.id) is sequence:
                 del self._open[sequence.job.id]
             if sequence.transfer:
-                self._release(sequence.transfer)
-        self.ended += roster.ended
-        roster.ended.clear()
-
-    def take_ended(self) -> list[Sequence]:
-        ended, self.ended = self.ended, []
-        return ended
+                self._release_source(sequence.transfer)
+            self._ended.append(sequence)
 
     def land(self, transfer: Transfer, now: int, failure: str = "") -> None:
+        """Ends a transfer. `failure` says why, if the KV was lost."""
         if transfer.sequence.ended_ns is None:
-            self._release(transfer)
-            self.schedulers[transfer.target].intake.land(transfer.sequence, now, failure)
-            self._backend.wake(transfer.target)
+            self._release_source(transfer)
+            self.schedulers[transfer.target].land(transfer, now, failure)
+            self._driver.wake(transfer.target)
 
     def fail(self, replica: int, reason: str, now: int) -> None:
-        """Fails a replica's requests and routes no more to it. It may have no step in flight."""
+        """Fails a replica's requests, and routes no more to it while its pool has another."""
         self._dead.setdefault(replica, reason)
         for pool in self._pools:
             pool.drop(self._dead)
-        self.schedulers[replica].fail_all(self._dead[replica], now)
-        self.collect(replica, now)
+        self.dispatch(self.schedulers[replica].fail_all(self._dead[replica], now), now)
 
     def record(self) -> Record:
-        """Call it once, at the end."""
+        """The whole run's record. Call it once, at the end."""
         return Record.merge([scheduler.record for scheduler in self.schedulers])
 
-    def _send(self, sequence: Sequence, pool: "Pool", now: int) -> None:
+    def _send(self, sequence: Sequence, pool: "_ReplicaPool", now: int) -> None:
         try:
             index = pool.route(sequence, now)
         except PolicyError as error:
-            self._backend.abandon(error)
+            self._driver.abandon(error)
             index = pool.members[0].index  # to fail there with everyone else
-        sequence.replica, scheduler = index, self.schedulers[index]
-        scheduler.roster.expects_arrivals, self._occupied[index] = self._expects_arrivals, None
-        scheduler.add(sequence, now, self._backend.frontend_ns(sequence.job))
-        if index in self._dead:
-            self.fail(index, "", now)
-        elif sequence.ended_ns is not None:  # a rejection is answered at once
-            self.collect(index, now)
+        sequence.replica = index
+        self._occupied[index] = None
+        scheduler = self.schedulers[index]
+        scheduler.expect_arrivals(self._expects_arrivals)
+        outcome = scheduler.add(sequence, now, self._driver.frontend_ns(sequence.job))
+        if outcome.ended:
+            self.dispatch(outcome, now)
+        elif index in self._dead:
+            self.fail(index, self._dead[index], now)
         else:
-            self._backend.wake(index, min(sequence.received_ns, scheduler.intake.next_timeout_ns()))
+            self._driver.wake(index, outcome.wake_ns)
 
-    def _release(self, transfer: Transfer) -> None:
+    def _release_source(self, transfer: Transfer) -> None:
         transfer.sequence.transfer = None
-        self.schedulers[transfer.source].roster.handoffs.release(transfer)
-        self._backend.wake(transfer.source)
+        self.schedulers[transfer.source].take_back(transfer)
+        self._driver.wake(transfer.source)
 
 
-class Pool:
-    """Replicas that do the same job, and their router. It checks the router's answers."""
+class _ReplicaPool:
+    """Replicas that do the same work, and their router. It checks the router's answers."""
 
     def __init__(self, members: list[Destination], fleet: Fleet) -> None:
-        self.members = self.alive = members
+        self.members = members
+        self.alive = members
         self._router = deepcopy(fleet.router)
         if len(members) > 1:
             check_attributes(self._router, "cluster.router")
@@ -202,8 +208,11 @@ class Pool:
         self.alive = [member for member in self.members if member.index not in dead]
 
     def route(self, sequence: Sequence, now: int) -> int:
-        if len(self.alive) < 2:
-            return (self.alive or self.members)[0].index
+        """The index of the replica for a request. It is a dead one only if all are."""
+        if not self.alive:
+            return self.members[0].index
+        if len(self.alive) == 1:
+            return self.alive[0].index
         answer = self._call("route", sequence.view, self.alive.copy(), now / NS_PER_S)
         if not isinstance(answer, Destination) or answer not in self.alive:
             name = type(self._router).__name__
@@ -216,6 +225,5 @@ class Pool:
         try:
             return getattr(self._router, hook)(*args)
         except Exception as error:
-            raise PolicyError.raised(
-                f"router {type(self._router).__name__}", hook, error
-            ) from error
+            who = f"router {type(self._router).__name__}"
+            raise PolicyError.raised(who, hook, error) from error

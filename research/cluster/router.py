@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from research.core.scheduler import Scheduler
+from research.core import Scheduler
 from research.settings import Configurable
 from research.views import Request
 
@@ -14,31 +14,32 @@ class Destination:
 
     def __init__(self, index: int, scheduler: Scheduler, catch_up: Callable[[], None]) -> None:
         self.index = index
-        self._scheduler, self._catch_up = scheduler, catch_up
+        self._scheduler = scheduler
+        self._catch_up = catch_up
 
     def __repr__(self) -> str:
         return f"Destination({self.index})"
 
     @property
     def requests(self) -> int:
-        """Sent to it, and not yet ended or handed off."""
-        return len(self._scheduler.roster.by_id)
+        """How many have been sent to it, and have not ended or been handed off."""
+        return self._scheduler.requests
 
     @property
     def waiting(self) -> int:
-        return self._scheduler.roster.backlog
+        """How many of those are in its queue, or on their way to it."""
+        return self._scheduler.load().waiting
 
     @property
     def free_kv_tokens(self) -> int:
+        """KV slots that nobody holds. Those that only cache a prefix count as free."""
         self._catch_up()
-        kv = self._scheduler.roster.kv
-        return kv.pool.free * kv.block_size
+        return self._scheduler.load().free_kv_tokens
 
     def cached_tokens(self, request: Request) -> int:
         """How much of the request its prefix cache holds."""
         self._catch_up()
-        kv = self._scheduler.roster.kv
-        return len(kv.cached_prefix(request._sequence)) * kv.block_size
+        return self._scheduler.cached_tokens(request)
 
 
 class Router(Configurable):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from research.clock import to_ns
-from research.core.limits import Limits
+from research.core import Limits
 from research.models.shape import ModelShape
 from research.settings import Count, Duration, Natural, NonNegative, Share
 

@@ -1,1 +1,41 @@
-"""The scheduler core: no clock, no I/O, no tensors. Read `scheduler.py`, then `planner.py` and `roster.py`."""
+"""The scheduler core: no clock, no I/O, no tensors. Start at `scheduler.py`.
+
+These names are its front door. Backends, routers and metrics import nothing else from it.
+"""
+
+from research.core.intake import CANCELLED
+from research.core.limits import Limits
+from research.core.memory.keys import chain_hashes
+from research.core.record import (
+    PLAN_COLUMNS,
+    REQUEST_COLUMNS,
+    SPAN_COLUMNS,
+    Absence,
+    Record,
+)
+from research.core.scheduler import Load, Scheduler
+from research.core.sequence import ENDINGS, Ending, Sequence, Transfer
+from research.core.step import Activity, Copy, Grant, Outcome, Sample, Step
+
+__all__ = [
+    "CANCELLED",
+    "ENDINGS",
+    "PLAN_COLUMNS",
+    "REQUEST_COLUMNS",
+    "SPAN_COLUMNS",
+    "Absence",
+    "Activity",
+    "Copy",
+    "Ending",
+    "Grant",
+    "Limits",
+    "Load",
+    "Outcome",
+    "Record",
+    "Sample",
+    "Scheduler",
+    "Sequence",
+    "Step",
+    "Transfer",
+    "chain_hashes",
+]

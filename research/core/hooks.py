@@ -1,5 +1,6 @@
 """The core's only way to a policy. It checks every answer, so a policy cannot corrupt the books."""
 
+import inspect
 import math
 from collections.abc import Collection, Hashable, Iterable
 from numbers import Integral, Real
@@ -7,71 +8,60 @@ from typing import Any, NoReturn
 
 from research.clock import NEVER, NS_PER_S, to_ns
 from research.core.queue import by_place
-from research.core.sequence import Sequence
+from research.core.sequence import RequestView, Sequence, sequence_of
 from research.errors import InputError, PolicyError
 from research.policy import Policy
-from research.views import Progress, Request
+from research.views import Progress
 
-_HOOKS = [
-    name for name, value in vars(Policy).items() if callable(value) and not name.startswith("_")
-]
+HOOKS = [name for name, value in vars(Policy).items() if inspect.isfunction(value)]
+RETURN_REQUESTS = ("sit_out", "displace")  # these may be generators, which run as they are read
 
 
 class Hooks:
+    """Each method gives the policy's answer, or the default. Times are nanoseconds on this side.
+
+    Any of them raises `PolicyError` if the hook raises, or if its answer breaks a rule.
+    """
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         # Hooks left at their defaults are never called, so a policy pays only for what it uses.
-        self.own = {
-            name
-            for name in _HOOKS
-            if getattr(getattr(policy, name), "__func__", 0) is not vars(Policy)[name]
-        }
-        self._every_step = bool(self.own & {"budget", "sit_out"})
-        self._on_queue = bool(self.own & {"admit", "displace", "reserve"})
+        self.own = {name for name in HOOKS if _overrides(policy, name)}
+        self.calls = 0
         self._some_rank: Any = None
 
-    def has_a_say(self, waiting: int) -> bool:
-        """Whether the policy must be asked in the next step too, even if nothing has arrived or ended."""
-        return self._every_step or (self._on_queue and waiting > 0)
-
     def fail(self, rule: str) -> NoReturn:
+        """Blames the policy for breaking a rule."""
         raise PolicyError(f"policy {type(self.policy).__name__}: {rule}")
 
-    def call(self, hook: str, *args: Any) -> Any:
-        try:
-            answer = getattr(self.policy, hook)(*args)
-            return (
-                list(answer)
-                if hook in ("sit_out", "displace") and isinstance(answer, Iterable)
-                else answer
-            )
-        except InputError:
-            raise
-        except Exception as error:
-            raise PolicyError.raised(f"policy {type(self.policy).__name__}", hook, error) from error
+    def start(self) -> None:
+        self._call("start")
 
     def notify(self, hook: str, sequence: Sequence, now: int) -> None:
+        """Calls `on_arrival`, `on_admit` or `on_end`."""
         if hook in self.own:
-            self.call(hook, sequence.view, now / NS_PER_S)
+            self._call(hook, sequence.view, now / NS_PER_S)
 
-    def on_step(self, batch: list[Progress], start: int, now: int) -> None:
-        self.call("on_step", batch, (now - start) / NS_PER_S, now / NS_PER_S)
+    def on_step(self, batch: list[Progress], start_ns: int, now: int) -> None:
+        self._call("on_step", batch, (now - start_ns) / NS_PER_S, now / NS_PER_S)
 
-    def rank(self, sequence: Sequence, now: int) -> None:
-        rank = 0
-        if "rank" in self.own:
-            rank = self.call("rank", sequence.view, now / NS_PER_S)
-            if not _is_orderable(rank, rank if self._some_rank is None else self._some_rank):
-                self.fail(
-                    f"rank() must return numbers or tuples that compare with each other, not {rank!r}"
-                )
+    def rank(self, sequence: Sequence, now: int) -> Any:
+        if "rank" not in self.own:
+            return 0
+        rank = self._call("rank", sequence.view, now / NS_PER_S)
+        if self._some_rank is None:
             self._some_rank = rank
-        sequence.place = rank, sequence.order
+        if not _is_orderable(rank, self._some_rank):
+            self.fail(
+                f"rank() must return numbers or tuples that compare with each other, not {rank!r}"
+            )
+        self._some_rank = rank
+        return rank
 
     def lane(self, sequence: Sequence) -> Hashable:
         if "lane" not in self.own:
             return None
-        lane: Hashable = self.call("lane", sequence.view)
+        lane: Hashable = self._call("lane", sequence.view)
         try:
             hash(lane)
         except TypeError:
@@ -81,79 +71,125 @@ class Hooks:
     def admit(self, heads: list[Sequence], now: int) -> Sequence | None:
         if "admit" not in self.own:
             return heads[0]
-        answer = self.call("admit", [head.view for head in heads], now / NS_PER_S)
-        return (
-            None
-            if answer is None
-            else self._one_of(heads, answer, "admit() must return one of the heads or None")
-        )
+        answer = self._call("admit", [head.view for head in heads], now / NS_PER_S)
+        if answer is None:
+            return None
+        return self._one_of(heads, answer, "admit() must return one of the heads or None")
 
     def wake_ns(self, now: int) -> int:
-        answer = self.call("wake_at", now / NS_PER_S) if "wake_at" in self.own else None
+        if "wake_at" not in self.own:
+            return NEVER
+        now_s = now / NS_PER_S
+        answer = self._call("wake_at", now_s)
         if answer is None or answer == math.inf:
             return NEVER
-        if not isinstance(answer, Real) or not now / NS_PER_S < float(answer) < NEVER / NS_PER_S:
-            self.fail(
-                f"wake_at() must return None or a time after now ({now / NS_PER_S}), not {answer!r}"
-            )
-        wake = to_ns(float(answer))
-        return (
-            wake if wake / NS_PER_S >= float(answer) else wake + 1
-        )  # never early, whatever the rounding
+        if not isinstance(answer, Real) or not now_s < float(answer) < NEVER / NS_PER_S:
+            self.fail(f"wake_at() must return None or a time after now ({now_s}), not {answer!r}")
+        wake_ns = to_ns(float(answer))
+        if wake_ns / NS_PER_S < float(answer):
+            return wake_ns + 1  # never early, whatever the rounding
+        return wake_ns
 
     def budget(self, now: int) -> int:
-        most, answer = self.policy.token_budget, self.call("budget", now / NS_PER_S)
+        most = self.policy.token_budget
+        if "budget" not in self.own:
+            return most
+        answer = self._call("budget", now / NS_PER_S)
         if not isinstance(answer, Integral) or not 1 <= int(answer) <= most:
             self.fail(
-                f"budget() must return a whole number from 1 to token_budget ({most}), not {answer!r}"
+                f"budget() must return a whole number from 1 to token_budget ({most}), "
+                f"not {answer!r}"
             )
         return int(answer)
 
-    def sit_out(self, running: Collection[Sequence], now: int) -> Collection[Sequence]:
-        return self._some_of(running, self.call("sit_out", now / NS_PER_S), "sit_out")
+    def chunk(self, sequence: Sequence, left: int, now: int) -> int:
+        if "chunk" not in self.own:
+            return NEVER
+        return self._tokens("chunk", sequence.view, left, now / NS_PER_S)
 
     def reserve(self, sequence: Sequence) -> int:
         if "reserve" not in self.own:
             return 0
-        answer = self.call("reserve", sequence.view)
-        if not isinstance(answer, Integral) or int(answer) < 0:
-            self.fail(f"reserve() must return a whole number of tokens, not {answer!r}")
-        return int(answer)
+        return self._tokens("reserve", sequence.view)
+
+    def sit_out(self, running: Collection[Sequence], now: int) -> Collection[Sequence]:
+        if "sit_out" not in self.own:
+            return ()
+        return self._some_of(running, "sit_out", now / NS_PER_S)
 
     def displace(
         self, sequence: Sequence, running: Collection[Sequence], now: int
     ) -> Collection[Sequence]:
         if "displace" not in self.own:
             return ()
-        return self._some_of(
-            running, self.call("displace", sequence.view, now / NS_PER_S), "displace"
-        )
+        return self._some_of(running, "displace", sequence.view, now / NS_PER_S)
 
     def victim(self, candidates: Collection[Sequence], now: int) -> Sequence:
         if "victim" not in self.own:
             return max(candidates, key=by_place)
         views = [sequence.view for sequence in sorted(candidates, key=by_place)]
-        answer = self.call("victim", views, now / NS_PER_S)
+        answer = self._call("victim", views, now / NS_PER_S)
         return self._one_of(candidates, answer, "victim() must return one of the candidates")
 
+    def _call(self, hook: str, *args: Any) -> Any:
+        self.calls += 1
+        try:
+            answer = getattr(self.policy, hook)(*args)
+            if hook in RETURN_REQUESTS and isinstance(answer, Iterable):
+                return list(answer)
+            return answer
+        except (InputError, PolicyError):
+            raise
+        except Exception as error:
+            who = f"policy {type(self.policy).__name__}"
+            raise PolicyError.raised(who, hook, error) from error
+
+    def _tokens(self, hook: str, *args: Any) -> int:
+        answer = self._call(hook, *args)
+        if not isinstance(answer, int | Integral) or int(answer) < 0:
+            self.fail(f"{hook}() must return a whole number of tokens, not {answer!r}")
+        return int(answer)
+
     def _one_of(self, allowed: Collection[Sequence], answer: Any, rule: str) -> Sequence:
-        if not isinstance(answer, Request) or answer._sequence not in allowed:
+        if not isinstance(answer, RequestView) or sequence_of(answer) not in allowed:
             self.fail(f"{rule}, not {answer!r}")
-        return answer._sequence
+        return sequence_of(answer)
 
     def _some_of(
-        self, running: Collection[Sequence], answer: Any, hook: str
+        self, running: Collection[Sequence], hook: str, *args: Any
     ) -> dict[Sequence, None]:
+        answer = self._call(hook, *args)
         rule = f"{hook}() must return a list of running requests"
         if not isinstance(answer, list):
             self.fail(f"{rule}, not {answer!r}")
         return dict.fromkeys(self._one_of(running, request, rule) for request in answer)
 
 
-def _is_orderable(rank: Any, other: Any) -> bool:
+def _overrides(policy: Policy, hook: str) -> bool:
+    own = getattr(policy, hook)
+    if getattr(own, "__func__", None) is getattr(Policy, hook):
+        return False
+    # A class that is older than this hook may use its name for a setting or a helper.
+    if hook == "chunk":
+        return _accepts(own, "request", "left", "now")
+    return True
+
+
+def _accepts(function: Any, *arguments: str) -> bool:
     try:
-        # NaN is the one value that differs from itself, and it would silently scramble the heap.
-        parts = rank if isinstance(rank, tuple) else (rank,)
-        return all(part <= part for part in parts) and bool(rank <= other or rank > other)
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _is_orderable(rank: Any, other: Any) -> bool:
+    parts = rank if isinstance(rank, tuple) else (rank,)
+    try:
+        for part in parts:
+            # NaN is the one value that fails this, and it would silently scramble the heap.
+            if not part <= part:
+                return False
+        return bool(rank <= other or rank > other)
     except (TypeError, ValueError):
         return False

@@ -1,98 +1,120 @@
 """Admission control: arrivals, cancellations and queueing timeouts.
 
-Messages may come at any moment but take effect between steps, so no block is freed while a step may write to it.
+A message may come at any moment, but it takes effect only when the next step is planned.
 """
 
 from collections import deque
+from typing import NamedTuple
 
 from research.clock import NEVER
-from research.core.roster import Roster
+from research.core.lifecycle import Lifecycle
 from research.core.sequence import Sequence
 from research.errors import InputError
 
 CANCELLED = "the client cancelled it"
+TIMED_OUT = "it waited longer than admission.timeout_s"
+
+
+class _Due(NamedTuple):
+    time_ns: int
+    sequence: Sequence
 
 
 class Intake:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self.expects_arrivals = True  # False once nothing will come unless a request ends
+        self._lifecycle = lifecycle
+        self._limits = lifecycle.limits
+        self._arrivals: deque[_Due] = deque()  # when each is through the front end, or has landed
+        self._deadlines: deque[_Due] = deque()
         self._cancelled: list[Sequence] = []
-        self._deadlines: deque[tuple[int, Sequence]] = deque()
+
+    @property
+    def arriving(self) -> int:
+        """How many requests are on their way to the queue."""
+        return len(self._arrivals)
+
+    @property
+    def backlog(self) -> int:
+        """How many requests are in the queue or on their way to it."""
+        return len(self._lifecycle.queue.waiting) + len(self._arrivals)
 
     def add(self, sequence: Sequence, now: int, frontend_ns: int) -> None:
-        """A new request, or one that a prefill replica has handed off. Nobody overtakes in the front end."""
-        roster, job = self._roster, sequence.job
+        """Takes a new request, or rejects it at once. Nobody overtakes in the front end."""
+        job = sequence.job
         if job.prompt_tokens < 1 or job.output_tokens < 1:
             raise InputError(
                 f"request {job.id!r} needs a prompt and an output of at least one token each"
             )
-        roster.by_id[job.id] = sequence
-        if not sequence.transfer:
-            if roster.record.keeps_sequences:
-                roster.record.sequences.append(sequence)
-            if reason := roster.limits.refusal(job, roster.backlog):
-                roster.end(sequence, "rejected", now, reason)
-                return
-            if roster.limits.queue_timeout_ns is not None:
-                self._deadlines.append((now + roster.limits.queue_timeout_ns, sequence))
-            now = sequence.received_ns = max(
-                now + frontend_ns, roster.arriving[-1][0] if roster.arriving else now
-            )
-        roster.arriving.append((now, sequence))
+        self._lifecycle.arrive(sequence)
+        self._lifecycle.record.arrived(sequence)
+        refusal = self._limits.refusal(job, self.backlog)
+        if refusal:
+            self._lifecycle.end(sequence, "rejected", now, refusal)
+            return
+        if self._limits.queue_timeout_ns is not None:
+            self._deadlines.append(_Due(now + self._limits.queue_timeout_ns, sequence))
+        sequence.received_ns = now + frontend_ns
+        if self._arrivals:
+            sequence.received_ns = max(sequence.received_ns, self._arrivals[-1].time_ns)
+        self._arrivals.append(_Due(sequence.received_ns, sequence))
 
-    def land(self, sequence: Sequence, now: int, failure: str = "") -> None:
-        """Its transfer is over, for better or worse."""
-        self._roster.record.returned(sequence, now)
+    def add_handed_off(self, sequence: Sequence, now: int) -> None:
+        """Takes a request from a prefill replica, which has already accepted it."""
+        self._lifecycle.arrive(sequence)
+        self._arrivals.append(_Due(now, sequence))
+
+    def land(self, sequence: Sequence, now: int, failure: str) -> None:
+        """Notes that a request's transfer is over. `failure` says why, if its KV was lost."""
+        self._lifecycle.record.returned(sequence, now)
         sequence.reason = failure
-        self._roster.arriving.append((now, sequence))
+        self._arrivals.append(_Due(now, sequence))
 
-    def abort(self, request_id: str, now: int) -> None:
-        if sequence := self._roster.by_id.pop(request_id, None):
-            sequence.cancelled_ns = now
-            if (
-                sequence.status != "receiving"
-            ):  # a transfer is writing its blocks, so that waits until it lands
-                self._cancelled.append(sequence)
+    def abort(self, sequence: Sequence, now: int) -> None:
+        sequence.cancelled_ns = now
+        # A transfer that is writing its blocks must land first.
+        if sequence.status != "receiving":
+            self._cancelled.append(sequence)
 
-    def settle(self, now: int, horizon: int) -> None:
-        """Applies cancellations and timeouts, and queues what had arrived by `horizon`."""
-        roster = self._roster
+    def settle(self, now: int) -> None:
+        """Applies the cancellations, timeouts and arrivals that are due."""
         if self._cancelled:
-            for sequence in self._cancelled:
-                roster.end(sequence, "aborted", now, CANCELLED)
-            self._cancelled.clear()
-        while self._deadlines and self.next_timeout_ns() <= now:
-            deadline, sequence = self._deadlines.popleft()
-            roster.end(sequence, "timed_out", deadline, "it waited longer than admission.timeout_s")
-        while roster.arriving and roster.arriving[0][0] <= horizon:
-            came_ns, sequence = roster.arriving.popleft()
+            self.end_cancelled(now)
+        while self._deadlines and self._next_deadline_ns() <= now:
+            deadline_ns, sequence = self._deadlines.popleft()
+            self._lifecycle.end(sequence, "timed_out", deadline_ns, TIMED_OUT)
+        while self._arrivals and self._arrivals[0].time_ns <= now:
+            arrived_ns, sequence = self._arrivals.popleft()
             if sequence.status == "arriving":
-                roster.hooks.notify("on_arrival", sequence, came_ns)
-                roster.enqueue(sequence, came_ns)
+                self._lifecycle.enqueue(sequence, arrived_ns)
             elif sequence.status == "receiving":
                 self._settle_landing(sequence, now)
 
-    def next_arrival_ns(self) -> int:
-        arriving = self._roster.arriving
-        return arriving[0][0] if arriving else NEVER
+    def end_cancelled(self, now: int) -> None:
+        for sequence in self._cancelled:
+            self._lifecycle.end(sequence, "aborted", now, CANCELLED)
+        self._cancelled.clear()
 
-    def next_timeout_ns(self) -> int:
+    def next_due_ns(self) -> int:
+        """When the next arrival or timeout is due."""
+        if self._arrivals:
+            return min(self._arrivals[0].time_ns, self._next_deadline_ns())
+        return self._next_deadline_ns()
+
+    def _next_deadline_ns(self) -> int:
+        """Drops the deadlines of requests that have started or ended, and returns the next."""
         while self._deadlines:
-            deadline, sequence = self._deadlines[0]
+            deadline_ns, sequence = self._deadlines[0]
             if sequence.scheduled_ns is None and sequence.ended_ns is None:
-                return deadline
+                return deadline_ns
             self._deadlines.popleft()
         return NEVER
 
     def _settle_landing(self, sequence: Sequence, now: int) -> None:
-        roster = self._roster
         if sequence.reason:
-            sequence.computed = 0  # its blocks hold nothing for the prefix cache
-            roster.end(sequence, "failed", now, sequence.reason)
+            sequence.computed = 0  # its new blocks hold nothing for the prefix cache
+            self._lifecycle.end(sequence, "failed", now, sequence.reason)
         elif sequence.cancelled_ns is not None:
-            roster.end(sequence, "aborted", now, CANCELLED)
+            self._lifecycle.end(sequence, "aborted", now, CANCELLED)
         else:
-            del roster.handoffs.receiving[sequence]
-            roster.paused[sequence] = None
-            roster.kv.publish(sequence)
-            roster.enqueue(sequence, now)
+            self._lifecycle.receive(sequence, now)

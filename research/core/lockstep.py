@@ -1,103 +1,198 @@
 """The simulator's shortcut: work in proportion to what changes, not to the size of the batch.
 
-A decoding request computes one token and emits one in every step, until it finishes. So the core
-need not visit it: its progress follows from the step counter, it needs a block once every
-`block_size` steps, and the step of its finish is known in advance. Results are exactly those of
-visiting everyone, which is what the engine does and what the tests compare this with.
+A decoding request computes one token and emits one in every step, until it finishes. So the planner
+need not visit it: its progress follows from a step counter, it needs a block once every
+`block_size` steps, and its last step is known in advance. A step of nothing but such requests can
+then be repeated without being planned again.
+
+Whenever anything else is to happen to a member, it first leaves, and its books are made what they
+would have been had it been visited all along. So results are exactly those of visiting everyone,
+which is what the engine does and what the tests compare this with. A first reading can skip this
+file: with the shortcut off, there are never any members.
 """
 
+from collections.abc import Collection
 from heapq import heappop, heappush
-from itertools import accumulate, chain
+from itertools import accumulate, chain, cycle, islice
 
-from research.core.kv import KVTables
-from research.core.sequence import Sequence
-from research.results.record import Activity, Record
+from msgspec import Struct
+
+from research.core.batch import RunningBatch
+from research.core.memory.paged import PagedMemory
+from research.core.record import Record
+from research.core.sequence import Sequence, StepCounter
+from research.core.step import DECODE, Grant
+
+
+class _Finish(Struct, order=True):
+    """When a member's last token will have been planned."""
+
+    steps: int
+    admission: int
+    joined: int  # tells this entry from one that the same sequence left behind earlier
+    sequence: Sequence
 
 
 class Lockstep:
-    def __init__(self, kv: KVTables, record: Record) -> None:
+    def __init__(self, batch: RunningBatch, memory: PagedMemory, record: Record) -> None:
         self.members: dict[Sequence, int] = {}  # each one's context, less the step counter
-        self._kv = kv
+        self._batch = batch
+        self._pool = memory.pool
+        self._block_size = memory.block_size
         self._record = record
+        self._counter = StepCounter()
         self._offset_sum = 0
         self._longest_offset = 0
-        self._finishes: list[
-            tuple[int, int, int, Sequence]
-        ] = []  # a heap of (step, order, joined, sequence)
-        self._growers: list[dict[Sequence, None]] = [
-            {} for _ in range(kv.block_size)
-        ]  # by step, modulo that
+        self._finishes: list[_Finish] = []  # a heap
+        # Who needs a block in which step, modulo the block size.
+        self._growers: list[dict[Sequence, None]] = [{} for _ in range(memory.block_size)]
 
-    def join(self, sequence: Sequence) -> bool:
-        """Takes on a decoding sequence, unless it is still using up a partial reservation."""
-        step, slots = self._record.steps, len(sequence.blocks) * self._kv.block_size
-        offset = sequence.computed - step
+    # Joining and leaving
+
+    def join(self, sequence: Sequence) -> None:
+        """Takes on a runnable, decoding sequence, unless it is using up a partial reservation."""
+        steps = self._counter.steps
+        offset = sequence.computed - steps
+        slots = len(sequence.blocks) * self._block_size
         if slots < sequence.job.kv_tokens:
-            if slots - sequence.computed >= self._kv.block_size:
-                return False
-            self._growers[-offset % self._kv.block_size][sequence] = None
+            if slots - sequence.computed >= self._block_size:
+                return
+            self._growers[-offset % self._block_size][sequence] = None
         if not self.members or offset > self._longest_offset:
             self._longest_offset = offset
-        sequence.lockstep = self
         self.members[sequence] = offset
         self._offset_sum += offset
-        heappush(self._finishes, (step + sequence.remaining, sequence.order, step, sequence))
-        return True
+        sequence.counter = self._counter
+        sequence.counted_from = steps
+        del self._batch.runnable[sequence]
+        finish = _Finish(steps + sequence.remaining, sequence.admission, steps, sequence)
+        heappush(self._finishes, finish)
 
-    def leave(self, sequence: Sequence) -> None:
-        """Brings the sequence's books up to date."""
-        steps = self.steps_since_joining(sequence)
-        offset = self.members.pop(sequence)
+    def discard(self, sequence: Sequence) -> None:
+        """Lets a sequence go, if it is a member, and brings its books up to date."""
+        offset = self.members.pop(sequence, None)
+        if offset is None:
+            return
         self._offset_sum -= offset
         if offset == self._longest_offset:
             self._longest_offset = max(self.members.values(), default=0)
-        self._growers[-offset % self._kv.block_size].pop(sequence, None)
-        sequence.lockstep = None
-        if steps:
-            sequence.computed += steps
-            sequence.known += steps
-            self._record.ran(sequence, Activity.DECODE, self._record.steps - steps, steps, 1, 1)
+        self._growers[-offset % self._block_size].pop(sequence, None)
+        sequence.counter = None
+        self._catch_up(sequence)
 
-    def steps_since_joining(self, sequence: Sequence) -> int:
-        return self.members[sequence] + self._record.steps - sequence.computed
+    def dissolve(self, sequences: Collection[Sequence]) -> None:
+        """Hands any members among these sequences back to the planner."""
+        leaving = [sequence for sequence in sequences if sequence in self.members]
+        if leaving:
+            for sequence in leaving:
+                self.discard(sequence)
+            self._batch.make_runnable(leaving)
 
-    def contexts(self) -> tuple[int, int]:
-        """The members' summed context, and the longest."""
-        step = self._record.steps
-        return self._offset_sum + step * len(
-            self.members
-        ), self._longest_offset + step if self.members else 0
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Records its committed steps, and gives it ordinary grants in those still in flight."""
+        in_flight = self._batch.in_flight
+        steps = self._counter.steps - sequence.counted_from
+        committed = max(steps - len(in_flight), 0)
+        if committed:
+            self._record.ran(sequence, DECODE, sequence.counted_from, committed, 1, 1)
+            sequence.computed += committed
+            sequence.known += committed
+        for index in range(committed - steps, 0):
+            step = in_flight[index]
+            grant = Grant(DECODE, sequence.computed, 1, sequence.blocks, samples=True)
+            grant.from_placeholder = step.planned_ns < step.start_ns
+            step.grants[sequence] = grant
+            sequence.computed += 1
+            sequence.known += 1
+            sequence.placeholders += 1
 
-    def growers(self) -> dict[Sequence, None]:
-        """The members that need one more block for the coming step."""
-        return self._growers[self._record.steps % self._kv.block_size]
+    # One step
 
-    def grow_through(self, steps: int) -> list[int]:
-        """Hands out the blocks of the steps after the coming one. Returns how many were in use before each."""
-        pool, size = self._kv.pool, self._kv.block_size
-        first = (self._record.steps + 1) % size
-        groups = (self._growers * ((first + steps) // size + 1))[first : first + steps]
-        in_use = list(accumulate(map(len, groups), initial=pool.total - pool.free))
-        in_use.pop()
-        self._kv.add_one_block_each([*chain.from_iterable(groups)])
-        return in_use
+    def grow(self) -> None:
+        """Gives a block to each member that needs one for the step being planned.
+
+        If the pool might run out, the planner deals with those members instead.
+        """
+        growers = self._growers[self._counter.steps % self._block_size]
+        if not growers:
+            return
+        if len(growers) + len(self._batch.runnable) > self._pool.free:
+            self.dissolve(growers)
+        else:
+            self._add_one_block_each(growers)
+
+    def decodes(self) -> tuple[int, int, int]:
+        """For the step being planned: how many members, their summed context, and the longest."""
+        count = len(self.members)
+        if not count:
+            return 0, 0, 0
+        steps = self._counter.steps
+        return count, self._offset_sum + steps * count, self._longest_offset + steps
+
+    def advance(self, steps: int = 1) -> None:
+        """Counts steps that are now planned. Members whose last token is in them leave."""
+        self._counter.steps += steps
+        finishes = self._finishes
+        while finishes and finishes[0].steps <= self._counter.steps:
+            finish = heappop(finishes)
+            if self._is_current(finish):
+                self.discard(finish.sequence)
+
+    # Many steps
 
     def max_repeats(self) -> int:
-        """How many steps can follow the coming one before anyone finishes or the pool could run out."""
+        """How many more steps would be planned just like those in flight, if no message came.
+
+        That ends with someone's last token, or before the pool could run out.
+        """
+        oldest = self._batch.in_flight[0]
+        newest = self._batch.in_flight[-1]
+        if not (oldest.repeatable and newest.repeatable) or oldest.grants or newest.grants:
+            return 0
+        if oldest.running != newest.running or oldest.waiting != newest.waiting:
+            return 0
         while not self._is_current(self._finishes[0]):
             heappop(self._finishes)
-        until_finish = self._finishes[0][0] - self._record.steps - 1
-        return min(until_finish, self._kv.pool.free // len(self.members) * self._kv.block_size)
+        until_finish = self._finishes[0].steps - self._counter.steps
+        until_full = self._pool.free // len(self.members) * self._block_size
+        return min(until_finish, until_full)
 
-    def pop_finished(self) -> list[Sequence]:
-        finished = []
-        while self._finishes and self._finishes[0][0] <= self._record.steps:
-            entry = heappop(self._finishes)
-            if self._is_current(entry):
-                self.leave(entry[3])
-                finished.append(entry[3])
-        return finished
+    def repeat(self, end_ns: list[int]) -> None:
+        """Commits a step and plans another at each of these times, `max_repeats` of them at most.
 
-    def _is_current(self, entry: tuple[int, int, int, Sequence]) -> bool:
-        _, _, joined, sequence = entry
-        return sequence.lockstep is self and sequence.computed - self.members[sequence] == joined
+        The steps in flight stay the same objects. The oldest stands for all its repeats, and one
+        that was planned ahead slides along behind them.
+        """
+        repeats = len(end_ns)
+        in_flight = self._batch.in_flight
+        kv_blocks = [step.kv_blocks for step in in_flight]
+        kv_blocks += self._grow_through(repeats)
+        self._record.repeats(end_ns, kv_blocks[:repeats])
+        in_flight[0].kv_blocks = kv_blocks[repeats]
+        if len(in_flight) > 1:
+            ahead = in_flight[-1]
+            ahead.kv_blocks = kv_blocks[-1]
+            ahead.planned_ns = end_ns[-1]
+            ahead.shape = ahead.shape._replace(
+                decode_context=ahead.shape.decode_context + repeats * ahead.shape.decodes,
+                longest_context=ahead.shape.longest_context + repeats,
+            )
+        self.advance(repeats)
+
+    def _grow_through(self, steps: int) -> list[int]:
+        """Hands out the blocks of this many more steps. Returns how many are in use in each."""
+        first = self._counter.steps % self._block_size
+        groups = list(islice(cycle(self._growers), first, first + steps))
+        in_use_before = self._pool.total - self._pool.free
+        in_use = list(accumulate(map(len, groups), initial=in_use_before))
+        self._add_one_block_each(list(chain.from_iterable(groups)))
+        return in_use[1:]
+
+    def _add_one_block_each(self, sequences: Collection[Sequence]) -> None:
+        blocks = self._pool.take(len(sequences))
+        for sequence in sequences:
+            sequence.blocks.append(blocks.pop())
+
+    def _is_current(self, finish: _Finish) -> bool:
+        sequence = finish.sequence
+        return sequence in self.members and sequence.counted_from == finish.joined

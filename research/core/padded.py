@@ -1,49 +1,84 @@
 """Request-level batching: a batch starts together, is padded to a rectangle, and ends together."""
 
+from research.core.memory.interface import NO_PREFIX
 from research.core.planner import Planner
 from research.core.sequence import Sequence
-from research.core.step import Grant, Step
+from research.core.step import DECODE, PADDING, PREFILL, Grant, Step
 
 
 class PaddedPlanner(Planner):
     def plan(self, step: Step) -> None:
-        roster = self.roster
-        if all(sequence.complete for sequence in roster.running):  # any others were cancelled
-            for sequence in list(roster.running):
-                roster.end(sequence, "finished", step.start_ns)
+        """Gives every seat the same width, or starts the next batch once this one has ended."""
+        if not any(map(_owed_tokens, self._batch.running)):
+            if self._batch.in_flight:
+                return
+            # These were waiting for a member that has since been cancelled.
+            for sequence in list(self._batch.running):
+                self._lifecycle.end(sequence, "finished", step.planned_ns)
             self._fill_seats(step)
-        width = max((sequence.known - sequence.computed for sequence in roster.running), default=0)
-        for sequence in roster.running:
-            tokens = 0 if sequence.complete else sequence.known - sequence.computed
-            step.grants[sequence] = Grant(
-                sequence.computed, tokens, tokens > 0, padding=width - tokens
-            )
+        width = max(map(_owed_tokens, self._batch.running), default=0)
+        for sequence in self._batch.running:
+            step.grants[sequence] = _padded_grant(sequence, width)
 
-    def ready_to_end(self, done: list[Sequence]) -> list[Sequence]:
-        batch = list(self.roster.running)
-        return batch if done and all(sequence.complete for sequence in batch) else []
+    def ready_to_end(self, complete: list[Sequence]) -> list[Sequence]:
+        members = list(self._batch.running)
+        if all(sequence.complete for sequence in members):
+            return members
+        return []
 
     def _fill_seats(self, step: Step) -> None:
-        """Takes the longest prefix of the queue whose rectangle fits the pool and the model's context."""
-        roster, limits = self.roster, self.roster.limits
-        prompt = output = 0
-        while roster.queue.waiting and (
-            sequence := self.hooks.admit(roster.queue.heads(), step.start_ns)
-        ):
-            prompt, output = (
-                max(prompt, sequence.job.prompt_tokens),
-                max(output, sequence.job.output_tokens),
-            )
-            slots = prompt + output - 1
-            blocks = (len(roster.running) + 1) * self.kv.blocks_for(slots)
-            if (
-                not roster.has_seat(sequence)
-                or blocks > limits.blocks
-                or slots >= limits.context_tokens
-            ):
+        """Takes the longest prefix of the queue whose rectangle fits the pool and the context."""
+        longest_prompt = 0
+        longest_output = 0
+        while self._queue.waiting:
+            sequence = self._hooks.admit(self._queue.heads(), step.planned_ns)
+            if sequence is None or not self._batch.has_seat(sequence):
                 break
-            roster.seat(sequence, slots, [], step)
-        widest = max((sequence.reserved for sequence in roster.running), default=0)
-        for sequence in roster.running:
+            longest_prompt = max(longest_prompt, sequence.job.prompt_tokens)
+            longest_output = max(longest_output, sequence.job.output_tokens)
+            slots = longest_prompt + longest_output - 1
+            if not self._next_seat_fits(slots):
+                break
+            self._lifecycle.seat(sequence, slots, NO_PREFIX, step)
+
+        widest = max((sequence.reserved for sequence in self._batch.running), default=0)
+        for sequence in self._batch.running:
             sequence.reserved = widest
-            self.kv.grow(sequence, widest)
+            self._memory.claim(sequence, widest)
+
+    def _next_seat_fits(self, slots: int) -> bool:
+        """Whether the batch can have one more seat, if each of its seats has this many slots."""
+        limits = self._limits
+        seats = len(self._batch.running) + 1
+        fits = seats * limits.blocks_for(slots) <= limits.blocks and slots < limits.context_tokens
+        # `slots` comes from true output lengths. That is peeking, unless any would have fitted.
+        always_fits = seats * limits.blocks_for(limits.context_tokens) <= limits.blocks
+        if seats > 1 and not (fits and always_fits):
+            self._lifecycle.record.used_oracle = True
+        return fits
+
+
+def _owed_tokens(sequence: Sequence) -> int:
+    """It owes none once it has stopped, or its last token has been planned."""
+    if sequence.complete or not sequence.remaining:
+        return 0
+    return sequence.known - sequence.computed
+
+
+def _padded_grant(sequence: Sequence, width: int) -> Grant:
+    tokens = _owed_tokens(sequence)
+    if not tokens:
+        activity = PADDING
+    elif sequence.decoding:
+        activity = DECODE
+    else:
+        activity = PREFILL
+    return Grant(
+        activity,
+        sequence.computed,
+        tokens,
+        sequence.blocks,
+        samples=tokens > 0,
+        from_placeholder=tokens > 0 and sequence.placeholders > 0,
+        padding=width - tokens,
+    )

@@ -1,174 +1,225 @@
 """Continuous batching: how one step is put together."""
 
 from collections.abc import Collection
-from itertools import chain
 
+from research.core.displacement import choose_victims
+from research.core.lifecycle import Lifecycle
+from research.core.lockstep import Lockstep
+from research.core.memory.interface import Prefix
 from research.core.queue import by_place
-from research.core.roster import Roster
 from research.core.sequence import Sequence
-from research.core.step import Grant, Step
+from research.core.step import DECODE, PREFILL, RECOMPUTE, Grant, Step
 
 
 class Planner:
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
-        self.hooks, self.policy, self.kv = roster.hooks, roster.hooks.policy, roster.kv
-        self._budget = 0  # of the step being planned
+    """Fills a step with grants. It moves requests as it must, but does not advance them."""
+
+    def __init__(self, lifecycle: Lifecycle, lockstep: Lockstep) -> None:
+        self._lifecycle = lifecycle
+        self._lockstep = lockstep
+        self._batch = lifecycle.batch
+        self._queue = lifecycle.queue
+        self._memory = lifecycle.memory
+        self._limits = lifecycle.limits
+        self._hooks = lifecycle.hooks
+        self._policy = lifecycle.hooks.policy
+
+        # These describe the step being planned.
+        self._budget = 0
         self._left = 0
+        self._ran_short = False
 
     def plan(self, step: Step) -> None:
-        """Running requests get their blocks, then their tokens. What is left goes to the queue."""
-        roster, hooks = self.roster, self.hooks
-        resting = hooks.sit_out(roster.running, step.start_ns) if "sit_out" in hooks.own else ()
+        """Serves the decodes, then their drafts, then unfinished prompts, and then the queue."""
+        self._ran_short = False
+        resting = self._hooks.sit_out(self._batch.running, step.planned_ns)
         if resting:
-            roster.leave_lockstep(resting)
-        ran_short = self._grow(step, resting)
-        self._budget = (
-            hooks.budget(step.start_ns) if "budget" in hooks.own else self.policy.token_budget
-        )
-        if len(roster.running) > self._budget:
-            roster.leave_lockstep(roster.running)  # there may not be a token for each
-        self._left = self._budget - len(roster.lockstep.members)
-        if roster.stepwise:
-            self._grant_running(step, resting)
-        # Admitting into a pool that just ran out would only force the next preemption.
-        while roster.queue.waiting and not ran_short and self._admit_next(step):
-            pass
+            self._lockstep.dissolve(resting)
+        self._lockstep.grow()
+        if self._batch.runnable:
+            self._grow_decodes(step, resting)
 
-    def ready_to_end(self, done: list[Sequence]) -> list[Sequence]:
-        """Of those whose output a step completed, who leaves now."""
-        return done
+        self._budget = self._hooks.budget(step.planned_ns)
+        if len(self._batch.running) > self._budget:
+            self._lockstep.dissolve(self._batch.running)  # there may not be a token for each
+        self._left = self._budget - len(self._lockstep.members)
+        if self._batch.runnable:
+            self._serve_running(step, resting)
 
-    def _grow(self, step: Step, resting: Collection[Sequence]) -> bool:
-        """Finds a slot for every known token, preempting until they fit. Returns whether anyone lost a seat."""
-        roster, kv = self.roster, self.kv
-        ran_short = False
-        while True:
-            # Admission covered all but the newest token, so nobody is short of more than one block.
-            growers = [*roster.lockstep.growers()]
-            for sequence in roster.stepwise:
-                if (
-                    sequence.known > len(sequence.blocks) * kv.block_size
-                    and sequence not in resting
-                ):
-                    growers.append(sequence)
-            if len(growers) <= kv.pool.free:
+        # Admitting into a pool that has just run out would only force the next preemption.
+        while self._queue.waiting and not self._ran_short:
+            if not self._admit_next(step):
                 break
-            ran_short |= not roster.paused
-            roster.preempt(self.hooks.victim(roster.paused or roster.running, step.start_ns), step)
-        if growers:
-            kv.add_one_block_each(growers)
-        return ran_short
 
-    def _grant_running(self, step: Step, resting: Collection[Sequence]) -> None:
-        """Decodes first, then their drafts, then unfinished prompts."""
-        roster, prompts = self.roster, []
-        for sequence in roster.stepwise:
+    def ready_to_end(self, complete: list[Sequence]) -> list[Sequence]:
+        """Who finishes now, given those whose output a step has just completed."""
+        return complete
+
+    def has_room_for(self, sequence: Sequence) -> bool:
+        """Whether a queued sequence could be admitted without displacing anyone who runs."""
+        if not self._batch.has_seat(sequence):
+            return False
+        slots = max(sequence.known, self._reservation(sequence))
+        parked = [other for other in self._lifecycle.parked if other is not sequence]
+        return self._memory.fits(sequence, slots, self._memory.cached_prefix(sequence), parked)
+
+    # Running requests
+
+    def _grow_decodes(self, step: Step, resting: Collection[Sequence]) -> None:
+        for sequence in list(self._batch.runnable):
+            if sequence.decoding and sequence not in resting:
+                self._claim(sequence, sequence.known, step)
+
+    def _serve_running(self, step: Step, resting: Collection[Sequence]) -> None:
+        prompts = []
+        for sequence in self._batch.runnable:
             if sequence in resting:
                 continue
             if not sequence.decoding:
                 prompts.append(sequence)
-            elif self._left:
-                step.grants[sequence] = Grant(sequence.computed, 1, True)
-                self._left -= 1
-        if roster.limits.draft_tokens:
+            elif self._left > 0:
+                self._grant(sequence, 1, step)
+
+        if self._limits.draft_tokens:
             for sequence, grant in step.grants.items():
                 self._add_drafts(sequence, grant)
-        if len(prompts) > 1:
-            prompts.sort(key=by_place)
+
+        prompts.sort(key=by_place)
         for sequence in prompts:
-            if tokens := self._chunk(sequence.known - sequence.computed, self._left, step):
+            if sequence.status != "running":
+                continue  # an earlier prompt has just taken its blocks
+            tokens = self._chunk(sequence, sequence.computed, self._left, step)
+            if tokens and self._claim(sequence, sequence.computed + tokens, step):
                 self._grant(sequence, tokens, step)
 
+    def _claim(self, sequence: Sequence, slots: int, step: Step) -> bool:
+        """Preempts until a running sequence has `slots`. Returns False if it had to go itself."""
+        while sequence.status == "running":
+            if self._memory.claim(sequence, slots):
+                return True
+            # Parked requests give way first, since that costs nobody a seat.
+            candidates = self._lifecycle.parked
+            if not candidates:
+                candidates = self._batch.running
+                self._ran_short = True
+            victim = self._hooks.victim(candidates, step.planned_ns)
+            self._left += self._granted_tokens(victim, step)
+            self._lifecycle.preempt(victim, step)
+        return False
+
     def _add_drafts(self, sequence: Sequence, grant: Grant) -> None:
-        """Drafts use spare tokens and blocks only: a guess is not worth a preemption."""
-        slots = (len(sequence.blocks) + self.kv.pool.free) * self.kv.block_size
+        """Drafts use only spare tokens and blocks: a guess is not worth a preemption."""
         grant.drafts = min(
-            self.roster.limits.draft_tokens,
+            self._limits.draft_tokens,
             sequence.remaining - 1,
             self._left,
-            slots - sequence.known,
+            self._memory.spare_slots(sequence),
         )
         self._left -= grant.drafts
-        self.kv.grow(sequence, sequence.known + grant.drafts)
+        self._memory.claim(sequence, sequence.known + grant.drafts)
+
+    # The queue
 
     def _admit_next(self, step: Step) -> bool:
-        """Seats the head of the queue if it can. Nothing overtakes a head that has to wait."""
-        roster = self.roster
-        full = self._left <= 0 or len(roster.running) >= self.policy.max_batch_size
-        if full and "displace" not in self.hooks.own:
+        """Admits the head of the queue if it can. Nothing overtakes a head that has to wait."""
+        is_full = self._left <= 0 or len(self._batch.running) >= self._policy.max_batch_size
+        if is_full and "displace" not in self._hooks.own:
             return False
-        sequence = self.hooks.admit(roster.queue.heads(), step.start_ns)
-        if sequence is None or sequence in step.preempted:
+        sequence = self._hooks.admit(self._queue.heads(), step.planned_ns)
+        if sequence is None or sequence in step.preempted or sequence.placeholders:
             return False
-        slots, hits = roster.slots_to_admit(sequence), self.kv.cached_prefix(sequence)
-        owed = sequence.known - max(sequence.computed, len(hits) * self.kv.block_size)
 
-        victims: dict[Sequence, bool] = {}
-        if not (roster.has_seat(sequence) and self.kv.fits(sequence, slots, hits)):
-            victims = self._victims(sequence, slots, hits, step)
-            if not victims:
-                return False
-        left = (
-            self._left + sum(self._planned_tokens(victim, step) for victim in victims)
-            if victims
-            else self._left
-        )
-        tokens = self._chunk(owed, left, step)
+        # It needs room for all its known tokens. With room for only a chunk, it would be
+        # preempted before long.
+        reservation = self._reservation(sequence)
+        slots = max(sequence.known, reservation)
+        prefix = self._memory.cached_prefix(sequence)
+        if self._batch.has_seat(sequence) and self._memory.fits(sequence, slots, prefix):
+            tokens = self._first_chunk(sequence, prefix, self._left, step)
+        else:
+            # Those who make way will not write what they were granted, so it counts on none of it.
+            if prefix.tokens:
+                prefix = self._memory.cached_prefix(sequence, before=step)
+            tokens = self._displace_for(sequence, slots, prefix, step)
         if not tokens:
             return False
-        for victim, keep_kv in victims.items():
-            roster.preempt(victim, step, keep_kv=keep_kv)
-        self._left = left
+
         if sequence.transfer:
-            roster.handoffs.pull(sequence.transfer, slots, hits, step)
-        else:
-            roster.seat(sequence, slots, hits, step)
-            self._grant(sequence, tokens, step)
+            self._lifecycle.start_receiving(sequence.transfer, slots, prefix, step)
+            return True
+        if not self._policy.reserve_prompt:
+            slots = max(reservation, max(sequence.computed, prefix.tokens) + tokens)
+        self._lifecycle.seat(sequence, slots, prefix, step)
+        self._grant(sequence, tokens, step)
         return True
 
-    def _victims(
-        self, sequence: Sequence, slots: int, hits: list[int], step: Step
-    ) -> dict[Sequence, bool]:
-        """The fewest who make room for `sequence`, and whether each keeps its KV. Empty if there is no way."""
-        roster = self.roster
-        offered = iter(self.hooks.displace(sequence, roster.running, step.start_ns))
-        unseated: list[Sequence] = []
-        while not roster.has_seat(sequence, unseated):
-            if (victim := next(offered, None)) is None:
-                return {}
-            unseated.append(victim)
-        pausing, evicted = (unseated, []) if self.policy.pause_displaced else ([], unseated)
-        paused = sorted(
-            (other for other in roster.paused if other is not sequence), key=by_place, reverse=True
-        )
-        holders = chain(paused, pausing, offered)
-        while not self.kv.fits(sequence, slots, hits, evicted):
-            if (victim := next(holders, None)) is None:
-                return {}
-            evicted.append(victim)
-        return dict.fromkeys(pausing, True) | dict.fromkeys(evicted, False)
+    def _displace_for(self, sequence: Sequence, slots: int, prefix: Prefix, step: Step) -> int:
+        """Makes room for a sequence and returns its first chunk, or does nothing and returns 0."""
+        victims = choose_victims(self._lifecycle, sequence, slots, prefix, step)
+        if not victims:
+            return 0
+        left = self._left + sum(self._granted_tokens(victim, step) for victim in victims)
+        tokens = self._first_chunk(sequence, prefix, left, step)
+        if not tokens:
+            return 0
+        self._left = left
+        for victim, keeps_kv in victims.items():
+            if keeps_kv:
+                self._lifecycle.pause(victim, step)
+            else:
+                self._lifecycle.preempt(victim, step)
+        return tokens
 
-    def _planned_tokens(self, sequence: Sequence, step: Step) -> int:
-        if grant := step.grants.get(sequence):
-            return grant.tokens + grant.drafts
-        return 1 if sequence.lockstep else 0
+    def _reservation(self, sequence: Sequence) -> int:
+        return min(self._hooks.reserve(sequence), self._limits.kv_tokens)
 
-    def _chunk(self, owed: int, left: int, step: Step) -> int:
-        """How many of the owed tokens go into this step."""
+    def _first_chunk(self, sequence: Sequence, prefix: Prefix, left: int, step: Step) -> int:
+        # The answer depends on the prefix, which may be evicted in any step.
+        step.repeatable &= not prefix.tokens
+        return self._chunk(sequence, max(sequence.computed, prefix.tokens), left, step)
+
+    # Tokens
+
+    def _chunk(self, sequence: Sequence, start: int, left: int, step: Step) -> int:
+        """How many of the tokens from `start` on go into this step."""
         if left <= 0:
             return 0
-        if owed <= left or self.policy.chunk_prefill:
-            return min(owed, left)
+        if sequence.decoding:
+            return 1
+        wanted = min(sequence.known - start, self._hooks.chunk(sequence, left, step.planned_ns))
+        if wanted <= left:
+            return wanted
+        if self._policy.chunk_prefill:
+            return left
         # A whole prompt that no step could hold runs as its step's only prefill.
-        return (
-            owed
-            if owed > self._budget and all(sequence.decoding for sequence in step.grants)
-            else 0
-        )
+        only_decodes = all(grant.activity is DECODE for grant in step.grants.values())
+        if wanted > self._budget and only_decodes:
+            return wanted
+        return 0
 
     def _grant(self, sequence: Sequence, tokens: int, step: Step) -> None:
+        start = sequence.computed
+        end = start + tokens
+        if sequence.decoding:
+            activity = DECODE
+        else:
+            activity = RECOMPUTE if start < sequence.lost_upto else PREFILL
+            self._memory.publish(sequence, end)
         step.grants[sequence] = Grant(
-            sequence.computed, tokens, sequence.computed + tokens == sequence.known
+            activity,
+            start,
+            tokens,
+            sequence.blocks,
+            samples=end == sequence.known,
+            from_placeholder=sequence.placeholders > 0,
         )
         self._left -= tokens
+
+    def _granted_tokens(self, sequence: Sequence, step: Step) -> int:
+        """How much of the budget would come back if the sequence left the step."""
+        if sequence in self._lockstep.members:
+            return 1
+        grant = step.grants.get(sequence)
+        if grant is None:
+            return 0
+        return grant.tokens + grant.drafts

@@ -5,37 +5,48 @@ from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import Any
 
+from msgspec import Struct
+
 from research.core.sequence import Sequence
 
 by_place = attrgetter("place")
 
-_Entry = tuple[tuple[Any, int], int, Sequence]  # place, ticket, sequence
+SPARE_ENTRIES = 16  # void entries that a heap may keep, however short the queue is
+
+
+class _Entry(Struct, order=True):
+    place: tuple[Any, int]
+    ticket: int  # unique, so that a comparison ends here
+    sequence: Sequence
+    lane: Hashable
 
 
 class Queue:
-    """A heap per lane. Leaving only voids a ticket; void entries are dropped when they surface."""
+    """A heap for each lane. Leaving only voids an entry, which is dropped when it surfaces."""
 
     def __init__(self) -> None:
+        self.waiting: dict[Sequence, _Entry] = {}
         self._lanes: dict[Hashable, list[_Entry]] = {}
-        self.waiting: dict[Sequence, tuple[int, Hashable]] = {}  # each one's ticket and lane
-        self._issued = 0
+        self._tickets = 0
 
     def push(self, sequence: Sequence, lane: Hashable) -> None:
-        self._issued += 1
-        self.waiting[sequence] = self._issued, lane
-        heappush(self._lanes.setdefault(lane, []), (sequence.place, self._issued, sequence))
+        """Queues a sequence by its `place`. It must not be waiting already."""
+        self._tickets += 1
+        entry = _Entry(sequence.place, self._tickets, sequence, lane)
+        self.waiting[sequence] = entry
+        heappush(self._lanes.setdefault(lane, []), entry)
 
-    def discard(self, sequence: Sequence) -> None:
-        if (held := self.waiting.pop(sequence, None)) is None:
-            return
-        heap = self._lanes[held[1]]
-        if len(heap) > 2 * len(self.waiting) + 16:
+    def remove(self, sequence: Sequence) -> None:
+        """Takes a waiting sequence out, wherever it stands."""
+        lane = self.waiting.pop(sequence).lane
+        heap = self._lanes[lane]
+        if len(heap) > 2 * len(self.waiting) + SPARE_ENTRIES:
             heap[:] = filter(self._is_valid, heap)
             heapify(heap)
         while heap and not self._is_valid(heap[0]):
             heappop(heap)
         if not heap:
-            del self._lanes[held[1]]
+            del self._lanes[lane]
 
     def clear(self) -> None:
         self._lanes.clear()
@@ -43,11 +54,10 @@ class Queue:
 
     def heads(self) -> list[Sequence]:
         """The first of each lane, best first."""
-        heads = [heap[0][2] for heap in self._lanes.values()]
+        heads = [heap[0].sequence for heap in self._lanes.values()]
         if len(heads) > 1:
             heads.sort(key=by_place)
         return heads
 
     def _is_valid(self, entry: _Entry) -> bool:
-        held = self.waiting.get(entry[2])
-        return held is not None and held[0] == entry[1]
+        return self.waiting.get(entry.sequence) is entry

@@ -1,206 +1,350 @@
-"""The loop that both backends drive: `schedule` a step, run it, `commit` it."""
+"""The loop that every backend drives: `schedule` a step, run it, `commit` it.
+
+    while there is work:
+        while scheduler.can_schedule and (step := scheduler.schedule(now).step):
+            launch(step)
+        scheduler.commit(now, collect the oldest step)
+
+`schedule` advances each request as though the step had run, and counts the token that it will
+sample as a placeholder. So under `plan_ahead` a second step can be planned while the first runs.
+`commit` fills the placeholders in. Both return an `Outcome`, which is all that a backend needs.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
+from types import MappingProxyType
+from typing import NamedTuple
 
 from research.clock import NEVER, to_ns
+from research.core.batch import RunningBatch
 from research.core.hooks import Hooks
 from research.core.intake import Intake
+from research.core.lifecycle import Lifecycle
 from research.core.limits import Limits
+from research.core.lockstep import Lockstep
+from research.core.memory.paged import PagedMemory
 from research.core.padded import PaddedPlanner
 from research.core.planner import Planner
-from research.core.roster import Roster
-from research.core.sequence import Sequence
-from research.core.step import Grant, Result, Step
+from research.core.record import Record
+from research.core.replica_view import ReplicaView
+from research.core.sequence import Sequence, Transfer, sequence_of
+from research.core.step import Grant, Outcome, Sample, Step
 from research.costs import Costs
 from research.policy import Policy
-from research.results.record import Activity
 from research.settings import check_attributes
-from research.views import Progress, Replica
+from research.views import Progress, Request
 
-ONE_TOKEN = Result()
-PREFILL, DECODE, RECOMPUTE, PADDING = map(
-    int, Activity
-)  # plain numbers are quicker to log and compare
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
+ONE_TOKEN = Sample()
+NO_SAMPLES: Mapping[Sequence, Sample] = MappingProxyType({})
+
+_by_admission = attrgetter("admission")
+
+
+class Load(NamedTuple):
+    """How busy a replica is."""
+
+    running: int
+    waiting: int  # in the queue or on their way to it
+    free_kv_tokens: int
+    total_kv_tokens: int
 
 
 class Scheduler:
-    """Times are integer nanoseconds. `lockstep` turns on the shortcut of `lockstep.py`."""
+    """Schedules one replica. Times are integer nanoseconds, and never go back between calls.
+
+    `shortcut` turns on `lockstep.py`, for a backend that needs no tokens and stops nobody early.
+    """
 
     def __init__(
-        self, policy: Policy, limits: Limits, costs: Costs, *, lockstep: bool = False
+        self, policy: Policy, limits: Limits, costs: Costs, *, shortcut: bool = False
     ) -> None:
         check_attributes(policy, "policy")
         if policy.padded:
             limits = replace(limits, prefix_cache=False, draft_tokens=0)
-        self.hooks = Hooks(policy)
-        self.roster = Roster(self.hooks, limits, costs)
-        self.record = self.roster.record
-        self.intake = Intake(self.roster)
-        self._planner = (PaddedPlanner if policy.padded else Planner)(self.roster)
-        self._lockstep = lockstep and not (
-            policy.padded or limits.draft_tokens or "on_step" in self.hooks.own
+        self.limits = limits
+        self.record = Record()
+        self._hooks = Hooks(policy)
+        self._memory = PagedMemory(limits)
+        self._batch = RunningBatch(policy)
+        self._lockstep = Lockstep(self._batch, self._memory, self.record)
+        self._lifecycle = Lifecycle(
+            hooks=self._hooks,
+            limits=limits,
+            costs=costs,
+            memory=self._memory,
+            batch=self._batch,
+            lockstep=self._lockstep,
+            record=self.record,
         )
-        self._horizon: int | None = None  # when planning ahead: the start of the step before
-        self._fruitless_plans = 0
-        policy.replica = Replica(self.roster)
-        self.hooks.call("start")
+        self._intake = Intake(self._lifecycle)
+        planner = PaddedPlanner if policy.padded else Planner
+        self._planner = planner(self._lifecycle, self._lockstep)
+
+        policy.replica = ReplicaView(self._lifecycle, self._intake, self._planner)
+        self._hooks.start()
+
+        # Where a step's drafts start depends on how many of the last step's were accepted.
+        self._max_in_flight = 2 if policy.plan_ahead and not limits.draft_tokens else 1
+        visits_everyone = policy.padded or limits.draft_tokens or "on_step" in self._hooks.own
+        self._shortcut = shortcut and not visits_everyone
         self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
-
-    def add(self, sequence: Sequence, now: int, frontend_ns: int = 0) -> None:
         self._fruitless_plans = 0
-        self.intake.add(sequence, now, frontend_ns)
 
-    def abort(self, request_id: str, now: int) -> None:
-        self.intake.abort(request_id, now)
+    # Messages. They may come at any time, and take effect in the next `schedule`.
 
-    def schedule(self, now: int) -> Step | None:
-        """The next step, or None if there is nothing to do before a message comes or `wake_ns`."""
-        self.intake.settle(now, now if self._horizon is None else self._horizon)
+    def add(self, sequence: Sequence, now: int, frontend_ns: int = 0) -> Outcome:
+        """Takes a new or handed-off request. A new one reaches the queue after `frontend_ns`.
+
+        The outcome has it as ended if it is rejected, and otherwise says when to schedule.
+        """
+        self._fruitless_plans = 0
+        if sequence.transfer:
+            self._intake.add_handed_off(sequence, now)
+        else:
+            self._intake.add(sequence, now, frontend_ns)
+        outcome = self._take_outcome()
+        outcome.wake_ns = self._intake.next_due_ns()
+        return outcome
+
+    def abort(self, sequence: Sequence, now: int) -> None:
+        """Cancels a request. It will end as "aborted", unless a step finishes it first."""
+        self._intake.abort(sequence, now)
+
+    def expect_arrivals(self, expected: bool) -> None:
+        """False says that nothing more will arrive unless a request ends."""
+        self._intake.expects_arrivals = expected
+
+    def land(self, transfer: Transfer, now: int, failure: str = "") -> None:
+        """On a transfer's target: it is over. `failure` says why, if the KV was lost."""
+        self._intake.land(transfer.sequence, now, failure)
+
+    def take_back(self, transfer: Transfer) -> None:
+        """On a transfer's source: its blocks are no longer needed."""
+        self._lifecycle.take_back(transfer)
+
+    # The step pipeline
+
+    @property
+    def can_schedule(self) -> bool:
+        """Whether there is room for another step in flight."""
+        return len(self._batch.in_flight) < self._max_in_flight
+
+    def schedule(self, now: int) -> Outcome:
+        """Plans the next step. The backend must launch it, and `commit` it when it has run.
+
+        If the outcome has no step, there is none to plan before the next `commit`; or, with no
+        step in flight, before a message comes or its `wake_ns`.
+        """
+        lifecycle = self._lifecycle
+        lifecycle.now = now
+        self._intake.settle(now)
         if now >= self._rerank_ns:
-            period = to_ns(self.hooks.policy.rerank_every_s or 0)
-            self._rerank_ns = (now // period + 1) * period
-            self.roster.rerank(now)
+            self._rerank(now)
 
-        step, lockstep = Step(now), self.roster.lockstep
+        step = Step(planned_ns=now)
+        moves_before = lifecycle.moves
+        calls_before = self._hooks.calls
         self._planner.plan(step)
-        if not (step.grants or lockstep.members):
-            self._try_again(step)
-            if not (step.grants or step.copies):
-                self._horizon = None
-                # Those preempted cannot return in the same step, and may be all that is in the queue's way.
-                return self.schedule(now) if step.preempted else None
-        step.measure(len(lockstep.members), *lockstep.contexts())
+        moved = lifecycle.moves != moves_before
+        if moved or self._hooks.calls != calls_before:
+            step.repeatable = False
         if step.preempted:
             self._count_fruitless_plan()
-        elif not (
-            step.grants or step.copies or self.hooks.has_a_say(len(self.roster.queue.waiting))
-        ):
-            step.max_repeats = lockstep.max_repeats()
-        if self.hooks.policy.plan_ahead:
-            self._horizon = now
-        return step
 
-    def next_timer_ns(self) -> int:
-        """A step must not repeat past this time."""
-        return min(self._rerank_ns, self.intake.next_timeout_ns(), self.intake.next_arrival_ns())
+        outcome = self._take_outcome()
+        if step.grants or step.copies or self._lockstep.members:
+            self._advance(step)
+            outcome.step = step
+        elif not self._batch.in_flight:
+            # Whoever has just left may have been all that stood in the queue's way.
+            outcome.wake_ns = now if moved or outcome.ended else self._idle_until_ns(now)
+        return outcome
 
-    def wake_ns(self, now: int) -> int:
-        """After `schedule` gave None: when to call it again, if no message comes first."""
-        roster, wake = (
-            self.roster,
-            min(self.intake.next_timeout_ns(), self.intake.next_arrival_ns()),
-        )
-        if not (roster.queue.waiting or roster.running):
-            return wake
-        self._count_fruitless_plan()
-        wake = min(wake, self.hooks.wake_ns(now))
-        in_transfer = roster.handoffs.lent or roster.handoffs.receiving
-        if wake == NEVER and not (roster.expects_arrivals or roster.ended or in_transfer):
-            self.hooks.fail(
-                f"it left {len(roster.queue.waiting) + len(roster.running)} requests stranded. With work present and "
-                "no more arrivals, a step must run something or wake_at() must give a time"
-            )
-        return wake
-
-    def repeat(self, end_ns: list[int]) -> None:
-        """The step in flight ran to each of these times, `max_repeats` of them at most, and is running once more."""
-        self.record.repeats(end_ns, self.roster.lockstep.grow_through(len(end_ns)))
-        if self._horizon is not None:
-            self._horizon = end_ns[-1]
-
-    def commit(
-        self, step: Step, now: int, results: Mapping[Sequence, Result] | None = None
-    ) -> None:
-        """The step has ended. A sampling row with no entry in `results` yielded one token."""
-        roster, lockstep, pool = self.roster, self.roster.lockstep, self.roster.kv.pool
-        self.record.step(
-            step,
-            now,
-            pool.total - pool.free,
-            len(roster.running),
-            len(roster.queue.waiting),
-            len(lockstep.members),
-        )
+    def commit(self, now: int, samples: Mapping[Sequence, Sample] = NO_SAMPLES) -> Outcome:
+        """Ends the oldest step in flight. A sampling grant with no sample yielded one token."""
+        in_flight = self._batch.in_flight
+        step = in_flight.popleft()
+        self._lifecycle.now = now
+        if in_flight:
+            in_flight[0].start_ns = now
         if step.shape.logits:
             self._fruitless_plans = 0
 
-        done = lockstep.pop_finished()
-        progress, leaving = [], []
+        emitted: dict[Sequence, int] = {}
         for sequence, grant in step.grants.items():
-            emitted = self._advance(
-                sequence, grant, results.get(sequence, ONE_TOKEN) if results else ONE_TOKEN
-            )
-            if "on_step" in self.hooks.own:
-                progress.append(Progress(sequence.view, grant.tokens + grant.drafts, emitted))
-            if emitted and sequence.complete:
-                done.append(sequence)
-            elif emitted and roster.limits.hands_off:
-                leaving.append(sequence)
-            elif emitted and self._lockstep and lockstep.join(sequence):
-                del roster.stepwise[sequence]
-        if progress:
-            self.hooks.on_step(progress, step.start_ns, now)
-        for sequence in leaving:
-            if sequence.cancelled_ns is None:
-                roster.handoffs.send_off(sequence, now)
-        if done:
-            done.sort(key=lambda sequence: sequence.order)
-            for sequence in self._planner.ready_to_end(done):
-                roster.end(sequence, "finished", now)
+            if sequence.ended_ns is None:  # or else its grant was wasted
+                sample = samples.get(sequence, ONE_TOKEN)
+                emitted[sequence] = self._fill_in(sequence, grant, sample, step)
+        self.record.step(step, now)
+        for sequence in step.deferred_frees:
+            self._memory.release(sequence)
+        if emitted:
+            self._follow_up(emitted, step, now)
+        self._lifecycle.log_moves(now)
+        return self._take_outcome()
 
-    def fail_all(self, reason: str, now: int) -> None:
-        """For a backend that cannot go on. No step may be in flight."""
-        self.hooks.own.clear()  # the policy may be what failed
-        roster, arriving = self.roster, [sequence for _, sequence in self.roster.arriving]
-        roster.arriving.clear()
-        for sequence in (
-            *roster.running,
-            *roster.queue.waiting,
-            *roster.handoffs.receiving,
-            *arriving,
-        ):
-            roster.end(sequence, "failed", now, reason)
+    def fail_all(self, reason: str, now: int) -> Outcome:
+        """Ends every request, for a backend that cannot go on. Steps in flight are abandoned."""
+        self._hooks.own.clear()  # the policy may be what failed
+        self._intake.end_cancelled(now)
+        for sequence in list(self._lifecycle.present):
+            self._lifecycle.end(sequence, "failed", now, reason)
+        while self._batch.in_flight:
+            for sequence in self._batch.in_flight.popleft().deferred_frees:
+                self._memory.release(sequence)
+        return self._take_outcome()
 
-    def _try_again(self, step: Step) -> None:
-        """Before idling: those who were to run may be preempted, in transfer, or too new for a plan made ahead."""
-        seen, pulls, now = 0, self.roster.handoffs.pulls, step.start_ns
-        while not step.grants and (
-            len(step.preempted) + len(pulls) > seen or self.intake.next_arrival_ns() <= now
-        ):
-            seen = len(step.preempted) + len(pulls)
-            self.intake.settle(now, now)
-            self._planner.plan(step)
+    # The shortcut
 
-    def _advance(self, sequence: Sequence, grant: Grant, result: Result) -> int:
-        """Moves a sequence's books on by one grant. Returns how many tokens it emitted."""
-        if sequence.decoding:
-            activity = DECODE if grant.tokens else PADDING
-        else:
-            activity = RECOMPUTE if grant.start < sequence.lost_upto else PREFILL
-        emitted = 0
-        if grant.samples:
-            emitted = result.tokens
-            sequence.known += emitted
-            sequence.computed = (
-                sequence.known - 1
-            )  # accepted drafts have their KV; the rest are rolled back
-            sequence.complete = result.stopped or not sequence.remaining
-        else:
-            sequence.computed += grant.tokens
-        if self.roster.limits.draft_tokens:
-            self.roster.kv.trim(sequence, max(sequence.computed, sequence.reserved))
-        if activity != DECODE:
-            self.roster.kv.publish(sequence)
-        self.record.ran(
-            sequence, activity, self.record.steps - 1, 1, grant.tokens + grant.drafts, emitted
+    def max_repeats(self) -> int:
+        """How many times the oldest step in flight can `repeat`, if no message comes."""
+        return self._lockstep.max_repeats()
+
+    def next_timer_ns(self) -> int:
+        """A step that ends at or after this time must be committed, not repeated."""
+        return min(self._rerank_ns, self._intake.next_due_ns())
+
+    def repeat(self, end_ns: list[int]) -> None:
+        """Does what a `commit` and a `schedule` would have done at each of these times."""
+        self._lockstep.repeat(end_ns)
+
+    # For routers and metrics
+
+    @property
+    def requests(self) -> int:
+        """How many have been sent here, and have not ended or been handed off."""
+        return len(self._lifecycle.present)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._batch.in_flight)
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self._batch.running),
+            waiting=self._intake.backlog,
+            free_kv_tokens=self._memory.free_tokens,
+            total_kv_tokens=self.limits.kv_tokens,
         )
-        return emitted
+
+    def cached_tokens(self, request: Request) -> int:
+        """How much of a request that is not yet here the prefix cache holds."""
+        return self._memory.cached_prefix(sequence_of(request)).tokens
+
+    # Planning
+
+    def _advance(self, step: Step) -> None:
+        """Puts a step in flight, and moves its requests on as though it had run."""
+        batch = self._batch
+        step.measure(*self._lockstep.decodes())
+        step.running = len(batch.running)
+        step.waiting = len(self._lifecycle.queue.waiting)
+        step.kv_blocks = self._memory.pool.total - self._memory.pool.free
+        if not batch.in_flight:
+            step.start_ns = step.planned_ns
+        batch.in_flight.append(step)
+
+        sampling = []
+        for sequence, grant in step.grants.items():
+            sequence.computed += grant.tokens
+            if grant.samples:
+                sequence.known += 1
+                sequence.placeholders += 1
+                sampling.append(sequence)
+        self._lockstep.advance()
+        for sequence in sampling:
+            if self.limits.hands_off or not sequence.remaining:
+                del batch.runnable[sequence]  # this is its last step here
+            elif self._shortcut:
+                self._lockstep.join(sequence)
+
+    def _rerank(self, now: int) -> None:
+        period_ns = to_ns(self._hooks.policy.rerank_every_s or 0)
+        self._rerank_ns = (now // period_ns + 1) * period_ns
+        self._lifecycle.rerank_all(now)
+
+    def _idle_until_ns(self, now: int) -> int:
+        """When to plan again. Raises `PolicyError` if requests would wait for ever."""
+        lifecycle = self._lifecycle
+        wake_ns = self._intake.next_due_ns()
+        stalled = len(lifecycle.queue.waiting) + len(self._batch.running)
+        if not stalled:
+            return wake_ns
+        self._count_fruitless_plan()
+        wake_ns = min(wake_ns, self._hooks.wake_ns(now))
+        expects_message = self._intake.expects_arrivals or lifecycle.lent or self._batch.receiving
+        if wake_ns == NEVER and not expects_message:
+            self._hooks.fail(
+                f"it left {stalled} requests stranded. With work present and no more arrivals, "
+                "a step must run something or wake_at() must give a time"
+            )
+        return wake_ns
 
     def _count_fruitless_plan(self) -> None:
         self._fruitless_plans += 1
         if self._fruitless_plans > MAX_FRUITLESS_PLANS:
-            self.hooks.fail(
-                f"it idled or preempted {MAX_FRUITLESS_PLANS:,} times in a row without yielding a token"
+            self._hooks.fail(
+                f"it idled or preempted {MAX_FRUITLESS_PLANS:,} times in a row "
+                "without yielding a token"
             )
+
+    # Committing
+
+    def _fill_in(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> int:
+        """Replaces a grant's placeholder with what was sampled. Returns how many tokens that is."""
+        emitted = 0
+        if grant.samples and sequence.wants_tokens:
+            emitted = sample.tokens
+            sequence.placeholders -= 1
+            sequence.output_ids += sample.token_ids
+            if grant.drafts:
+                self._settle_drafts(sequence, grant, sample, step)
+            if sample.stopped:
+                sequence.drop_placeholders()
+            is_at_limit = not (sequence.remaining or sequence.placeholders)
+            sequence.complete = sample.stopped or is_at_limit
+        computed = grant.tokens + grant.drafts
+        self.record.ran(sequence, grant.activity, self.record.steps, 1, computed, emitted)
+        return emitted
+
+    def _settle_drafts(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> None:
+        """Accepted drafts have their KV. The slots of the others are given back."""
+        accepted = sample.tokens - 1
+        sequence.known += accepted
+        sequence.computed += accepted
+        self._memory.trim(sequence, max(sequence.computed, sequence.reserved))
+        grant.drafts -= sample.untried_drafts
+        step.decode_tokens -= sample.untried_drafts
+
+    def _follow_up(self, emitted: dict[Sequence, int], step: Step, now: int) -> None:
+        """Tells the policy what a step did, and lets go of those who are done here."""
+        if "on_step" in self._hooks.own:
+            batch = []
+            for sequence, tokens in emitted.items():
+                grant = step.grants[sequence]
+                batch.append(Progress(sequence.view, grant.tokens + grant.drafts, tokens))
+            self._hooks.on_step(batch, step.start_ns, now)
+
+        complete = []
+        for sequence, tokens in emitted.items():
+            if sequence.complete:
+                complete.append(sequence)
+            elif tokens and self._may_hand_off(sequence):
+                self._lifecycle.hand_off(sequence, now)
+        if complete:
+            # The order in which they free their blocks is the order of eviction.
+            complete.sort(key=_by_admission)
+            for sequence in self._planner.ready_to_end(complete):
+                self._lifecycle.end(sequence, "finished", now)
+
+    def _may_hand_off(self, sequence: Sequence) -> bool:
+        """One that was preempted while its token was in flight first has to run here again."""
+        is_wanted = sequence.cancelled_ns is None
+        return self.limits.hands_off and sequence.status == "running" and is_wanted
+
+    def _take_outcome(self) -> Outcome:
+        outcome = self._lifecycle.outcome
+        self._lifecycle.outcome = Outcome()
+        return outcome

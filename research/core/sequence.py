@@ -1,77 +1,195 @@
-"""The core's books on one request."""
+"""The core's books on one request, and the read-only view of them that a policy gets."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, get_args
 
-from research.results.record import Ending
+from research.clock import NS_PER_S
 from research.views import Request
-from research.workloads.job import Job
+from research.workloads.job import Job, Tier
 
-if TYPE_CHECKING:
-    from research.core.handoff import Transfer
-    from research.core.lockstep import Lockstep
+Ending = Literal["finished", "rejected", "timed_out", "aborted", "failed"]
+ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
-Status = Literal["arriving", "waiting", "running", "receiving"] | Ending
+# `lifecycle.py` says what each of these means, and makes every move between them.
+Status = Literal["arriving", "waiting", "running", "paused", "receiving", "received"] | Ending
+
+
+@dataclass(slots=True)
+class StepCounter:
+    """How many steps a replica has planned. Sequences in lockstep read their progress off it."""
+
+    steps: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """There is no prefill or decode phase: a sequence owes `known - computed` tokens and yields one when it owes none.
+    """A job's progress. Only the core changes it.
 
-    A waiting sequence that has `blocks` is paused, and one that has `host_blocks` is swapped out.
+    There is no prefill or decode phase: a sequence owes `known - computed` tokens, and the step
+    that computes the last of them samples a new one. Both counts move when a step is planned, so
+    they include the steps in flight.
     """
 
     job: Job
-    order: int  # of arrival
-    received_ns: int
-    known: int  # the prompt and the output so far
-    computed: int = 0  # tokens whose KV exists: on the device, the host or another replica
-    complete: bool = False  # it has all its output
-    status: Status = "arriving"
-    reason: str = ""
-    place: tuple[Any, int] = (0, 0)  # (rank, order): lower goes first
-    output_ids: list[int] = field(
-        default_factory=list
-    )  # filled by a backend that makes real tokens
+    order: int  # of arrival, in the whole cluster
+    received_ns: int  # when it was through the front end
+    known: int  # the prompt and the output so far, placeholders included
+    computed: int = 0  # tokens that have KV: on the device, the host or another replica
+    placeholders: int = 0  # tokens that steps in flight will sample
+    complete: bool = False  # all of its output has been committed
+    output_ids: list[int] = field(default_factory=list)  # empty if the backend makes no tokens
 
+    status: Status = "arriving"
+    reason: str = ""  # why it did not finish
+    place: tuple[Any, int] = (0, 0)  # its rank and its order: lower goes first
+    admission: int = 0  # counts up with each seat that its replica gives out
+    view: Request = field(init=False, repr=False)  # deleted when it ends
+
+    # What the replica's memory holds for it.
     blocks: list[int] = field(default_factory=list)
-    host_blocks: list[int] = field(default_factory=list)
+    host_blocks: list[int] = field(default_factory=list)  # while it is swapped out
     block_keys: list[Hashable] = field(default_factory=list)
-    reserved: int = 0  # slots that it holds even while it does not need them
-    published: int = 0  # leading blocks already offered to the prefix cache
+    published: int = 0  # leading blocks that the prefix cache can find
+    reserved: int = 0  # slots that it keeps even while it does not need them
 
     replica: int = 0
     prefill_replica: int | None = None  # where it was before a hand-off
     transfer: Transfer | None = None  # while its KV is still there
 
-    lockstep: Lockstep | None = None  # while set, `known` and `computed` lag behind
-    view: Request = field(init=False)
+    # In lockstep, `known` and `computed` are short by the steps that `counter` has counted since.
+    counter: StepCounter | None = None
+    counted_from: int = 0
 
+    # For the results.
     cached_tokens: int = 0  # prefix cache hits on first admission
     reused_tokens: int = 0  # hits on resuming, which are mostly its own blocks
     lost_upto: int = 0  # computing tokens before this position is recomputation
     preemptions: int = 0
-    scheduled_ns: int | None = None
+    scheduled_ns: int | None = None  # the start of its first step
     cancelled_ns: int | None = None
     ended_ns: int | None = None
 
     def __post_init__(self) -> None:
-        self.view = Request(self)
+        self.view = RequestView(self)
 
     @property
     def generated(self) -> int:
-        return self.known - self.job.prompt_tokens
+        """Output tokens that have been committed."""
+        return self.known - self.placeholders - self.job.prompt_tokens
 
     @property
     def remaining(self) -> int:
+        """Output tokens that no step has been planned for."""
         return self.job.prompt_tokens + self.job.output_tokens - self.known
 
     @property
     def decoding(self) -> bool:
+        """Whether all that it owes is the token that it generated last."""
         return self.job.prompt_tokens <= self.computed == self.known - 1
 
-    def uncounted_steps(self) -> int:
-        return 0 if self.lockstep is None else self.lockstep.steps_since_joining(self)
+    @property
+    def wants_tokens(self) -> bool:
+        """False once it has stopped or ended. What is still in flight for it is then wasted."""
+        return not self.complete and self.ended_ns is None
+
+    def drop_placeholders(self) -> None:
+        """Gives up the tokens that steps in flight will sample: nobody wants them any more."""
+        self.known -= self.placeholders
+        self.placeholders = 0
+
+
+@dataclass(slots=True)
+class Transfer:
+    """KV to move from a prefill replica to a decode replica, block for block.
+
+    The KV stays on the source until the target has a seat and every block for it. So a full decode
+    pool pushes back, and no two transfers can each hold half of what they need.
+    """
+
+    sequence: Sequence
+    left_behind: Sequence  # a copy that holds the source's blocks until they are no longer needed
+    source: int
+    target: int = field(init=False)  # set when the transfer starts
+    from_blocks: list[int] = field(default_factory=list)  # those that the target has not cached
+    to_blocks: list[int] = field(default_factory=list)
+
+
+class RequestView(Request):
+    """Implements `Request`, which documents it."""
+
+    __slots__ = ("_sequence",)
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+
+    def __repr__(self) -> str:
+        return f"Request({self.id!r})"
+
+    def __hash__(self) -> int:
+        # Not the address, so that a set of requests iterates alike in every run.
+        return self._sequence.order
+
+    @property
+    def id(self) -> str:
+        return self._sequence.job.id
+
+    @property
+    def arrival_s(self) -> float:
+        return self._sequence.job.arrival_ns / NS_PER_S
+
+    @property
+    def priority(self) -> float:
+        return self._sequence.job.priority
+
+    @property
+    def tenant(self) -> str:
+        return self._sequence.job.tenant
+
+    @property
+    def tier(self) -> Tier:
+        return self._sequence.job.tier
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._sequence.job.prompt_tokens
+
+    @property
+    def generated_tokens(self) -> int:
+        return self.known_tokens - self._sequence.job.prompt_tokens
+
+    @property
+    def known_tokens(self) -> int:
+        sequence = self._sequence
+        if sequence.counter is None:
+            return sequence.known
+        return sequence.known + sequence.counter.steps - sequence.counted_from
+
+    @property
+    def owed_tokens(self) -> int:
+        return self._sequence.known - self._sequence.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self._sequence.decoding
+
+    @property
+    def preemptions(self) -> int:
+        return self._sequence.preemptions
+
+    @property
+    def rank(self) -> Any:
+        rank, _ = self._sequence.place
+        return rank
+
+    @property
+    def finished(self) -> bool:
+        return self._sequence.status == "finished"
+
+
+def sequence_of(request: Request) -> Sequence:
+    """The books behind a view that the core handed out."""
+    assert isinstance(request, RequestView)
+    return request._sequence

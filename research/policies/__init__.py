@@ -1,4 +1,4 @@
-"""The built-in policies. Each is one file on the public API, and `conf/policy/` names it as a preset."""
+"""The built-in policies. Each is one file on the public API, with a preset in `conf/policy/`."""
 
 from research.policies.chunked_prefill import ChunkedPrefill
 from research.policies.dynamic import Dynamic

@@ -7,17 +7,18 @@ from research.settings import Count
 
 def deadline_s(request: Request) -> float:
     """When its next token is due: the first after `ttft_s`, and each later one `tpot_s` on."""
-    tier, tokens = request.tier, request.generated_tokens
-    if (tier.tpot_s if tokens else tier.ttft_s) is None:
-        return math.inf
-    return request.arrival_s + (tier.ttft_s or 0) + tokens * (tier.tpot_s or 0)
+    tier = request.tier
+    tokens = request.generated_tokens
+    if tokens == 0:
+        return request.arrival_s + (tier.ttft_s or math.inf)
+    return request.arrival_s + (tier.ttft_s or 0) + tokens * (tier.tpot_s or math.inf)
 
 
 class EDF(Policy):
-    """Earliest deadline first, with the largest chunk that still lets every decoding request meet its deadline.
+    """Earliest deadline first, with the largest chunk that lets every decode meet its deadline.
 
-    Niyama's deadlines and dynamic chunking (Goel et al., 2025), without its hybrid priority and relegation.
-    A prompt that has started is finished before the next one starts.
+    Niyama's deadlines and dynamic chunking (Goel et al., 2025), without its hybrid priority and
+    relegation. A prompt that has started is finished before the next one starts.
     """
 
     token_budget = 2048
@@ -33,18 +34,23 @@ class EDF(Policy):
     def budget(self, now: float) -> int:
         running = self.replica.running
         decodes = [request for request in running if request.decoding]
-        if not decodes or (len(decodes) == len(running) and not self.replica.waiting):
+        has_prompts = len(decodes) < len(running) or self.replica.waiting > 0
+        if not (decodes and has_prompts):
             return self.token_budget
-        slack_s = min(map(deadline_s, decodes)) - now
+
         contexts = [request.known_tokens - 1 for request in decodes]
-        rest = len(decodes), sum(contexts), max(contexts), len(decodes) + 1
-        done = max(
-            (other.known_tokens - other.owed_tokens for other in running if not other.decoding),
-            default=0,
-        )
+        decode_context = sum(contexts)
+        longest_context = max(contexts)
+        prompts = [request for request in running if not request.decoding]
+        computed = [request.known_tokens - request.owed_tokens for request in prompts]
+        prompt_context = max(computed, default=0)
 
         def step_s(chunk: int) -> float:
-            return self.replica.costs.step_s(Shape([(chunk, done)], *rest))
+            chunks = [(chunk, prompt_context)]
+            logits = len(decodes) + 1
+            shape = Shape(chunks, len(decodes), decode_context, longest_context, logits)
+            return self.replica.costs.step_s(shape)
 
+        slack_s = min(map(deadline_s, decodes)) - now
         chunk = bisect_right(range(1, self.token_budget + 1), slack_s, key=step_s)
         return min(len(decodes) + max(chunk, self.min_chunk_tokens), self.token_budget)

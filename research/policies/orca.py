@@ -6,8 +6,9 @@ from research import Policy, Request
 class Orca(Policy):
     """Iteration-level FCFS that reserves each request's KV up front, and so never preempts.
 
-    Orca (Yu et al., OSDI 2022), with the three reservations that PagedAttention (Kwon et al., SOSP 2023)
-    compares it under. Reservations are whole blocks, without the fragmentation of a contiguous allocator.
+    Orca (Yu et al., OSDI 2022), with the three reservations that PagedAttention (Kwon et al., SOSP
+    2023) compares it under. Reservations are whole blocks, without the fragmentation of a
+    contiguous allocator.
     """
 
     reservation: Literal["oracle", "power_of_two", "maximum"] = "oracle"

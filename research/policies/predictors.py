@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import defaultdict
+from collections import Counter
 from typing import Literal
 
 from research import Replica, Request
@@ -17,29 +17,29 @@ class Predictor:
         return request.prompt_tokens
 
     def learn(self, request: Request) -> None:
-        """The request has finished."""
+        """Called with each request that has finished, whose output length is then known."""
 
 
 class Learned(Predictor):
-    """The mean output of finished requests from the same tenant with a prompt in the same power of two.
+    """The mean output of finished requests of the same tenant and prompt size, to a power of two.
 
-    Until there is one, it is the mean of all finished requests, and before any, the prompt's length.
+    Until there is one, it is the mean of all finished requests, and before any, the prompt length.
     """
 
     def __init__(self) -> None:
-        self._totals: dict[object, list[int]] = defaultdict(lambda: [0, 0])
+        self._requests: Counter[object] = Counter()
+        self._output_tokens: Counter[object] = Counter()
 
     def predict(self, request: Request) -> float:
         for group in self._groups(request):
-            tokens, count = self._totals[group]
-            if count:
-                return tokens / count
+            if self._requests[group]:
+                return self._output_tokens[group] / self._requests[group]
         return request.prompt_tokens
 
     def learn(self, request: Request) -> None:
         for group in self._groups(request):
-            self._totals[group][0] += request.generated_tokens
-            self._totals[group][1] += 1
+            self._requests[group] += 1
+            self._output_tokens[group] += request.generated_tokens
 
     def _groups(self, request: Request) -> tuple[object, ...]:
         return (request.tenant, request.prompt_tokens.bit_length()), "all"
@@ -49,7 +49,8 @@ class Oracle(Predictor):
     """The true length, times a lognormal error whose log has standard deviation `noise`."""
 
     def __init__(self, replica: Replica, noise: float) -> None:
-        self._replica, self._noise = replica, noise
+        self._replica = replica
+        self._noise = noise
 
     def predict(self, request: Request) -> float:
         tokens = self._replica.oracle_output_tokens(request)
@@ -60,6 +61,10 @@ class Oracle(Predictor):
 
 
 def make_predictor(name: PredictorName, replica: Replica, noise: float) -> Predictor:
-    if name in ("oracle", "noisy_oracle"):
-        return Oracle(replica, noise if name == "noisy_oracle" else 0)
-    return Learned() if name == "learned" else Predictor()
+    if name == "oracle":
+        return Oracle(replica, noise=0)
+    if name == "noisy_oracle":
+        return Oracle(replica, noise)
+    if name == "learned":
+        return Learned()
+    return Predictor()

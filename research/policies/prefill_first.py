@@ -8,9 +8,12 @@ class PrefillFirst(Policy):
     """
 
     def sit_out(self, now: float) -> list[Request]:
-        running, heads = self.replica.running, self.replica.heads
+        running = self.replica.running
         decodes = [request for request in running if request.decoding]
-        prompt_to_run = len(decodes) < len(running) or (
-            heads and self.replica.has_room_for(heads[0])
-        )
-        return decodes if prompt_to_run else []
+        if len(decodes) < len(running) or self._can_start_a_prompt():
+            return decodes
+        return []
+
+    def _can_start_a_prompt(self) -> bool:
+        heads = self.replica.heads
+        return len(heads) > 0 and self.replica.has_room_for(heads[0])

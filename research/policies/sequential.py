@@ -2,7 +2,7 @@ from research import Policy
 
 
 class Sequential(Policy):
-    """No batching: one request at a time, as a plain `generate` loop serves them. The baseline of every paper."""
+    """No batching: one request at a time, as a plain `generate` loop serves them."""
 
     max_batch_size = 1
     ignores = ("max_batch_size",)

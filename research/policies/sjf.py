@@ -6,8 +6,9 @@ from research.settings import NonNegative
 class SJF(Policy):
     """Shortest predicted job first, without displacement.
 
-    As in "Efficient LLM Scheduling by Learning to Rank" (Fu et al., NeurIPS 2024), with simpler predictors
-    and ageing in place of its starvation counter. Size is the number of steps for which a request needs its seat.
+    As in "Efficient LLM Scheduling by Learning to Rank" (Fu et al., NeurIPS 2024), with simpler
+    predictors and ageing in place of its starvation counter. Size is the number of steps for which
+    a request needs its seat.
     """
 
     predictor: PredictorName = "prompt"
@@ -30,9 +31,6 @@ class SJF(Policy):
         return self.size(request, request.prompt_tokens, self._predicted[request])
 
     def size(self, request: Request, prefill_tokens: float, output_tokens: float) -> float:
-        # Everyone ages at one rate, so charging for lateness gives the same order and never needs re-ranking.
-        return (
-            prefill_tokens / self.token_budget
-            + output_tokens
-            + self.ageing_per_s * request.arrival_s
-        )
+        # Everyone ages at one rate, so a charge for lateness gives that order with no re-ranking.
+        lateness = self.ageing_per_s * request.arrival_s
+        return prefill_tokens / self.token_budget + output_tokens + lateness

@@ -3,10 +3,10 @@ from research.policies.sjf import SJF
 
 
 class SRPT(SJF):
-    """Shortest predicted remaining work first: a waiting request displaces a running one that has more left.
+    """Shortest predicted remaining work first: an arrival displaces a request with more left.
 
-    Schrage and Miller (1966), applied to LLM serving as in TRAIL (Shahout et al., ICLR 2025) but with no limit on
-    late preemptions. A displaced request keeps its KV until the blocks are needed.
+    Schrage and Miller (1966), applied to LLM serving as in TRAIL (Shahout et al., ICLR 2025) but
+    with no limit on late preemptions. A displaced request keeps its KV until the blocks are needed.
     """
 
     predictor = "learned"
@@ -19,7 +19,8 @@ class SRPT(SJF):
     def displace(self, request: Request, now: float) -> list[Request]:
         remaining = {other: self.rank(other, now) for other in self.replica.running}
         longer = [other for other, work in remaining.items() if work > request.rank]
-        return sorted(longer, key=remaining.__getitem__)[::-1]
+        longer.sort(key=lambda other: remaining[other])
+        return longer[::-1]
 
     def victim(self, candidates: list[Request], now: float) -> Request:
         return max(reversed(candidates), key=lambda request: self.rank(request, now))

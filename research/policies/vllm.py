@@ -1,24 +1,54 @@
+from itertools import count
 from typing import Literal
 
-from research import Policy
+from research import Policy, Request
 from research.settings import Natural
 
 
 class VLLM(Policy):
-    """The V1 scheduler of vLLM 0.19 (Kwon et al., SOSP 2023), with its server defaults for an H100.
+    """The V1 scheduler of vLLM 0.35 (Kwon et al., SOSP 2023), with its defaults for an H100.
 
-    vLLM serves running requests in admission order without sorting decodes first. That is the same plan as
-    ours, because an unfinished prompt takes the rest of the budget and so is always the last one admitted.
-    It plans each step while the one before runs, so an arrival can wait one step more.
+    Running requests are served in order of admission, then waiting ones, under one budget. A prompt
+    must fit the pool to be admitted, but takes its blocks chunk by chunk. Each step is planned
+    while the one before runs.
 
-    Deviations: a block can be hit from the step after the one that writes it, not in the same step; and a
-    finished request's seat is free in the very next step. vLLM reserves one block: set `kv.blocks` to one
-    less than it reports.
+    vLLM keeps one block back, so set `kv.blocks` to one less than it reports.
     """
 
     max_batch_size = 1024
     token_budget = 8192
     chunk_prefill = True
+    reserve_prompt = False
     plan_ahead = True
-    order: Literal["fcfs", "priority"] = "fcfs"
-    long_prefill_token_threshold: Natural = 0
+
+    order: Literal["fcfs", "priority"] = "fcfs"  # vLLM's --scheduling-policy
+    long_prefill_token_threshold: Natural = 0  # the most of one prompt in a step; 0 is no limit
+
+    def start(self) -> None:
+        self._admissions = count()
+
+    def rank(self, request: Request, now: float) -> float:
+        if self.order == "fcfs":
+            return 0  # requests are then admitted in their order of arrival
+        if request in self.replica.running:
+            return next(self._admissions)
+        return request.priority
+
+    def on_admit(self, request: Request, now: float) -> None:
+        # Priority gets a request its seat, but no more of the budget once it has one.
+        if self.order == "priority":
+            self.replica.rerank(request)
+
+    def victim(self, candidates: list[Request], now: float) -> Request:
+        if self.order == "fcfs":
+            return candidates[-1]
+        return max(reversed(candidates), key=lambda request: (request.priority, request.arrival_s))
+
+    def chunk(self, request: Request, left: int, now: float) -> int:
+        # The threshold keeps a long prompt from starving others, so it spares one that is alone.
+        if self.long_prefill_token_threshold and self.chunk_prefill and not self._has_one_request():
+            return self.long_prefill_token_threshold
+        return request.owed_tokens
+
+    def _has_one_request(self) -> bool:
+        return len(self.replica.running) + self.replica.waiting == 1

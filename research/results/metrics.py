@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
+from research.core import ENDINGS
 from research.models.shape import ModelShape
 from research.results.diagnostics import fairness, queue_grows, rows_by_label, unfinished
-from research.results.record import ENDINGS
 from research.results.tables import LATENCY_PARTS, Results, Table
 
 STATISTICS = ("mean", "p50", "p90", "p99", "max")

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
-from research.core.sequence import Sequence
-from research.results.record import Absence, Record
+from research.core import Absence, Record, Sequence
 from research.results.tables import LATENCY_PARTS, Results, Table
 from research.workloads.client import Workload
 

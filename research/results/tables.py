@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
-from research.results.record import (
+from research.core import (
     ENDINGS,
     PLAN_COLUMNS,
     REQUEST_COLUMNS,
@@ -30,7 +30,7 @@ LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "
 PLANS_PER_PIECE = 1 << 14
 REQUESTS_PER_PIECE = 1 << 15
 
-_STEP_COLUMNS = tuple(name for name in PLAN_COLUMNS if name not in ("steps", "start_ns"))
+_STEP_COLUMNS = [name for name in PLAN_COLUMNS if name not in ("steps", "start_ns", "planned_ns")]
 
 
 class Results:
@@ -128,6 +128,10 @@ class Results:
             table["attention_pairs"] += repeat * table["decode_tokens"]
             start_ns = self.end_ns[step - 1]
             start_ns[repeat == 0] = plans["start_ns"]
+            # The repeats of a plan that was made ahead were each made as the step before started.
+            is_ahead = np.repeat(plans["planned_ns"] < plans["start_ns"], counts)
+            planned_ns = np.where(is_ahead, np.roll(start_ns, 1), start_ns)
+            planned_ns[repeat == 0] = plans["planned_ns"]
             yield {
                 "step": step,
                 "start_s": self._seconds(start_ns),
@@ -135,6 +139,7 @@ class Results:
                 **table,
                 "kv_blocks": kv_blocks[step],
                 "replica": self.replica_of(step),
+                "planned_s": self._seconds(planned_ns),
             }
 
     def timeline(self) -> Iterator[Table]:

@@ -15,8 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from engines.executor.batch import Batch, Row
 from engines.executor.kv_cache import KVCache
+from engines.kernels.batch import Batch, Row
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import HeadNorms, Norm
 from research.models.shape import ModelShape

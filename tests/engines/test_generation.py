@@ -9,11 +9,10 @@ import transformers
 
 from engines import Engine
 from engines.executor.drafts import look_up
-from engines.executor.sampler import sample
+from engines.executor.sampler import Draw, sample
 from engines.runtime.output import Output
 from research import HeadwayError, InputError
-from research.core.sequence import Sequence
-from research.core.step import Result
+from research.core import Sample
 from research.policies import FCFS
 from research.workloads.job import Job, Sampling
 from tests.engines.support import GPU
@@ -25,7 +24,9 @@ def draws(probabilities, count, temperature=1.0, **settings):
     """The tokens that one request samples at `count` positions, each with these probabilities."""
     logits = torch.tensor(probabilities, device=DEVICE).log().repeat(count, 1)
     sampling = Sampling(temperature=temperature, **settings)
-    return np.array(sample(logits, [(sampling, position) for position in range(count)]))
+    return np.array(
+        sample(logits, [Draw(sampling, position) for position in range(count)]).tolist()
+    )
 
 
 def test_drafts_leave_the_distribution_alone():
@@ -56,13 +57,11 @@ def test_a_tiny_temperature_is_greedy():
     assert set(draws([0.3, 0.4, 0.3], 50, temperature=1e-9)) == {1}
 
 
-@pytest.mark.parametrize(
-    "limit, kept, result", [(9, [5, 2], Result(2, True)), (1, [5], Result(1, False))]
-)
-def test_accepted_drafts_stop_at_eos_and_at_the_limit(limit, kept, result):
-    sequence = Sequence(Job("x", 1, limit, stop_at_eos=True), 0, 0, 1)
-    assert Output(sequence, [0], {2}, None).extend([5, 2, 6, 7]) == result
-    assert sequence.output_ids == kept
+@pytest.mark.parametrize("limit, kept, stopped", [(9, [5, 2], True), (1, [5], False)])
+def test_accepted_drafts_stop_at_eos_and_at_the_limit(limit, kept, stopped):
+    output = Output(Job("x", 1, limit, stop_at_eos=True), prompt=[0], eos={2}, stream=None)
+    assert output.extend([5, 2, 6, 7]) == Sample(len(kept), kept, stopped)
+    assert output.known == [0, *kept]
 
 
 def test_ngram_lookup_proposes_what_followed_the_latest_longest_match():
@@ -97,15 +96,15 @@ def test_the_api_streams_stops_refuses_and_frees():
             with pytest.raises(HeadwayError, match=r"kv\.blocks is 32"):
                 await text_of(engine.generate("a", max_tokens=600))
 
-            roster = engine._frontend.service.cluster.schedulers[0].roster
+            (scheduler,) = engine._frontend.service.cluster.schedulers
             long_output = engine.generate("Once", max_tokens=400, ignore_eos=True)
             consumer = asyncio.create_task(text_of(long_output))
-            while not roster.running:
+            while not scheduler.load().running:
                 await asyncio.sleep(0.001)
             consumer.cancel()
             await text_of(engine.generate("a", max_tokens=3))
-            assert roster.record.sequences[-2].status == "aborted"
-            assert roster.kv.pool.free == 32
+            assert scheduler.record.sequences[-2].status == "aborted"
+            assert scheduler.load().free_kv_tokens == 32 * scheduler.limits.block_size
 
     asyncio.run(main())
 

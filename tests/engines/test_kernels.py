@@ -11,11 +11,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engines.executor.batch import Batch, Row, split_rows
 from engines.executor.kv_cache import KVCache
 from engines.kernels import choose_kernels
+from engines.kernels.batch import Batch, Row, split_rows
 from engines.kernels.reference import HeadNorms, Kernels, Norm
-from research.core.step import Copy
+from research.core import Copy
 from research.models.shape import ModelShape
 from tests.engines.support import GPU, needs_triton, settings
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from engines.clients.local import play
-from engines.executor.batch import Row
 from engines.executor.paged_model import PagedModel
+from engines.kernels.batch import Row
 from engines.models.checkpoint import Checkpoint
 from research import InputError
 from research.models.shape import ModelShape

@@ -20,7 +20,7 @@ from engines.runtime.frontend import Frontend
 from engines.runtime.service import Service
 from engines.server.app import Endpoint
 from research.cluster.cluster import Fleet
-from research.core.sequence import Sequence
+from research.core import Sequence
 from research.policies import FCFS
 from research.results.metrics import summarize
 from research.results.tables import Results
@@ -43,7 +43,7 @@ class Rig:
 
     def __init__(self, deployment, policy, file):
         self.service = Service(deployment, Fleet([policy]))
-        self.roster = self.service.cluster.schedulers[0].roster
+        (self.scheduler,) = self.service.cluster.schedulers
         self.journal = journal.Journal(self.service.cluster, file)
         self.endpoint = Endpoint(Frontend(self.service, None, self.journal), ["tiny"], "", 10_000)
         self.fault = None  # for the model to raise
@@ -70,6 +70,9 @@ class Rig:
     async def health(self):
         async with self.session.get("/health") as reply:
             return reply.status
+
+    def free_blocks(self):
+        return self.scheduler.load().free_kv_tokens // self.scheduler.limits.block_size
 
     async def until(self, condition):
         async with asyncio.timeout(60):
@@ -119,10 +122,10 @@ def test_a_client_that_leaves_is_aborted_and_freed(folder, state):
         async with serving(folder, FCFS(max_batch_size=1)) as rig:
             rig.gate.clear()
             ahead = [asyncio.create_task(rig.ask(max_tokens=5))] if state == "queued" else []
-            await rig.until(lambda: len(rig.roster.running) == len(ahead))
+            await rig.until(lambda: rig.scheduler.load().running == len(ahead))
             leaver = asyncio.create_task(rig.ask(max_tokens=250, stream=state != "unstreamed"))
-            await rig.until(lambda: len(rig.roster.by_id) == len(ahead) + 1)
-            sequence = rig.roster.record.sequences[-1]
+            await rig.until(lambda: rig.scheduler.requests == len(ahead) + 1)
+            sequence = rig.scheduler.record.sequences[-1]
             if state != "queued":
                 rig.gate.set()
                 await rig.until(lambda: sequence.generated >= 2)
@@ -132,11 +135,11 @@ def test_a_client_that_leaves_is_aborted_and_freed(folder, state):
             rig.gate.set()
             await rig.until(lambda: sequence.ended_ns)
             assert sequence.status == "aborted"
-            step_ends = rig.roster.record.end_ns
+            step_ends = rig.scheduler.record.end_ns
             wasted = [end for end in step_ends if sequence.cancelled_ns < end < sequence.ended_ns]
             assert len(wasted) <= 1
             assert all(answer.status == 200 for answer in await asyncio.gather(*ahead))
-            assert rig.roster.kv.pool.free == 200
+            assert rig.free_blocks() == 200
 
     asyncio.run(main())
 
@@ -203,8 +206,8 @@ def test_when_the_model_raises_everyone_gets_an_error_and_health_says_503(folder
         async with serving(folder, FCFS(max_batch_size=2)) as rig:
 
             def two_stream_and_one_waits():
-                streaming = all(sequence.generated for sequence in rig.roster.running)
-                return streaming and len(rig.roster.queue.waiting) == 1
+                streaming = [each for each in rig.scheduler.record.sequences if each.generated]
+                return len(streaming) == 2 and rig.scheduler.load().waiting == 1
 
             asks = [asyncio.create_task(rig.ask(max_tokens=250, stream=True)) for _ in range(3)]
             await rig.until(two_stream_and_one_waits)
@@ -228,9 +231,9 @@ def test_a_full_queue_and_a_timeout_give_503_with_retry_after(folder):
         async with serving(folder, FCFS(max_batch_size=1), admission=admission) as rig:
             rig.gate.clear()
             running = asyncio.create_task(rig.ask())
-            await rig.until(lambda: rig.roster.running)
+            await rig.until(lambda: rig.scheduler.load().running)
             queued = asyncio.create_task(rig.ask(stream=True))
-            await rig.until(lambda: len(rig.roster.by_id) == 2)
+            await rig.until(lambda: rig.scheduler.requests == 2)
             turned_away = await rig.ask(stream=True)
             await asyncio.sleep(0.06)
             rig.gate.set()
@@ -267,7 +270,7 @@ def test_a_reader_that_has_stopped_holds_up_nobody(folder):
             await stalled.wait()
             answer = await rig.ask(max_tokens=40)
             assert json.loads(answer.text)["usage"]["completion_tokens"] == 40
-            assert rig.roster.kv.pool.free == 200
+            assert rig.free_blocks() == 200
             assert not reader.done()
 
     asyncio.run(main())
@@ -294,7 +297,7 @@ def test_hundreds_of_clients_some_leaving_each_end_once_in_bounded_memory(folder
         async with serving(folder, FCFS(max_batch_size=32), blocks=120) as rig:
             await asyncio.gather(*(client(rig, index) for index in range(500)))
             await rig.until(lambda: not rig.service.outputs)
-            assert rig.roster.kv.pool.free == 120
+            assert rig.free_blocks() == 120
             assert sequences_alive() - before < 100
             metrics = await rig.metrics()
             record = rig.journal.record()

@@ -1,12 +1,14 @@
 """The schedule must never change the tokens, and the simulator must make the engine's decisions."""
 
+import threading
+
 import numpy as np
 import pytest
 
 from engines.clients.local import play
 from engines.clients.prompts import prompt_ids
-from research.core.limits import Limits
-from research.policies import FCFS, ChunkedPrefill, Sequential, Static
+from research.core import Limits
+from research.policies import FCFS, VLLM, ChunkedPrefill, Sequential, Static
 from research.results.tables import Results
 from research.workloads.client import Workload
 from research.workloads.job import BlockHashes, Job, Sampling, Tier
@@ -23,6 +25,7 @@ from tests.engines.support import (
     needs_triton,
     outputs,
 )
+from tests.research.support import NEVER_PREEMPT, both_pipelines
 from tests.support import PRESETS
 
 JOBS = mixed_jobs()
@@ -40,102 +43,164 @@ def squeezed(request, tiny):
         yield deployment
 
 
-def make(preset, preemption):
-    return PRESETS[preset](
-        preemption=preemption, token_budget=12, max_batch_size=4, **SMALL_BUCKETS.get(preset, {})
-    )
+@pytest.fixture
+def stopping(squeezed, want, monkeypatch):
+    """Jobs of which every other one stops at an end token, and what transformers gives for them."""
+    end_tokens = frozenset(tokens[len(tokens) // 2] for tokens in want[::2])
+    monkeypatch.setattr(squeezed, "eos", end_tokens)
+    jobs = []
+    expected = []
+    for index, (job, tokens) in enumerate(zip(JOBS, want, strict=True)):
+        jobs.append(job.replace(stop_at_eos=index % 2 == 0))
+        if jobs[-1].stop_at_eos:
+            first_end = next(at for at, token in enumerate(tokens) if token in end_tokens)
+            tokens = tokens[: first_end + 1]
+        expected.append(tokens)
+    assert expected != want
+    return jobs, expected
+
+
+def make(preset, preemption, plan_ahead=False):
+    settings = {"token_budget": 12, "max_batch_size": 4, **SMALL_BUCKETS.get(preset, {})}
+    return PRESETS[preset](preemption=preemption, plan_ahead=plan_ahead, **settings)
 
 
 def decisions(record, workload):
     """Who ran, how much, and who was preempted in every step."""
-    timeline, steps = (
-        next(Results(record, workload).timeline()),
-        next(Results(record, workload).steps()),
+    results = Results(record, workload)
+    tables = (next(results.timeline()), next(results.steps()))
+    return {name: values.tolist() for table in tables for name, values in table.items()}
+
+
+def recording_of(record, workload):
+    results = Results(record, workload)
+    steps = next(results.steps())
+    closed_loop = bool(workload.concurrency)
+    return Recording.of(
+        workload.jobs, results.requests, steps, outputs(record), closed_loop=closed_loop
     )
-    return {name: values.tolist() for table in (timeline, steps) for name, values in table.items()}
 
 
+@both_pipelines
 @pytest.mark.parametrize("preemption", ["recompute", "swap"])
 @pytest.mark.parametrize("preset", PRESETS)
-def test_greedy_tokens_are_transformers_under_every_preset(squeezed, want, preset, preemption):
-    """Fault 13 too: prompts are chunked beside decodes, and every row must go to its own request."""
-    record, _ = play(
-        squeezed, Workload([job.replace(arrival_ns=0) for job in JOBS]), make(preset, preemption)
-    )
+def test_greedy_tokens_are_transformers_under_every_preset(
+    squeezed, want, preset, preemption, plan_ahead
+):
+    """Prompts are chunked beside decodes, and every row must go to its own request."""
+    workload = Workload([job.replace(arrival_ns=0) for job in JOBS])
+    record, _ = play(squeezed, workload, make(preset, preemption, plan_ahead))
     assert outputs(record) == want
-    if preset not in ("sequential", "static", "dynamic", "orca"):
-        assert {"recompute": "evicted", "swap": "swapped"}[preemption] in {
-            absence[1] for absence in record.absences
-        }
+    if preset not in NEVER_PREEMPT:
+        preempted_as = {"recompute": "evicted", "swap": "swapped"}[preemption]
+        assert preempted_as in {absence.how for absence in record.absences}
     hits = sum(sequence.cached_tokens for sequence in record.sequences)
     assert (hits > 0) == (squeezed.limits.prefix_cache and not PRESETS[preset].padded)
 
 
+@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+@pytest.mark.parametrize("preset", ["chunked_prefill", "vllm", "srpt", "static"])
+def test_an_early_stop_wastes_a_grant_planned_ahead_and_changes_no_token(
+    squeezed, stopping, preset, preemption
+):
+    jobs, expected = stopping
+    workload = Workload([job.replace(arrival_ns=0) for job in jobs])
+    record, _ = play(squeezed, workload, make(preset, preemption, plan_ahead=True))
+    assert outputs(record) == expected
+    assert record.absences or preset == "static"
+    sampled = next(Results(record, workload).steps())["logits"].sum()
+    assert sampled > sum(map(len, expected))
+
+
+@both_pipelines
 @pytest.mark.parametrize(
     "preemption, concurrency", [("recompute", None), ("swap", 5), ("auto", None)]
 )
 @pytest.mark.parametrize("preset", PRESETS)
-def test_the_simulator_makes_the_same_decisions(squeezed, preset, preemption, concurrency):
-    jobs = [job.replace(cancel_after_ns=6_000_000 if job.id == "3" else None) for job in JOBS]
+def test_the_simulator_makes_the_same_decisions(
+    squeezed, stopping, preset, preemption, concurrency, plan_ahead
+):
+    jobs, _ = stopping
+    jobs[3] = jobs[3].replace(cancel_after_ns=6_000_000)
     workload = Workload(jobs, concurrency)
-    record, _ = play(squeezed, workload, make(preset, preemption))
-    results = Results(record, workload)
-    recording = Recording.of(
-        jobs,
-        results.requests,
-        next(results.steps()),
-        outputs(record),
-        closed_loop=bool(concurrency),
-    )
-    replayed = replay(recording, make(preset, preemption), squeezed.limits, squeezed.roofline)
+    record, _ = play(squeezed, workload, make(preset, preemption, plan_ahead))
+    policy = make(preset, preemption, plan_ahead)
+    replayed = replay(recording_of(record, workload), policy, squeezed.limits, squeezed.roofline)
     assert decisions(replayed, workload) == decisions(record, workload)
 
 
 def test_the_replay_can_tell_a_different_policy(squeezed):
-    record, _ = play(squeezed, workload := Workload(JOBS), make("fcfs", "swap"))
-    results = Results(record, workload)
-    recording = Recording.of(
-        JOBS, results.requests, next(results.steps()), outputs(record), closed_loop=False
-    )
-    other = replay(recording, make("chunked_prefill", "swap"), squeezed.limits, squeezed.roofline)
-    assert decisions(other, workload)["tokens"] != decisions(record, workload)["tokens"]
+    workload = Workload(JOBS)
+    record, _ = play(squeezed, workload, make("fcfs", "swap"))
+    recording = recording_of(record, workload)
+    other = make("chunked_prefill", "swap")
+    replayed = replay(recording, other, squeezed.limits, squeezed.roofline)
+    assert decisions(replayed, workload)["tokens"] != decisions(record, workload)["tokens"]
+
+
+def test_the_next_step_is_launched_before_this_one_is_committed(tiny, monkeypatch):
+    """The event loop is held from the first token on, so only a step planned ahead can run."""
+    second_pass = threading.Event()
+    passes = []
+    ran_while_held = []
+    with deploy(tiny()[1]) as deployment:
+        logits = deployment.model.logits
+
+        def counted(rows):
+            passes.append(rows)
+            if len(passes) == 2:
+                second_pass.set()
+            return logits(rows)
+
+        class Holding(FCFS):
+            def on_step(self, batch, duration_s, now):
+                ran_while_held.append(second_pass.wait(timeout=30))
+
+        monkeypatch.setattr(deployment.model, "logits", counted)
+        play(deployment, Workload([Job("0", 2, 2)]), Holding(plan_ahead=True))
+    assert ran_while_held == [True, True]
 
 
 def test_padding_goes_through_the_model(tiny, monkeypatch):
+    widths = []
     with deploy(tiny()[1]) as deployment:
-        run, widths = deployment.model.logits, []
-        monkeypatch.setattr(
-            deployment.model,
-            "logits",
-            lambda rows: widths.append([len(r.token_ids) for r in rows]) or run(rows),
-        )
+        logits = deployment.model.logits
+
+        def measured(rows):
+            widths.append([len(row.token_ids) for row in rows])
+            return logits(rows)
+
+        monkeypatch.setattr(deployment.model, "logits", measured)
         play(deployment, Workload([Job("0", 2, 3), Job("1", 7, 1)]), Static())
     assert widths == [[7, 7], [1, 1], [1, 1]]
 
 
 @needs_triton
-def test_triton_end_to_end_with_swap(tiny, want):
+@both_pipelines
+def test_triton_end_to_end_with_swap(tiny, want, plan_ahead):
     jobs = [job.replace(arrival_ns=0, output_tokens=6) for job in JOBS[:3]]
     blocks = sum(-(-job.prompt_tokens // 4) for job in jobs[:2])
     with deploy(tiny()[1], "triton", blocks=blocks + 1, prefix_cache=False) as deployment:
         record, _ = play(
-            deployment, Workload(jobs), ChunkedPrefill(token_budget=13, preemption="swap")
+            deployment,
+            Workload(jobs),
+            ChunkedPrefill(token_budget=13, preemption="swap", plan_ahead=plan_ahead),
         )
     assert outputs(record) == [tokens[:6] for tokens in want[:3]]
     assert record.absences
 
 
 def test_seeded_sampling_does_not_depend_on_the_schedule(squeezed, want):
-    """Fault 14: alone, chunked, and in the squeeze."""
+    """Alone, chunked, in the squeeze, and planned ahead."""
     jobs = [
         job.replace(arrival_ns=0, sampling=Sampling(temperature=1.0, top_p=0.9, seed=int(job.id)))
         for job in JOBS
     ]
     alone, *others = (
         outputs(play(squeezed, Workload(jobs), policy)[0])
-        for policy in (Sequential(), ChunkedPrefill(token_budget=3), FCFS())
+        for policy in (Sequential(), ChunkedPrefill(token_budget=3), FCFS(), VLLM())
     )
-    assert others == [alone, alone]
+    assert others == [alone] * 3
     assert all(sampled != greedy for sampled, greedy in zip(alone, want, strict=True))
 
 
@@ -163,9 +228,8 @@ def test_speculation_changes_no_token(tiny, draft, temperature):
     drafted = (timeline["activity"] == "decode") & (timeline["tokens"] > 1)
     accepted = timeline["emitted"][drafted] == timeline["tokens"][drafted]
     assert drafted.any()
-    assert accepted.all() == (
-        draft == "llama"
-    )  # a model always agrees with itself, through swaps and cache hits
+    # A model always agrees with itself, through swaps and cache hits.
+    assert accepted.all() == (draft == "llama")
 
 
 def test_seeded_ids_share_exactly_the_prefixes_that_the_hashes_describe():

@@ -2,16 +2,15 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from research import InputError, PolicyError, Router
 from research.checking.harness import STEP_NS, run_case
 from research.cluster.cluster import Fleet
-from research.core.limits import Limits
+from research.core import Limits
 from research.policies import FCFS, VLLM, ChunkedPrefill, Static
 from research.results.metrics import summarize
 from research.results.tables import LATENCY_PARTS, Results
@@ -20,14 +19,19 @@ from research.routers import LeastLoaded, PowerOfTwo, Prefix, RoundRobin
 from research.workloads.client import Workload
 from research.workloads.job import BlockHashes, Job
 from simulator.actors import simulate
-from simulator.cost.step import ConstantCost
 from simulator.link import Links
-from tests.research.test_properties import cases, make, tables
+from tests.research.support import (
+    NEVER_PREEMPT,
+    TEN_MS,
+    VARIANTS,
+    assert_latency_parts_add_up,
+    both_pipelines,
+    make,
+    seeded_cases,
+    tables,
+)
 from tests.simulator.support import h100
 from tests.support import PRESETS, by_id, jobs, run
-
-CONTINUOUS = [name for name, preset in PRESETS.items() if not preset.padded]
-TEN_MS = ConstantCost(seconds=0.01)
 
 
 def fleet(policy, replicas=1, prefill=0, router=RoundRobin):
@@ -47,73 +51,72 @@ def chat(count, gap_s, seed=0):
     ]
 
 
-@pytest.mark.parametrize("preset", CONTINUOUS)
-def test_invariants_hold_and_output_is_the_same_through_hand_offs(preset):
-    seen = Counter()
-
-    @settings(max_examples=150)
-    @given(cases, st.integers(1, 2), st.integers(1, 2), st.sampled_from(list(ROUTERS.values())))
-    def check(case, replicas, prefill, router):
-        record = run_case(fleet(lambda: make(preset, case), replicas, prefill, router), case).record
-        handed = {
-            sequence.order: sequence
-            for sequence in record.sequences
-            if sequence.prefill_replica is not None
-        }
-        seen.update(sequence.status for sequence in handed.values())
-        seen.update(absence.how for absence in record.absences if absence.order in handed)
-        assert all(each.prefill_replica < prefill <= each.replica for each in handed.values())
-
-    check()
-    expected = ["finished", "aborted", "transfer"] + ["evicted"] * (
-        preset not in ("sequential", "orca")
-    )
-    assert [event for event in expected if not seen[event]] == []
-
-
 class Roomiest(Router):
     def route(self, request, replicas, now):
         return max(replicas, key=lambda replica: (replica.free_kv_tokens, -replica.waiting))
 
 
-@pytest.mark.parametrize("preset", ["chunked_prefill", "vllm", "priority", "srpt"])
-@settings(max_examples=120)
-@given(
-    case=cases,
-    prefill=st.integers(0, 2),
-    router=st.sampled_from([*ROUTERS.values(), Roomiest]),
-    timing=st.sampled_from([TEN_MS, h100()]),
-    concurrency=st.sampled_from([None, 3]),
-)
-def test_the_shortcuts_change_nothing_in_a_cluster(
-    preset, case, prefill, router, timing, concurrency
-):
-    workload = Workload(case.jobs, concurrency)
+def random_shape(variant, rng):
+    """Two replicas or more. Those of a padded variant cannot hand off."""
+    prefill = 0 if VARIANTS[variant].padded else rng.choice([0, 1, 1, 2, 2])
+    return {
+        "replicas": rng.randint(1, 2) if prefill else 2,
+        "prefill": prefill,
+        "router": rng.choice([*ROUTERS.values(), Roomiest]),
+    }
 
-    def results(shortcuts):
-        who, links = fleet(lambda: make(preset, case), 2, prefill, router), Links(0.0013, 0.0001)
-        return Results(
-            simulate(workload, who, case.limits, timing, links=links, shortcuts=shortcuts), workload
-        )
 
-    fast, naive = results(True), results(False)
-    assert tables(fast) == tables(naive)
-    table = fast.requests
-    assert sum(table[part] for part in LATENCY_PARTS) == pytest.approx(
-        table["ended_s"] - table["arrival_s"]
-    )
-    assert min(table[part].min() for part in LATENCY_PARTS) >= 0
+@both_pipelines
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_invariants_hold_and_output_is_the_same_in_a_cluster(variant, plan_ahead):
+    seen = Counter()
+    for case, rng in seeded_cases(f"{variant} cluster", 200):
+        shape = random_shape(variant, rng)
+        policy = partial(make, variant, case, plan_ahead=plan_ahead)
+        record = run_case(fleet(policy, **shape), case).record
+        handed = {each.order: each for each in record.sequences if each.prefill_replica is not None}
+        seen.update(sequence.status for sequence in handed.values())
+        seen.update(absence.how for absence in record.absences if absence.order in handed)
+        for sequence in handed.values():
+            assert sequence.prefill_replica < shape["prefill"] <= sequence.replica
+
+    expected = []
+    if not VARIANTS[variant].padded:
+        expected += ["finished", "aborted", "transfer"]
+    if variant not in NEVER_PREEMPT:
+        expected.append("evicted")
+    assert [event for event in expected if not seen[event]] == []
+
+
+@both_pipelines
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_shortcut_changes_nothing_in_a_cluster(variant, plan_ahead):
+    timings = [TEN_MS, h100()]
+    for case, rng in seeded_cases(f"{variant} cluster", 120):
+        shape = random_shape(variant, rng)
+        policy = partial(make, variant, case, plan_ahead=plan_ahead)
+        workload = Workload(case.jobs, concurrency=rng.choice([None, 3]))
+        timing = rng.choice(timings)
+        link = rng.choice([(0.0013, 0.0001), (0, 0), (0, 0.01)])
+        results = []
+        for shortcut in (True, False):
+            options = {"links": Links(*link), "shortcut": shortcut}
+            record = simulate(workload, fleet(policy, **shape), case.limits, timing, **options)
+            results.append(Results(record, workload))
+        fast, naive = results
+        assert tables(fast) == tables(naive), f"{shape}\n{case}"
+        assert_latency_parts_add_up(fast.requests)
 
 
 def test_a_decode_replica_that_planned_ahead_is_not_stranded_by_its_own_preemption():
-    """A gives its blocks up, since B's transfer holds the rest. That lands at once, and A is at the queue's head."""
-    outcome = run(fleet(VLLM, prefill=1), "A(4,9) B(7,2)@2", N=4)
+    """A gives its blocks up, since B's transfer holds the rest. A is then at the queue's head."""
+    outcome = run(fleet(VLLM, prefill=1), "A(4,9) B(7,2)@3", N=4)
     assert [sequence.status for sequence in outcome.record.sequences] == ["finished"] * 2
     assert outcome.record.sequences[0].preemptions == 1
 
 
-def test_5_a_transfer_starts_only_with_all_its_blocks():
-    """A and B each need 3 of the decode replica's 4 blocks. Two apiece would leave both waiting for ever."""
+def test_a_transfer_starts_only_with_all_its_blocks():
+    """A and B each need 3 of the decode replica's 4 blocks. With two apiece, both would hang."""
     record = run(fleet(FCFS, prefill=2), "A(8,3) B(8,3)", N=4).record
     first, second = record.absences
     a, b = by_id(record).values()
@@ -121,7 +124,7 @@ def test_5_a_transfer_starts_only_with_all_its_blocks():
     assert (second.from_ns, b.status) == (a.ended_ns, "finished")
 
 
-def test_7_an_abort_at_any_moment_of_a_hand_off_ends_once_and_after_the_transfer():
+def test_an_abort_at_any_moment_of_a_hand_off_ends_once_and_after_the_transfer():
     ends = set()
     for quarter_steps in range(48):
         workload = jobs(
@@ -197,7 +200,7 @@ def test_a_static_batch_on_a_replica_leaves_when_the_workload_ends():
 
 
 def test_routers_that_look_at_load_queue_less():
-    """One seat each, exponential service at 90% load. The shortest queue beats two choices, and both beat turns."""
+    """One seat each, at 90% load. The shortest queue beats two choices, and both beat turns."""
     rng = np.random.default_rng(0)
     arrivals = np.cumsum(rng.exponential(0.2 / 16 / 0.9, 4000) * 1e9).astype(int).tolist()
     work = [Job(str(n), 1, int(rng.geometric(1 / 20)), at) for n, at in enumerate(arrivals)]

@@ -8,7 +8,7 @@ import pytest
 from research import InputError, Policy, PolicyError, check_policy
 from research.checking.fake_model import BrokenInvariant
 from research.core import scheduler
-from research.core.kv import KVTables
+from research.core.memory.paged import PagedMemory
 from research.policies import FCFS
 from tests.support import PRESET_FILES, PRESETS, run
 
@@ -40,6 +40,57 @@ def test_rank_is_called_on_entering_the_queue_and_again_only_on_request():
         rerank_every_s=0.03,
     )
     assert run(flipping, "A(1,4) B(1,1)@1 C(1,1)@1").schedule.endswith("C1 | B1")
+
+
+def test_rerank_moves_one_waiting_request():
+    class Fickle(Policy):
+        max_batch_size = 1
+
+        def rank(self, request, now):
+            return 1 if now > 0 and request.id == "B" else 0
+
+        def on_end(self, request, now):
+            for head in self.replica.heads:
+                self.replica.rerank(head)
+
+    assert run(Fickle(), "A(1,1) B(1,1) C(1,1)").schedule == "A1 | C1 | B1"
+
+
+def test_chunk_lets_several_prompts_be_partial_at_once():
+    offers = []
+
+    def half(self, request, left, now):
+        offers.append((request.id, left))
+        return max(left // 2, 1)
+
+    schedule = run(policy_with(chunk=half, token_budget=8), "A(6,2) B(5,1)").schedule
+    assert schedule == "A4 B2 | A2 B3 | A1"
+    assert offers == [("A", 8), ("B", 4), ("A", 8), ("B", 6)]
+
+
+@pytest.mark.parametrize(
+    "chunk_prefill, schedule", [(True, "A6 B2 | A3 B5 | B2"), (False, "A6 | A3 | B6 | B3")]
+)
+def test_a_chunk_beyond_the_budget_is_cut_only_under_chunk_prefill(chunk_prefill, schedule):
+    policy = policy_with(chunk=lambda *_: 6, token_budget=8, chunk_prefill=chunk_prefill)
+    assert run(policy, "A(9,1) B(9,1)").schedule == schedule
+
+
+@pytest.mark.parametrize("own", [2, None, lambda self, request: 2, property(lambda self: 2)])
+def test_a_class_that_has_its_own_use_for_the_name_chunk_keeps_it(own):
+    assert run(policy_with(chunk=own), "A(9,1)").schedule == "A9"
+
+
+def test_chunk_can_still_name_a_setting():
+    class Declared(Policy):
+        chunk: int
+
+    class Defaulted(Policy):
+        chunk = 4
+
+    assert Declared(chunk=2).chunk == Defaulted(chunk=2).chunk == 2
+    with pytest.raises(InputError, match="chunk is not a setting"):
+        FCFS(chunk=2)
 
 
 def test_a_policy_cannot_see_the_output_length_or_change_a_request():
@@ -78,6 +129,8 @@ def test_a_policy_cannot_see_the_output_length_or_change_a_request():
         ({"sit_out": lambda self, now: self.replica.running}, "stranded"),
         ({"victim": lambda self, candidates, now: None}, "one of the candidates"),
         ({"lane": lambda self, request: []}, "hashable"),
+        ({"chunk": lambda self, request, left, now: 0.5}, "whole number of tokens"),
+        ({"chunk": lambda self, request, left, now: 0}, "left 2 requests stranded"),
         ({"reserve": lambda self, request: -1}, "whole number of tokens"),
         (
             {
@@ -126,7 +179,7 @@ def test_check_policy_shows_the_smallest_failing_case():
 
 @pytest.mark.parametrize("sabotage", ["skip_a_token", "swap_nothing"])
 def test_the_fake_model_catches_a_core_that_pages_wrongly(sabotage, monkeypatch):
-    attach = KVTables.attach
+    attach = PagedMemory.attach
 
     def faulty(self, sequence, tokens, hits, step):
         attach(self, sequence, tokens, hits, step)
@@ -135,6 +188,6 @@ def test_the_fake_model_catches_a_core_that_pages_wrongly(sabotage, monkeypatch)
         else:
             sequence.computed = max(sequence.computed, 1)
 
-    monkeypatch.setattr(KVTables, "attach", faulty)
+    monkeypatch.setattr(PagedMemory, "attach", faulty)
     with pytest.raises(BrokenInvariant):
         run(FCFS(preemption="swap"), "A(4,8) B(4,8)", N=4, swap_blocks=4)

@@ -1,4 +1,7 @@
-"""Generated cases, through the fake model with real paging and against the step-by-step reference."""
+"""Generated cases, through the fake model with real paging and against step-by-step mode.
+
+`HEADWAY_CASES` multiplies how many are tried, for a longer search.
+"""
 
 import random
 import sys
@@ -6,142 +9,135 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
-from research.checking.harness import run_case
+from research.checking.harness import STEP_NS, run_case
 from research.checking.search import random_case
-from research.core.limits import Limits
-from research.core.scheduler import Scheduler
-from research.core.sequence import Sequence
+from research.core import Limits, Scheduler, Sequence
 from research.results.metrics import distribution, summarize
-from research.results.tables import LATENCY_PARTS, Results
+from research.results.tables import Results
 from research.workloads.client import Workload
 from research.workloads.job import Job, Tier
 from simulator.actors import simulate
 from simulator.cost.step import ConstantCost
+from tests.research.support import (
+    NEVER_PREEMPT,
+    TEN_MS,
+    VARIANTS,
+    assert_latency_parts_add_up,
+    both_pipelines,
+    make,
+    seeded_cases,
+    tables,
+)
 from tests.simulator.support import h100
 from tests.support import PREEMPTIONS, PRESETS
 
-cases = st.integers(0, 2**32).map(lambda seed: random_case(random.Random(seed)))
-EXTRAS = {
-    "length_bucketed": {"bucket_tokens": [6, 12]},
-    "edf": {"min_chunk_tokens": 2},
-    "mlfq": {"starvation_s": 0.05},
-}
+PREEMPTED_AS = {"recompute": "evicted", "swap": "swapped", "auto": "swapped", "drop": "failed"}
 
 
-def make(preset, case, **more):
-    return PRESETS[preset](**case.settings | EXTRAS.get(preset, {}) | more)
+def count_events(run, seen):
+    seen.update(absence.how for absence in run.record.absences)
+    for sequence in run.record.sequences:
+        seen[sequence.status] += 1
+        seen["hits"] += sequence.cached_tokens
+        seen["early stops"] += sequence.complete and sequence.remaining > 0
+    for step in run.steps:
+        seen["deferred frees"] += len(step.deferred_frees)
+        seen["placeholders"] += sum(grant.from_placeholder for grant in step.grants.values())
 
 
+@both_pipelines
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_invariants_hold_and_output_is_the_same_under_every_schedule(variant, plan_ahead):
+    for preemption in PREEMPTIONS:
+        seen = Counter()
+        for case, _ in seeded_cases(f"{variant} {preemption}", 150):
+            policy = make(variant, case, preemption=preemption, plan_ahead=plan_ahead)
+            count_events(run_case(policy, case), seen)
+            seen[f"blocks of {case.limits.block_size}"] += 1
+
+        expected = ["finished", "aborted", "rejected", "early stops"]
+        expected += [f"blocks of {size}" for size in (1, 2, 3, 16)]
+        if not policy.padded:
+            expected.append("hits")
+        if variant not in NEVER_PREEMPT:
+            expected.append(PREEMPTED_AS[preemption])
+        if plan_ahead:
+            expected += ["placeholders", "deferred frees"]
+        assert [event for event in expected if not seen[event]] == []
+
+
+@both_pipelines
 @pytest.mark.parametrize("preemption", PREEMPTIONS)
-@pytest.mark.parametrize("preset", PRESETS)
-def test_invariants_hold_and_output_is_the_same_under_every_schedule(preset, preemption):
-    seen = Counter()
-
-    @settings(max_examples=150)
-    @given(cases)
-    @example(
-        random_case(random.Random(71173066))
-    )  # where mlfq's promotions could go round in circles
-    def check(case):
-        record = run_case(make(preset, case, preemption=preemption), case).record
-        seen.update(absence.how for absence in record.absences)
-        seen.update(sequence.status for sequence in record.sequences)
-        seen.update(
-            {"hits": sum(s.cached_tokens for s in record.sequences), case.limits.block_size: 1}
-        )
-
-    check()
-    expected = ["finished", "aborted", "rejected", 1, 2, 3, 16] + ["hits"] * (
-        not PRESETS[preset].padded
-    )
-    if preset not in ("sequential", "static", "dynamic", "orca"):
-        expected.append(
-            {"recompute": "evicted", "swap": "swapped", "auto": "swapped", "drop": "failed"}[
-                preemption
-            ]
-        )
-    assert [event for event in expected if not seen[event]] == []
+def test_promotions_do_not_go_round_in_circles(preemption, plan_ahead):
+    case = random_case(random.Random(71173066))
+    run = run_case(make("mlfq", case, preemption=preemption, plan_ahead=plan_ahead), case)
+    assert all(sequence.ended_ns is not None for sequence in run.record.sequences)
 
 
-def tables(results):
-    parts = {
-        "requests": results.requests,
-        "steps": next(results.steps()),
-        "timeline": next(results.timeline()),
-    }
-    return {
-        f"{part}.{name}": str(values.tolist())
-        for part, table in parts.items()
-        for name, values in table.items()
-    }
+@both_pipelines
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_shortcut_changes_nothing(variant, plan_ahead):
+    timings = [TEN_MS, h100()]
+    for case, rng in seeded_cases(variant, 120):
+        workload = Workload(case.jobs, concurrency=rng.choice([None, None, 2]))
+        timing = rng.choice(timings)
+        settings = {"plan_ahead": plan_ahead, "rerank_every_s": rng.choice([None, 0.03])}
+        results = []
+        for shortcut in (True, False):
+            policy = make(variant, case, **settings)
+            record = simulate(workload, policy, case.limits, timing, shortcut=shortcut)
+            results.append(Results(record, workload))
+        fast, naive = results
+        assert tables(fast) == tables(naive), str(case)
+        assert_latency_parts_add_up(fast.requests)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-@settings(max_examples=120)
-@given(
-    case=cases,
-    concurrency=st.sampled_from([None, None, 2]),
-    timing=st.sampled_from([ConstantCost(seconds=0.01), h100()]),
-    rerank=st.sampled_from([None, 0.03]),
-)
-def test_the_shortcuts_change_nothing(preset, case, concurrency, timing, rerank):
-    workload = Workload(case.jobs, concurrency)
-    fast, naive = (
-        simulate(
-            workload, make(preset, case, rerank_every_s=rerank), case.limits, timing, shortcuts=on
-        )
-        for on in (True, False)
-    )
-    assert tables(Results(fast, workload)) == tables(Results(naive, workload))
-
-
+@both_pipelines
 @pytest.mark.parametrize("preset", ["fcfs", "vllm", "priority", "srpt", "orca", "prefill_first"])
-def test_the_shortcuts_change_nothing_over_long_outputs_in_a_tight_pool(preset):
+def test_the_shortcut_changes_nothing_over_long_outputs_in_a_tight_pool(preset, plan_ahead):
     rng = random.Random(0)
     jobs = [
         Job(str(n), rng.randint(1, 900), rng.randint(1, 700), n * 300_000_000, rng.randint(0, 2))
         for n in range(80)
     ]
-    fast, naive = (
-        simulate(
-            Workload(jobs),
-            PRESETS[preset](preemption="auto"),
-            Limits(blocks=300, swap_blocks=60),
-            h100(),
-            shortcuts=on,
-        )
-        for on in (True, False)
-    )
-    assert tables(Results(fast, Workload(jobs))) == tables(Results(naive, Workload(jobs)))
+    workload = Workload(jobs)
+    limits = Limits(blocks=300, swap_blocks=60)
+
+    def record(shortcut):
+        policy = PRESETS[preset](preemption="auto", plan_ahead=plan_ahead)
+        return simulate(workload, policy, limits, h100(), shortcut=shortcut)
+
+    fast = record(shortcut=True)
+    naive = record(shortcut=False)
+    assert tables(Results(fast, workload)) == tables(Results(naive, workload))
     assert len(fast.plans) < len(naive.plans) or preset == "prefill_first"
 
 
+def token_times_ns(run, sequence):
+    """From the grants alone: each starts after all that the one before it emitted."""
+    known = []
+    end_ns = []
+    for step in run.steps:
+        grant = step.grants.get(sequence)
+        if grant and grant.samples and grant.start + grant.tokens < sequence.known:
+            known.append(grant.start + grant.tokens)
+            end_ns.append(step.start_ns + STEP_NS)
+    return np.repeat(end_ns, np.diff([*known, sequence.known]))
+
+
+@both_pipelines
 @pytest.mark.parametrize("preset", ["chunked_prefill", "static", "srpt", "prefill_first"])
-@settings(max_examples=60)
-@given(cases)
-def test_metrics_match_token_times_kept_the_obvious_way(preset, case):
-    outcome = run_case(make(preset, case), case)
-    results = Results(outcome.record, Workload(case.jobs))
-    gaps = []
-    for sequence in outcome.record.sequences:
-        # A row's next grant starts after all that it emitted, so the grants alone give every token's time.
-        emitting = [
-            (grant.start + grant.tokens, step.start_ns + 10**7)
-            for step in outcome.steps
-            if (grant := step.grants.get(sequence)) and grant.samples
-        ]
-        counts = np.diff([known for known, _ in emitting] + [sequence.known]).astype(int)
-        if sequence.status == "finished":
-            gaps += np.diff(np.repeat([end for _, end in emitting], counts)).tolist()
-    assert summarize(results)["itl_s"] == pytest.approx(distribution(np.array(gaps) / 1e9))
-    table = results.requests
-    assert sum(table[part] for part in LATENCY_PARTS) == pytest.approx(
-        table["ended_s"] - table["arrival_s"]
-    )
-    assert min(table[part].min() for part in LATENCY_PARTS) >= 0
+def test_metrics_match_token_times_kept_the_obvious_way(preset, plan_ahead):
+    for case, _ in seeded_cases(preset, 60):
+        run = run_case(make(preset, case, plan_ahead=plan_ahead), case)
+        results = Results(run.record, Workload(case.jobs))
+        gaps_ns = []
+        for sequence in run.record.sequences:
+            if sequence.status == "finished":
+                gaps_ns += np.diff(token_times_ns(run, sequence)).tolist()
+        assert summarize(results)["itl_s"] == pytest.approx(distribution(np.array(gaps_ns) / 1e9))
+        assert_latency_parts_add_up(results.requests)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -149,30 +145,31 @@ def test_the_cost_of_a_step_does_not_grow_with_the_queue(preset):
     """Counts the lines of Python that 30 steps execute, which does not vary as time does."""
 
     def lines_executed(waiting):
-        scheduler = Scheduler(
-            PRESETS[preset](max_batch_size=4),
-            Limits(blocks=12, block_size=4),
-            ConstantCost(seconds=0.01),
-        )
-        job = Job("", 6, 8, tier=Tier(ttft_s=1.0, tpot_s=1.0))
+        limits = Limits(blocks=12, block_size=4)
+        scheduler = Scheduler(PRESETS[preset](max_batch_size=4), limits, ConstantCost(seconds=0.01))
+        tier = Tier(ttft_s=1.0, tpot_s=1.0)
         for n in range(waiting):
-            scheduler.add(
-                Sequence(job.replace(id=str(n), priority=n % 3, tenant="xy"[n % 2]), n, 0, 6), 0
-            )
-        scheduler.commit(scheduler.schedule(0), 10**7)
-        count = 0
+            job = Job(str(n), 6, 8, priority=n % 3, tenant="xy"[n % 2], tier=tier)
+            scheduler.add(Sequence(job, n, received_ns=0, known=6), now=0)
+
+        def take_step(step):
+            assert scheduler.schedule(step * STEP_NS).step
+            scheduler.commit((step + 1) * STEP_NS)
+
+        take_step(0)
+        lines = 0
 
         def trace(frame, event, arg):
-            nonlocal count
-            count += 1
+            nonlocal lines
+            lines += 1
             return trace
 
         sys.settrace(trace)
         try:
             for step in range(1, 31):
-                scheduler.commit(scheduler.schedule(step * 10**7), (step + 1) * 10**7)
+                take_step(step)
         finally:
             sys.settrace(None)
-        return count
+        return lines
 
     assert lines_executed(50_000) <= 1.1 * lines_executed(500)

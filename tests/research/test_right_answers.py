@@ -1,4 +1,7 @@
-"""Schedules worked out by hand. `A4` is four tokens computed for A, `|` ends a step, and `!B` is B preempted."""
+"""Schedules worked out from the policies' definitions.
+
+`A4` is four tokens computed for A, `|` ends a step, and `!B` is B preempted.
+"""
 
 import pytest
 
@@ -65,7 +68,7 @@ def test_chunks_never_stall_a_decode():
 
 
 def test_the_squeeze():
-    """Fault 4 too: first-token time and lengths survive preemption."""
+    """First-token time and lengths survive preemption."""
     outcome = run(FCFS(token_budget=16), SQUEEZE, N=4)
     assert outcome.schedule == "A4 B4 | " + "A1 B1 | " * 4 + "A1 !B | A1 | A1 | B9 | B1 | B1"
     table, totals = results(outcome).requests, summary(outcome)

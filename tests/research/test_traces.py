@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from research import InputError
-from research.core.limits import Limits
+from research.core import Limits
 from research.policies import FCFS
 from research.results.tables import Results
 from research.settings import build

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from research import HeadwayError
-from research.core.limits import Limits
+from research.core import Limits
 from research.policies import FCFS, SRPT, ChunkedPrefill, Fair, Sequential, Static
 from research.results.metrics import summarize
 from research.results.tables import Results
@@ -66,7 +66,7 @@ def test_one_seat_under_srpt_is_the_textbook_queue():
 
 @pytest.mark.parametrize("policy", [ChunkedPrefill(max_batch_size=6), FCFS(preemption="swap")])
 def test_littles_law(policy):
-    """Requests in the system, summed over the step log, equal their times in it. Arrivals fall on step boundaries."""
+    """Requests in the system, summed over steps, equal their times in it."""
     results = run(poisson(500, 20, grid=STEP), policy, Limits(blocks=120, swap_blocks=50))
     steps = next(results.steps())
     assert (steps["running"] + steps["waiting"]) @ (

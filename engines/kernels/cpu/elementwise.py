@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from engines.executor.batch import Ints
+from engines.kernels.batch import Ints
 
 Float32s = NDArray[np.float32]
 f32 = np.float32

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 from triton import next_power_of_2
 
-from engines.executor.batch import Batch, Ints
+from engines.kernels.batch import Batch, Ints
 from engines.kernels.gpu import attention, elementwise
 from engines.kernels.gpu.staging import Parts, lay_out, stage, view
 from engines.kernels.reference import COUNT, ROW_FIELDS, START, HeadNorms, Inputs, Kernels, Norm

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.executor.batch import Batch, Ints
+from engines.kernels.batch import Batch, Ints
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.gpu.staging import Parts, lay_out, stage, view
 from engines.kernels.reference import ROW_FIELDS, Inputs

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from engines.executor.batch import Ints
+from engines.kernels.batch import Ints
 from engines.kernels.reference import Inputs
 
 T = TypeVar("T")

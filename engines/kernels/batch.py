@@ -21,16 +21,23 @@ class Row(NamedTuple):
 
 @dataclass
 class Batch:
+    """Rows as flat arrays, which is how the kernels take them."""
+
     token_ids: Ints
     positions: Ints
     slots: Ints  # where each token's KV goes: block * block_size + offset
-    rows: Ints  # for each row: its first token in the batch, its token count, its start, and where its table begins
+    # Four numbers for each row: its first token in the batch, its token count, its start, and
+    # where its table begins.
+    rows: Ints
     tables: Ints  # the block tables, end to end
     logit_tokens: Ints
 
     @classmethod
     def pack(cls, rows: list[Row], block_size: int) -> "Batch":
-        token_ids, tables, layout, logit_tokens = array("i"), array("i"), array("i"), array("i")
+        token_ids = array("i")
+        tables = array("i")
+        layout = array("i")
+        logit_tokens = array("i")
         for ids, start, blocks, logits in rows:
             first = len(token_ids)
             layout.fromlist([first, len(ids), start, len(tables)])
@@ -38,20 +45,24 @@ class Batch:
                 logit_tokens.append(first + index)
             token_ids.fromlist(ids)
             tables.fromlist(blocks)
-        described, flat = np.asarray(layout).reshape(-1, 4), np.asarray(tables)
-        firsts, counts, starts, table_starts = described.T
+
+        row_array = np.asarray(layout).reshape(-1, 4)
+        table_array = np.asarray(tables)
+        firsts, counts, starts, table_starts = row_array.T
         positions = np.arange(len(token_ids), dtype=np.int32) + np.repeat(starts - firsts, counts)
-        slots = (
-            flat[np.repeat(table_starts, counts) + positions // block_size] * block_size
-            + positions % block_size
-        )
+        token_blocks = table_array[np.repeat(table_starts, counts) + positions // block_size]
         return cls(
-            np.asarray(token_ids), positions, slots, described, flat, np.asarray(logit_tokens)
+            token_ids=np.asarray(token_ids),
+            positions=positions,
+            slots=token_blocks * block_size + positions % block_size,
+            rows=row_array,
+            tables=table_array,
+            logit_tokens=np.asarray(logit_tokens),
         )
 
 
 def split_rows(rows: list[Row], max_tokens: int) -> list[list[Row]]:
-    """Cuts a step into passes of at most `max_tokens`, which bounds its memory without changing its result."""
+    """Cuts a step into passes of at most `max_tokens`, which together give the same result."""
     if sum(len(row.token_ids) for row in rows) <= max_tokens:
         return [rows]
     passes: list[list[Row]] = []
@@ -65,5 +76,6 @@ def split_rows(rows: list[Row], max_tokens: int) -> list[list[Row]]:
             count = min(room, len(ids) - done)
             wanted = range(max(logits.start - done, 0), min(logits.stop - done, count))
             passes[-1].append(Row(ids[done : done + count], start + done, blocks, wanted))
-            done, room = done + count, room - count
+            done += count
+            room -= count
     return passes

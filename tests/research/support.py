@@ -1,0 +1,71 @@
+"""Generated cases, and the policies that the property tests put through them."""
+
+import os
+import random
+
+import pytest
+
+from research import Policy
+from research.checking.search import random_case
+from research.policies import VLLM, Priority
+from research.results.tables import LATENCY_PARTS
+from simulator.cost.step import ConstantCost
+from tests.support import PRESETS
+
+TEN_MS = ConstantCost(seconds=0.01)
+CASES_FACTOR = int(os.environ.get("HEADWAY_CASES", "1"))
+
+both_pipelines = pytest.mark.parametrize("plan_ahead", [False, True], ids=["sync", "ahead"])
+
+
+class Sliced(Priority):
+    """Displaces while several prompts are partial and hold only the blocks of their chunks."""
+
+    reserve_prompt = False
+    pause_displaced = True
+
+    def chunk(self, request, left, now):
+        return 1 + left // 3
+
+
+# Every preset, and two more for the hooks and settings that no preset's defaults use.
+VARIANTS: dict[str, type[Policy]] = PRESETS | {"vllm_options": VLLM, "sliced": Sliced}
+NEVER_PREEMPT = ("sequential", "static", "dynamic", "orca")
+# Settings scaled down to the size of the cases.
+SMALL_SETTINGS = {
+    "length_bucketed": {"bucket_tokens": [6, 12]},
+    "edf": {"min_chunk_tokens": 2},
+    "mlfq": {"starvation_s": 0.05},
+    "vllm_options": {"order": "priority", "long_prefill_token_threshold": 3},
+}
+
+
+def make(variant, case, **more):
+    return VARIANTS[variant](**case.settings | SMALL_SETTINGS.get(variant, {}) | more)
+
+
+def seeded_cases(name, count):
+    """Yields each case with a generator for any further choices. `name` picks the seeds."""
+    for index in range(count * CASES_FACTOR):
+        rng = random.Random(f"{name} {index}")
+        yield random_case(rng), rng
+
+
+def tables(results):
+    """Every column of a run's tables, as text so that NaN equals NaN."""
+    parts = {
+        "requests": results.requests,
+        "steps": next(results.steps()),
+        "timeline": next(results.timeline()),
+    }
+    return {
+        f"{part}.{name}": str(values.tolist())
+        for part, table in parts.items()
+        for name, values in table.items()
+    }
+
+
+def assert_latency_parts_add_up(requests):
+    total_s = requests["ended_s"] - requests["arrival_s"]
+    assert sum(requests[part] for part in LATENCY_PARTS) == pytest.approx(total_s)
+    assert min(requests[part].min() for part in LATENCY_PARTS) >= 0
