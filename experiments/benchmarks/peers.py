@@ -47,7 +47,8 @@ def transformers_model(checkpoint: Checkpoint, kernels: Kernels) -> Any:
         model = auto.from_config(config, dtype=kernels.dtype)
     weights = Weights(checkpoint, kernels.device)
     for name, parameter in model.named_parameters():
-        if name.endswith("_proj.bias"):  # the engine's random Llama-family models have no biases
+        # The engine's random Llama-family models have no biases. Its GPT-2 has them all.
+        if name.endswith("_proj.bias") and config.model_type != "gpt2":
             parameter.data.zero_()
         else:
             our_name = name.removeprefix("model.").removeprefix("transformer.")
