@@ -54,19 +54,11 @@ class ReplicaActor(Actor):
                 yield self.sleep_until(wake_ns, self.plan_turn)
                 continue
 
-            self._end_ns = self._end_times_ns(self.in_flight[0])
+            step = self.in_flight.popleft()
+            self._end_ns = self._end_times_ns(step)
             if not clock.skip_to(self._end_ns[-1], self.commit_turn):
                 yield self.sleep_until(self._end_ns[-1], self.commit_turn)
-            self._commit()
-
-    def schedule(self) -> Outcome:
-        """Plans one step, and puts it in flight if there is one."""
-        outcome = self.scheduler.schedule(self.clock.now)
-        if outcome.step is not None:
-            self.in_flight.append(outcome.step)
-        if outcome.has_news:
-            self.simulation.dispatch(outcome)
-        return outcome
+            self._commit(step)
 
     def wake(self, at_ns: int) -> None:
         """An idle replica plans then. A busy one stops repeating with the step it is then in."""
@@ -86,23 +78,27 @@ class ReplicaActor(Actor):
 
     def _fill_pipeline(self) -> int:
         """Plans as many steps as may be in flight. Returns when to wake, if there are none."""
-        while self.scheduler.can_schedule:
-            outcome = self.schedule()
+        scheduler = self.scheduler
+        while len(self.in_flight) < scheduler.max_in_flight:
+            outcome = scheduler.schedule(self.clock.now)
+            if outcome.ended or outcome.transfers:
+                self.simulation.dispatch(outcome)
             if outcome.step is None:
                 return outcome.wake_ns
+            self.in_flight.append(outcome.step)
         return NEVER
 
-    def _commit(self) -> None:
+    def _commit(self, step: Step) -> None:
+        scheduler = self.scheduler
         now = self._end_ns.pop()
         if self._end_ns:
-            self.scheduler.repeat(self._end_ns)
+            scheduler.repeat(self._end_ns)
             self._end_ns = []
-        step = self.in_flight.popleft()
-        if self.scheduler.limits.draft_tokens:
-            outcome = self.scheduler.commit(now, self.simulation.acceptance.draw(step))
-        else:
-            outcome = self.scheduler.commit(now)
-        if outcome.has_news:
+        samples = None
+        if scheduler.limits.draft_tokens:
+            samples = self.simulation.acceptance.draw(step)
+        outcome = scheduler.commit(now, samples)
+        if outcome.ended or outcome.handed_off:
             self.simulation.dispatch(outcome)
 
     def _repeats_before(self, time_ns: int) -> int:
@@ -113,7 +109,7 @@ class ReplicaActor(Actor):
 
     def _end_times_ns(self, step: Step) -> list[int]:
         """When a step that starts now will end, and then each of its repeats."""
-        repeats = self.scheduler.max_repeats()
+        repeats = 0 if step.grants else self.scheduler.max_repeats()
         if not repeats:
             return [self.clock.now + self._duration_ns(step)]
         durations_ns = self._timing.repeats_ns(step.shape, 1 + min(repeats, MAX_REPEATS))

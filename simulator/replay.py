@@ -94,22 +94,28 @@ class _Replayer(ReplicaActor):
         for end_ns in self._recording.step_end_ns:
             while plans_ns[0] < end_ns:
                 yield self.sleep_until(plans_ns.popleft(), self.plan_turn)
-                if not (self.scheduler.can_schedule and self._plan()):
+                if not self._plan():
                     return
             # The recorded run tried to plan ahead here, and found nothing to run.
-            if self.scheduler.can_schedule and self._plan():
+            if self._plan():
                 return
             yield self.sleep_until(end_ns, self.commit_turn)
             self._commit_as_recorded()
 
     def _plan(self) -> bool:
-        """Returns whether there was a step to plan."""
+        """Returns whether there was a step to plan, and room for it."""
         if self._recording.closed_loop:
             self.simulation.cluster.expect_arrivals(False)
-        outcome = self.schedule()
-        while outcome.wake_ns == self.clock.now:
-            outcome = self.schedule()
-        return outcome.step is not None
+        now = self.clock.now
+        while len(self.in_flight) < self.scheduler.max_in_flight:
+            outcome = self.scheduler.schedule(now)
+            self.simulation.dispatch(outcome)
+            if outcome.step is not None:
+                self.in_flight.append(outcome.step)
+                return True
+            if outcome.wake_ns != now:
+                break
+        return False
 
     def _commit_as_recorded(self) -> None:
         samples = {}

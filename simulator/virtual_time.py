@@ -17,6 +17,7 @@ class VirtualClock:
         self.now = 0  # in nanoseconds
         self._turns = turns
         self._tick = 0  # ahead of `env.now` after a `skip_to`
+        self._next_event_tick: float = 0
 
     def has_passed(self, time_ns: int, turn: int) -> bool:
         return time_ns * self._turns + turn < self._tick
@@ -28,6 +29,7 @@ class VirtualClock:
         else:
             tick = max(time_ns * self._turns + turn, self._tick)
             event = self.env.timeout(tick - self.env.now)
+            self._next_event_tick = self.env.peek()
         event.callbacks.append(self._ring)
         return event
 
@@ -37,7 +39,7 @@ class VirtualClock:
         It spares the running process an alarm, which costs about as much as a simple step.
         """
         tick = time_ns * self._turns + turn
-        if tick < self._tick or self.env.peek() <= tick:
+        if not self._tick <= tick < self._next_event_tick:
             return False
         self._tick = tick
         self.now = time_ns
@@ -46,6 +48,7 @@ class VirtualClock:
     def _ring(self, event: simpy.Event) -> None:
         self._tick = int(self.env.now)
         self.now = self._tick // self._turns
+        self._next_event_tick = self.env.peek()
 
 
 class Actor:

@@ -85,7 +85,7 @@ class AsyncReplica:
 
     def _fill_pipeline(self) -> int:
         """Launches as many steps as may be in flight. Returns when to wake, if there are none."""
-        while self._scheduler.can_schedule:
+        while len(self._in_flight) < self._scheduler.max_in_flight:
             outcome = self._scheduler.schedule(self._service.now())
             if outcome.step is not None:
                 self._launch(outcome.step)

@@ -181,7 +181,7 @@ class _Rig:
     def _fill_pipeline(self, index: int) -> None:
         device = self._devices[index]
         scheduler = self.cluster.schedulers[index]
-        while scheduler.can_schedule:
+        while len(device.in_flight) < scheduler.max_in_flight:
             outcome = scheduler.schedule(self.now)
             device.plan_ns = outcome.wake_ns
             if outcome.step is not None:

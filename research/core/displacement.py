@@ -1,5 +1,6 @@
 """Who makes way for the head of the queue, when the batch or the pool is full."""
 
+from collections.abc import Collection
 from itertools import chain
 
 from research.core.lifecycle import Lifecycle
@@ -10,17 +11,20 @@ from research.core.step import Step
 
 
 def choose_victims(
-    lifecycle: Lifecycle, sequence: Sequence, slots: int, prefix: Prefix, step: Step
+    lifecycle: Lifecycle,
+    offered: Collection[Sequence],
+    sequence: Sequence,
+    slots: int,
+    prefix: Prefix,
+    step: Step,
 ) -> dict[Sequence, bool]:
     """The fewest who make room for `sequence`, each with whether it keeps its KV.
 
-    It is empty if there is no way to make room. Nobody is moved.
+    They come from the parked requests, and the running ones that the policy has `offered`. There
+    are none if there is no way to make room. Nobody is moved.
     """
     batch = lifecycle.batch
     memory = lifecycle.memory
-    offered = lifecycle.hooks.displace(sequence, batch.running, step.planned_ns)
-    if not offered and not lifecycle.parked:
-        return {}
     # Two requests that share what this step will write both have to stay in it.
     movable = (other for other in offered if not memory.shares_writes(other, step))
 

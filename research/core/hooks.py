@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from research.clock import NEVER, NS_PER_S, to_ns
 from research.core.queue import by_place
 from research.core.sequence import RequestView, Sequence, sequence_of
+from research.core.step import Step
 from research.errors import InputError, PolicyError
 from research.policy import Policy
 from research.views import Progress
@@ -42,8 +43,15 @@ class Hooks:
         if hook in self.own:
             self._call(hook, sequence.view, now / NS_PER_S)
 
-    def on_step(self, batch: list[Progress], start_ns: int, now: int) -> None:
-        self._call("on_step", batch, (now - start_ns) / NS_PER_S, now / NS_PER_S)
+    def on_step(self, step: Step, now: int) -> None:
+        """Tells the policy what a committed step did for those who are still there."""
+        batch = [
+            Progress(sequence.view, grant.tokens + grant.drafts, grant.emitted)
+            for sequence, grant in step.grants.items()
+            if sequence.ended_ns is None
+        ]
+        if batch:
+            self._call("on_step", batch, (now - step.start_ns) / NS_PER_S, now / NS_PER_S)
 
     def rank(self, sequence: Sequence, now: int) -> Any:
         if "rank" not in self.own:
@@ -102,15 +110,16 @@ class Hooks:
             )
         return int(answer)
 
-    def chunk(self, sequence: Sequence, left: int, now: int) -> int:
+    def chunk(self, sequence: Sequence, owed: int, left: int, now: int) -> int:
+        """How many of the `owed` tokens the policy wants in this step."""
         if "chunk" not in self.own:
-            return NEVER
-        return self._tokens("chunk", sequence.view, left, now / NS_PER_S)
+            return owed
+        return min(owed, self._tokens("chunk", sequence.view, left, now / NS_PER_S))
 
-    def reserve(self, sequence: Sequence) -> int:
+    def reserve(self, sequence: Sequence, most: int) -> int:
         if "reserve" not in self.own:
             return 0
-        return self._tokens("reserve", sequence.view)
+        return min(most, self._tokens("reserve", sequence.view))
 
     def sit_out(self, running: Collection[Sequence], now: int) -> Collection[Sequence]:
         if "sit_out" not in self.own:

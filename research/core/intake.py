@@ -4,7 +4,8 @@ A message may come at any moment, but it takes effect only when the next step is
 """
 
 from collections import deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from research.clock import NEVER
 from research.core.lifecycle import Lifecycle
@@ -15,7 +16,7 @@ CANCELLED = "the client cancelled it"
 TIMED_OUT = "it waited longer than admission.timeout_s"
 
 
-class _Due(NamedTuple):
+class _Due(Struct):
     time_ns: int
     sequence: Sequence
 
@@ -81,14 +82,14 @@ class Intake:
         if self._cancelled:
             self.end_cancelled(now)
         while self._deadlines and self._next_deadline_ns() <= now:
-            deadline_ns, sequence = self._deadlines.popleft()
-            self._lifecycle.end(sequence, "timed_out", deadline_ns, TIMED_OUT)
+            deadline = self._deadlines.popleft()
+            self._lifecycle.end(deadline.sequence, "timed_out", deadline.time_ns, TIMED_OUT)
         while self._arrivals and self._arrivals[0].time_ns <= now:
-            arrived_ns, sequence = self._arrivals.popleft()
-            if sequence.status == "arriving":
-                self._lifecycle.enqueue(sequence, arrived_ns)
-            elif sequence.status == "receiving":
-                self._settle_landing(sequence, now)
+            arrival = self._arrivals.popleft()
+            if arrival.sequence.status == "arriving":
+                self._lifecycle.enqueue(arrival.sequence, arrival.time_ns)
+            elif arrival.sequence.status == "receiving":
+                self._settle_landing(arrival.sequence, now)
 
     def end_cancelled(self, now: int) -> None:
         for sequence in self._cancelled:
@@ -104,9 +105,9 @@ class Intake:
     def _next_deadline_ns(self) -> int:
         """Drops the deadlines of requests that have started or ended, and returns the next."""
         while self._deadlines:
-            deadline_ns, sequence = self._deadlines[0]
-            if sequence.scheduled_ns is None and sequence.ended_ns is None:
-                return deadline_ns
+            deadline = self._deadlines[0]
+            if deadline.sequence.scheduled_ns is None and deadline.sequence.ended_ns is None:
+                return deadline.time_ns
             self._deadlines.popleft()
         return NEVER
 

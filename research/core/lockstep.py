@@ -13,7 +13,7 @@ file: with the shortcut off, there are never any members.
 
 from collections.abc import Collection
 from heapq import heappop, heappush
-from itertools import accumulate, chain, cycle, islice
+from itertools import accumulate, cycle, islice
 
 from msgspec import Struct
 
@@ -21,7 +21,7 @@ from research.core.batch import RunningBatch
 from research.core.memory.paged import PagedMemory
 from research.core.record import Record
 from research.core.sequence import Sequence, StepCounter
-from research.core.step import DECODE, Grant
+from research.core.step import DECODE, Grant, Step
 
 
 class _Finish(Struct, order=True):
@@ -44,20 +44,29 @@ class Lockstep:
         self._offset_sum = 0
         self._longest_offset = 0
         self._finishes: list[_Finish] = []  # a heap
-        # Who needs a block in which step, modulo the block size.
-        self._growers: list[dict[Sequence, None]] = [{} for _ in range(memory.block_size)]
+
+        # A member needs a block in those steps whose number, modulo the block size, is its phase.
+        # Blocks are set aside on time, but go into a table only when someone is to look at it.
+        self._phases: dict[Sequence, int] = {}  # of the members that will need any
+        self._growers = [0] * memory.block_size  # how many have each phase
+        self._grown_steps = 0  # that blocks have been set aside for
 
     # Joining and leaving
 
     def join(self, sequence: Sequence) -> None:
-        """Takes on a runnable, decoding sequence, unless it is using up a partial reservation."""
-        steps = self._counter.steps
+        """Takes on a sequence that samples in the step just planned, from the next step on.
+
+        It leaves out one that is still using up a partial reservation.
+        """
+        steps = self._counter.steps + 1
         offset = sequence.computed - steps
         slots = len(sequence.blocks) * self._block_size
         if slots < sequence.job.kv_tokens:
             if slots - sequence.computed >= self._block_size:
                 return
-            self._growers[-offset % self._block_size][sequence] = None
+            phase = -offset % self._block_size
+            self._phases[sequence] = phase
+            self._growers[phase] += 1
         if not self.members or offset > self._longest_offset:
             self._longest_offset = offset
         self.members[sequence] = offset
@@ -70,13 +79,15 @@ class Lockstep:
 
     def discard(self, sequence: Sequence) -> None:
         """Lets a sequence go, if it is a member, and brings its books up to date."""
-        offset = self.members.pop(sequence, None)
-        if offset is None:
+        if sequence not in self.members:
             return
+        self.update_table(sequence)
+        offset = self.members.pop(sequence)
         self._offset_sum -= offset
-        if offset == self._longest_offset:
-            self._longest_offset = max(self.members.values(), default=0)
-        self._growers[-offset % self._block_size].pop(sequence, None)
+        if offset == self._longest_offset and self.members:
+            self._longest_offset = max(self.members.values())
+        if sequence in self._phases:
+            self._growers[self._phases.pop(sequence)] -= 1
         sequence.counter = None
         self._catch_up(sequence)
 
@@ -87,6 +98,15 @@ class Lockstep:
             for sequence in leaving:
                 self.discard(sequence)
             self._batch.make_runnable(leaving)
+
+    def update_table(self, sequence: Sequence) -> None:
+        """Gives a member the blocks set aside for it. It does nothing to anyone else."""
+        if sequence not in self._phases:
+            return
+        slots = self.members[sequence] + self._grown_steps
+        missing = (slots + self._block_size - 1) // self._block_size - len(sequence.blocks)
+        if missing > 0:
+            sequence.blocks += self._pool.collect(missing)
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Records its committed steps, and gives it ordinary grants in those still in flight."""
@@ -109,25 +129,26 @@ class Lockstep:
     # One step
 
     def grow(self) -> None:
-        """Gives a block to each member that needs one for the step being planned.
+        """Sets a block aside for each member that needs one in the step being planned.
 
         If the pool might run out, the planner deals with those members instead.
         """
-        growers = self._growers[self._counter.steps % self._block_size]
-        if not growers:
-            return
-        if len(growers) + len(self._batch.runnable) > self._pool.free:
-            self.dissolve(growers)
-        else:
-            self._add_one_block_each(growers)
+        phase = self._counter.steps % self._block_size
+        growers = self._growers[phase]
+        if growers and growers + len(self._batch.runnable) > self._pool.free:
+            self.dissolve([member for member, own in self._phases.items() if own == phase])
+        elif growers:
+            self._pool.set_aside(growers)
+        self._grown_steps = self._counter.steps + 1
 
-    def decodes(self) -> tuple[int, int, int]:
-        """For the step being planned: how many members, their summed context, and the longest."""
+    def measure(self, step: Step) -> None:
+        """Has the step just planned measure itself, with the members as its first decodes."""
         count = len(self.members)
-        if not count:
-            return 0, 0, 0
-        steps = self._counter.steps
-        return count, self._offset_sum + steps * count, self._longest_offset + steps
+        if count:
+            steps = self._counter.steps
+            step.measure(count, self._offset_sum + steps * count, self._longest_offset + steps)
+        else:
+            step.measure(decodes=0, context=0, longest=0)
 
     def advance(self, steps: int = 1) -> None:
         """Counts steps that are now planned. Members whose last token is in them leave."""
@@ -147,9 +168,9 @@ class Lockstep:
         """
         oldest = self._batch.in_flight[0]
         newest = self._batch.in_flight[-1]
-        if not (oldest.repeatable and newest.repeatable) or oldest.grants or newest.grants:
+        if oldest.grants or not oldest.repeatable:
             return 0
-        if oldest.running != newest.running or oldest.waiting != newest.waiting:
+        if newest is not oldest and not _is_same_plan(oldest, newest):
             return 0
         while not self._is_current(self._finishes[0]):
             heappop(self._finishes)
@@ -180,19 +201,22 @@ class Lockstep:
         self.advance(repeats)
 
     def _grow_through(self, steps: int) -> list[int]:
-        """Hands out the blocks of this many more steps. Returns how many are in use in each."""
-        first = self._counter.steps % self._block_size
-        groups = list(islice(cycle(self._growers), first, first + steps))
+        """Sets aside the blocks of this many more steps. Returns how many are in use in each."""
+        phase = self._counter.steps % self._block_size
+        growers = list(islice(cycle(self._growers), phase, phase + steps))
         in_use_before = self._pool.total - self._pool.free
-        in_use = list(accumulate(map(len, groups), initial=in_use_before))
-        self._add_one_block_each(list(chain.from_iterable(groups)))
-        return in_use[1:]
-
-    def _add_one_block_each(self, sequences: Collection[Sequence]) -> None:
-        blocks = self._pool.take(len(sequences))
-        for sequence in sequences:
-            sequence.blocks.append(blocks.pop())
+        self._pool.set_aside(sum(growers))
+        self._grown_steps += steps
+        growers[0] += in_use_before
+        return list(accumulate(growers))
 
     def _is_current(self, finish: _Finish) -> bool:
         sequence = finish.sequence
         return sequence in self.members and sequence.counted_from == finish.joined
+
+
+def _is_same_plan(step: Step, ahead: Step) -> bool:
+    """Whether the step planned ahead is a repeat of one that has no grants."""
+    if ahead.grants or not ahead.repeatable:
+        return False
+    return ahead.running == step.running and ahead.waiting == step.waiting

@@ -31,19 +31,21 @@ class Planner:
 
     def plan(self, step: Step) -> None:
         """Serves the decodes, then their drafts, then unfinished prompts, and then the queue."""
+        batch = self._batch
+        lockstep = self._lockstep
         self._ran_short = False
-        resting = self._hooks.sit_out(self._batch.running, step.planned_ns)
+        resting = self._hooks.sit_out(batch.running, step.planned_ns)
         if resting:
-            self._lockstep.dissolve(resting)
-        self._lockstep.grow()
-        if self._batch.runnable:
+            lockstep.dissolve(resting)
+        lockstep.grow()
+        if batch.runnable:
             self._grow_decodes(step, resting)
 
         self._budget = self._hooks.budget(step.planned_ns)
-        if len(self._batch.running) > self._budget:
-            self._lockstep.dissolve(self._batch.running)  # there may not be a token for each
-        self._left = self._budget - len(self._lockstep.members)
-        if self._batch.runnable:
+        if len(batch.running) > self._budget:
+            lockstep.dissolve(batch.running)  # there may not be a token for each
+        self._left = self._budget - len(lockstep.members)
+        if batch.runnable:
             self._serve_running(step, resting)
 
         # Admitting into a pool that has just run out would only force the next preemption.
@@ -59,7 +61,7 @@ class Planner:
         """Whether a queued sequence could be admitted without displacing anyone who runs."""
         if not self._batch.has_seat(sequence):
             return False
-        slots = max(sequence.known, self._reservation(sequence))
+        slots = max(sequence.known, self._hooks.reserve(sequence, self._limits.kv_tokens))
         parked = [other for other in self._lifecycle.parked if other is not sequence]
         return self._memory.fits(sequence, slots, self._memory.cached_prefix(sequence), parked)
 
@@ -84,7 +86,8 @@ class Planner:
             for sequence, grant in step.grants.items():
                 self._add_drafts(sequence, grant)
 
-        prompts.sort(key=by_place)
+        if len(prompts) > 1:
+            prompts.sort(key=by_place)
         for sequence in prompts:
             if sequence.status != "running":
                 continue  # an earlier prompt has just taken its blocks
@@ -131,16 +134,18 @@ class Planner:
 
         # It needs room for all its known tokens. With room for only a chunk, it would be
         # preempted before long.
-        reservation = self._reservation(sequence)
+        reservation = self._hooks.reserve(sequence, self._limits.kv_tokens)
         slots = max(sequence.known, reservation)
         prefix = self._memory.cached_prefix(sequence)
         if self._batch.has_seat(sequence) and self._memory.fits(sequence, slots, prefix):
             tokens = self._first_chunk(sequence, prefix, self._left, step)
         else:
+            offered = self._hooks.displace(sequence, self._batch.running, step.planned_ns)
+            if not offered and not self._lifecycle.parked:
+                return False
             # Those who make way will not write what they were granted, so it counts on none of it.
-            if prefix.tokens:
-                prefix = self._memory.cached_prefix(sequence, before=step)
-            tokens = self._displace_for(sequence, slots, prefix, step)
+            prefix = self._memory.cached_prefix(sequence, before=step)
+            tokens = self._displace(offered, sequence, slots, prefix, step)
         if not tokens:
             return False
 
@@ -153,9 +158,18 @@ class Planner:
         self._grant(sequence, tokens, step)
         return True
 
-    def _displace_for(self, sequence: Sequence, slots: int, prefix: Prefix, step: Step) -> int:
+    def _displace(
+        self,
+        offered: Collection[Sequence],
+        sequence: Sequence,
+        slots: int,
+        prefix: Prefix,
+        step: Step,
+    ) -> int:
         """Makes room for a sequence and returns its first chunk, or does nothing and returns 0."""
-        victims = choose_victims(self._lifecycle, sequence, slots, prefix, step)
+        for other in offered:
+            self._lockstep.update_table(other)
+        victims = choose_victims(self._lifecycle, offered, sequence, slots, prefix, step)
         if not victims:
             return 0
         left = self._left + sum(self._granted_tokens(victim, step) for victim in victims)
@@ -170,12 +184,10 @@ class Planner:
                 self._lifecycle.preempt(victim, step)
         return tokens
 
-    def _reservation(self, sequence: Sequence) -> int:
-        return min(self._hooks.reserve(sequence), self._limits.kv_tokens)
-
     def _first_chunk(self, sequence: Sequence, prefix: Prefix, left: int, step: Step) -> int:
-        # The answer depends on the prefix, which may be evicted in any step.
-        step.repeatable &= not prefix.tokens
+        # The answer depends on the prefix, which any later step may evict.
+        if prefix.tokens:
+            step.repeatable = False
         return self._chunk(sequence, max(sequence.computed, prefix.tokens), left, step)
 
     # Tokens
@@ -186,7 +198,7 @@ class Planner:
             return 0
         if sequence.decoding:
             return 1
-        wanted = min(sequence.known - start, self._hooks.chunk(sequence, left, step.planned_ns))
+        wanted = self._hooks.chunk(sequence, sequence.known - start, left, step.planned_ns)
         if wanted <= left:
             return wanted
         if self._policy.chunk_prefill:
@@ -205,14 +217,10 @@ class Planner:
         else:
             activity = RECOMPUTE if start < sequence.lost_upto else PREFILL
             self._memory.publish(sequence, end)
-        step.grants[sequence] = Grant(
-            activity,
-            start,
-            tokens,
-            sequence.blocks,
-            samples=end == sequence.known,
-            from_placeholder=sequence.placeholders > 0,
-        )
+        samples = end == sequence.known
+        from_placeholder = sequence.placeholders > 0
+        grant = Grant(activity, start, tokens, sequence.blocks, samples, from_placeholder)
+        step.grants[sequence] = grant
         self._left -= tokens
 
     def _granted_tokens(self, sequence: Sequence, step: Step) -> int:

@@ -1,8 +1,8 @@
 """The loop that every backend drives: `schedule` a step, run it, `commit` it.
 
     while there is work:
-        while scheduler.can_schedule and (step := scheduler.schedule(now).step):
-            launch(step)
+        while fewer than `max_in_flight` steps are in flight, and there is one to plan:
+            launch(scheduler.schedule(now).step)
         scheduler.commit(now, collect the oldest step)
 
 `schedule` advances each request as though the step had run, and counts the token that it will
@@ -13,7 +13,6 @@ sample as a placeholder. So under `plan_ahead` a second step can be planned whil
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
-from types import MappingProxyType
 from typing import NamedTuple
 
 from research.clock import NEVER, to_ns
@@ -33,11 +32,10 @@ from research.core.step import Grant, Outcome, Sample, Step
 from research.costs import Costs
 from research.policy import Policy
 from research.settings import check_attributes
-from research.views import Progress, Request
+from research.views import Request
 
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 ONE_TOKEN = Sample()
-NO_SAMPLES: Mapping[Sequence, Sample] = MappingProxyType({})
 
 _by_admission = attrgetter("admission")
 
@@ -86,7 +84,7 @@ class Scheduler:
         self._hooks.start()
 
         # Where a step's drafts start depends on how many of the last step's were accepted.
-        self._max_in_flight = 2 if policy.plan_ahead and not limits.draft_tokens else 1
+        self.max_in_flight = 2 if policy.plan_ahead and not limits.draft_tokens else 1
         visits_everyone = policy.padded or limits.draft_tokens or "on_step" in self._hooks.own
         self._shortcut = shortcut and not visits_everyone
         self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
@@ -126,14 +124,10 @@ class Scheduler:
 
     # The step pipeline
 
-    @property
-    def can_schedule(self) -> bool:
-        """Whether there is room for another step in flight."""
-        return len(self._batch.in_flight) < self._max_in_flight
-
     def schedule(self, now: int) -> Outcome:
-        """Plans the next step. The backend must launch it, and `commit` it when it has run.
+        """Plans the next step, if fewer than `max_in_flight` are in flight.
 
+        The backend must launch the step, and `commit` it when it has run.
         If the outcome has no step, there is none to plan before the next `commit`; or, with no
         step in flight, before a message comes or its `wake_ns`.
         """
@@ -143,7 +137,7 @@ class Scheduler:
         if now >= self._rerank_ns:
             self._rerank(now)
 
-        step = Step(planned_ns=now)
+        step = Step(now)
         moves_before = lifecycle.moves
         calls_before = self._hooks.calls
         self._planner.plan(step)
@@ -162,8 +156,13 @@ class Scheduler:
             outcome.wake_ns = now if moved or outcome.ended else self._idle_until_ns(now)
         return outcome
 
-    def commit(self, now: int, samples: Mapping[Sequence, Sample] = NO_SAMPLES) -> Outcome:
-        """Ends the oldest step in flight. A sampling grant with no sample yielded one token."""
+    def commit(self, now: int, samples: Mapping[Sequence, Sample] | None = None) -> Outcome:
+        """Ends the oldest step in flight.
+
+        `samples` has what was sampled for each request that still `wants_tokens`. Without it, each
+        yielded one token.
+        """
+        record = self.record
         in_flight = self._batch.in_flight
         step = in_flight.popleft()
         self._lifecycle.now = now
@@ -172,17 +171,27 @@ class Scheduler:
         if step.shape.logits:
             self._fruitless_plans = 0
 
-        emitted: dict[Sequence, int] = {}
+        leaving = []
         for sequence, grant in step.grants.items():
-            if sequence.ended_ns is None:  # or else its grant was wasted
-                sample = samples.get(sequence, ONE_TOKEN)
-                emitted[sequence] = self._fill_in(sequence, grant, sample, step)
-        self.record.step(step, now)
+            if sequence.ended_ns is not None:
+                continue  # its grant was wasted
+            if grant.samples and not sequence.complete:
+                sample = samples[sequence] if samples else ONE_TOKEN
+                self._fill_in(sequence, grant, sample, step)
+                if sequence.complete or self.limits.hands_off:
+                    leaving.append(sequence)
+            tokens = grant.tokens + grant.drafts
+            record.ran(sequence, grant.activity, record.steps, 1, tokens, grant.emitted)
+        record.step(step, now)
+
         for sequence in step.deferred_frees:
             self._memory.release(sequence)
-        if emitted:
-            self._follow_up(emitted, step, now)
-        self._lifecycle.log_moves(now)
+        if "on_step" in self._hooks.own:
+            self._hooks.on_step(step, now)
+        if leaving:
+            self._let_go(leaving, now)
+        if self.max_in_flight > 1:
+            self._lifecycle.log_moves(now)
         return self._take_outcome()
 
     def fail_all(self, reason: str, now: int) -> Outcome:
@@ -238,27 +247,26 @@ class Scheduler:
     def _advance(self, step: Step) -> None:
         """Puts a step in flight, and moves its requests on as though it had run."""
         batch = self._batch
-        step.measure(*self._lockstep.decodes())
+        lockstep = self._lockstep
+        lockstep.measure(step)
         step.running = len(batch.running)
         step.waiting = len(self._lifecycle.queue.waiting)
-        step.kv_blocks = self._memory.pool.total - self._memory.pool.free
+        step.kv_blocks = self.limits.blocks - self._memory.pool.free
         if not batch.in_flight:
             step.start_ns = step.planned_ns
         batch.in_flight.append(step)
 
-        sampling = []
         for sequence, grant in step.grants.items():
             sequence.computed += grant.tokens
-            if grant.samples:
-                sequence.known += 1
-                sequence.placeholders += 1
-                sampling.append(sequence)
-        self._lockstep.advance()
-        for sequence in sampling:
+            if not grant.samples:
+                continue
+            sequence.known += 1
+            sequence.placeholders += 1
             if self.limits.hands_off or not sequence.remaining:
                 del batch.runnable[sequence]  # this is its last step here
             elif self._shortcut:
-                self._lockstep.join(sequence)
+                lockstep.join(sequence)
+        lockstep.advance()
 
     def _rerank(self, now: int) -> None:
         period_ns = to_ns(self._hooks.policy.rerank_every_s or 0)
@@ -292,22 +300,18 @@ class Scheduler:
 
     # Committing
 
-    def _fill_in(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> int:
-        """Replaces a grant's placeholder with what was sampled. Returns how many tokens that is."""
-        emitted = 0
-        if grant.samples and sequence.wants_tokens:
-            emitted = sample.tokens
-            sequence.placeholders -= 1
-            sequence.output_ids += sample.token_ids
-            if grant.drafts:
-                self._settle_drafts(sequence, grant, sample, step)
-            if sample.stopped:
-                sequence.drop_placeholders()
-            is_at_limit = not (sequence.remaining or sequence.placeholders)
-            sequence.complete = sample.stopped or is_at_limit
-        computed = grant.tokens + grant.drafts
-        self.record.ran(sequence, grant.activity, self.record.steps, 1, computed, emitted)
-        return emitted
+    def _fill_in(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> None:
+        """Replaces a grant's placeholder with what was sampled."""
+        grant.emitted = sample.tokens
+        sequence.placeholders -= 1
+        sequence.output_ids += sample.token_ids
+        if grant.drafts:
+            self._settle_drafts(sequence, grant, sample, step)
+        if sample.stopped:
+            sequence.drop_placeholders()
+            sequence.complete = True
+        elif not sequence.placeholders and not sequence.remaining:
+            sequence.complete = True
 
     def _settle_drafts(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> None:
         """Accepted drafts have their KV. The slots of the others are given back."""
@@ -318,31 +322,19 @@ class Scheduler:
         grant.drafts -= sample.untried_drafts
         step.decode_tokens -= sample.untried_drafts
 
-    def _follow_up(self, emitted: dict[Sequence, int], step: Step, now: int) -> None:
-        """Tells the policy what a step did, and lets go of those who are done here."""
-        if "on_step" in self._hooks.own:
-            batch = []
-            for sequence, tokens in emitted.items():
-                grant = step.grants[sequence]
-                batch.append(Progress(sequence.view, grant.tokens + grant.drafts, tokens))
-            self._hooks.on_step(batch, step.start_ns, now)
-
+    def _let_go(self, leaving: list[Sequence], now: int) -> None:
+        """Finishes those that are complete, and hands the others off to a decode replica."""
         complete = []
-        for sequence, tokens in emitted.items():
+        for sequence in leaving:
             if sequence.complete:
                 complete.append(sequence)
-            elif tokens and self._may_hand_off(sequence):
+            # One that was preempted while its token was in flight first has to run here again.
+            elif sequence.status == "running" and sequence.cancelled_ns is None:
                 self._lifecycle.hand_off(sequence, now)
-        if complete:
-            # The order in which they free their blocks is the order of eviction.
-            complete.sort(key=_by_admission)
-            for sequence in self._planner.ready_to_end(complete):
-                self._lifecycle.end(sequence, "finished", now)
-
-    def _may_hand_off(self, sequence: Sequence) -> bool:
-        """One that was preempted while its token was in flight first has to run here again."""
-        is_wanted = sequence.cancelled_ns is None
-        return self.limits.hands_off and sequence.status == "running" and is_wanted
+        # The order in which they free their blocks is the order of eviction.
+        complete.sort(key=_by_admission)
+        for sequence in self._planner.ready_to_end(complete):
+            self._lifecycle.end(sequence, "finished", now)
 
     def _take_outcome(self) -> Outcome:
         outcome = self._lifecycle.outcome

@@ -38,6 +38,7 @@ class Grant(Struct):
     from_placeholder: bool = False  # its one token is what the step before this one samples
     drafts: int = 0  # guessed tokens to verify after the known ones
     padding: int = 0  # meaningless tokens to compute after those
+    emitted: int = 0  # set when the step is committed
 
 
 class Copy(NamedTuple):
@@ -78,11 +79,11 @@ class Step(Struct, eq=False):
         """Sets `shape` and the token counts from the grants, on top of the decodes in lockstep."""
         chunks = []
         logits = decodes
-        self.decode_tokens = decodes
+        decode_tokens = decodes
         for grant in self.grants.values():
             width = grant.tokens + grant.drafts
             if grant.activity is DECODE:
-                self.decode_tokens += width
+                decode_tokens += width
             else:
                 self.prefill_tokens += width
             if grant.samples:
@@ -95,7 +96,9 @@ class Step(Struct, eq=False):
             else:
                 decodes += 1
                 context += grant.start
-                longest = max(longest, grant.start)
+                if grant.start > longest:
+                    longest = grant.start
+        self.decode_tokens = decode_tokens
         self.shape = Shape(chunks, decodes, context, longest, logits)
 
 
@@ -116,8 +119,3 @@ class Outcome(Struct):
     handed_off: list[Sequence] = field(default_factory=list)  # each needs a decode replica
     transfers: list[Transfer] = field(default_factory=list)  # to start once `step` is launched
     wake_ns: int = NEVER  # with no step in flight: when to schedule, if no message comes first
-
-    @property
-    def has_news(self) -> bool:
-        """Whether there is anything in it for the cluster."""
-        return bool(self.ended or self.handed_off or self.transfers)

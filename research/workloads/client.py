@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from research.clock import NEVER
 from research.workloads.job import Job
@@ -26,7 +28,7 @@ class Server(Protocol):
     def expect_arrivals(self, expected: bool) -> None: ...
 
 
-class _Message(NamedTuple):
+class _Message(Struct, order=True):
     time_ns: int
     order: int  # breaks ties
     job: Job
@@ -67,11 +69,12 @@ class Client:
     def send_due(self, server: Server, now: int) -> None:
         """Sends the requests that are due, then the cancellations."""
         while self._arrivals and self._arrivals[0].time_ns <= now:
-            _, order, job = heappop(self._arrivals)
+            arrival = heappop(self._arrivals)
+            job = arrival.job
             server.add(job, now)
             if job.cancel_after_ns is not None:
                 cancel_ns = job.arrival_ns + job.cancel_after_ns
-                heappush(self._cancellations, _Message(cancel_ns, order, job))
+                heappush(self._cancellations, _Message(cancel_ns, arrival.order, job))
         while self._cancellations and self._cancellations[0].time_ns <= now:
             server.abort(heappop(self._cancellations).job.id, now)
         server.expect_arrivals(bool(self._arrivals))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
+from operator import rshift
 from typing import Any, Protocol
 
 from research.clock import NS_PER_S, to_ns
@@ -86,7 +88,8 @@ class CostModel:
         base, per_context, per_longest = self._decode_ticks(decodes, logits)
         first = base + per_context * context + per_longest * longest
         growth = per_context * decodes + per_longest
-        return [ticks >> TICK_BITS for ticks in range(first, first + growth * steps, growth)]
+        ticks = range(first, first + growth * steps, growth)
+        return list(map(rshift, ticks, repeat(TICK_BITS)))
 
     def swap_s(self, tokens: int) -> float:
         # Every GPU moves its own shard, over its own link.

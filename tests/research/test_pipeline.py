@@ -32,13 +32,13 @@ def free_blocks(scheduler):
 
 def test_the_second_step_computes_the_token_that_the_first_will_sample():
     scheduler, (first, second), (a,) = started((4, 3))
-    assert not scheduler.can_schedule
+    assert scheduler.steps_in_flight == scheduler.max_in_flight == 2
     assert (first.grants[a].tokens, first.grants[a].from_placeholder) == (4, False)
     assert (second.grants[a].start, second.grants[a].from_placeholder) == (4, True)
     assert a.generated == 0
 
     scheduler.commit(1, {a: Sample(token_ids=[7])})
-    assert scheduler.can_schedule
+    assert scheduler.steps_in_flight == 1
     assert (a.generated, a.output_ids, second.start_ns) == (1, [7], 1)
 
 

@@ -88,8 +88,8 @@ class PagedMemory:
         return True
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
-        shareable = shareable_blocks(sequence, self.block_size)
-        if shareable:
+        if sequence.job.token_ids or sequence.job.hashes:
+            shareable = shareable_blocks(sequence, self.block_size)
             self._publish_blocks(sequence, min(shareable, tokens // self.block_size))
 
     def retract(self, sequence: Sequence) -> None:

@@ -15,7 +15,7 @@ class BlockPool:
         self.total = total
         self.free = total  # cached blocks that nobody holds count as free
 
-        # The free blocks, in the order in which they are taken.
+        # The blocks that nobody holds, in the order in which they are taken.
         self._empty: list[int] = []
         self._never_used = range(total)
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -27,22 +27,26 @@ class BlockPool:
 
     def take(self, count: int) -> list[int]:
         """Hands out blocks to be overwritten. The caller has checked that enough are free."""
+        self.set_aside(count)
+        return self.collect(count)
+
+    def set_aside(self, count: int) -> None:
+        """Takes blocks, evicting what it must, but leaves their numbers to a later `collect`."""
         self.free -= count
-        kept = len(self._empty) - count
-        if kept >= 0:
-            blocks = self._empty[kept:]
-            del self._empty[kept:]
-            return blocks
-        blocks = self._empty
-        self._empty = []
-        fresh = self._never_used[: count - len(blocks)]
-        self._never_used = self._never_used[len(fresh) :]
-        blocks += fresh
-        for _ in range(count - len(blocks)):
+        while len(self._evictable) > self.free:
             block, _ = self._evictable.popitem(last=False)
             if block in self._key_of:
                 self._forget(block)
-            blocks.append(block)
+            self._empty.append(block)
+
+    def collect(self, count: int) -> list[int]:
+        """Hands out one or more of the blocks that were set aside."""
+        blocks = self._empty[-count:]
+        del self._empty[-count:]
+        missing = count - len(blocks)
+        if missing:
+            blocks += self._never_used[:missing]
+            self._never_used = self._never_used[missing:]
         return blocks
 
     def release(self, blocks: list[int], full: int = 0) -> None:
@@ -106,7 +110,7 @@ class BlockPool:
         return block in self._key_of
 
     def free_blocks(self) -> list[int]:
-        """Every free block. It is slow, and meant for checks."""
+        """Every free block, and any that are set aside. It is slow, and meant for checks."""
         return [*self._empty, *self._never_used, *self._evictable]
 
     def _forget(self, block: int) -> None:
