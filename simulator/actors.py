@@ -8,9 +8,9 @@ from typing import Any
 
 import simpy
 
-from research.clock import NEVER, NS_PER_S, to_ns
+from research.clock import NEVER, to_ns
 from research.cluster.cluster import Cluster, Fleet
-from research.core import Limits, Outcome, Record, Step, Transfer
+from research.core import Limits, Outcome, Record, Step, Transfer, shape_after
 from research.costs import Costs
 from research.errors import HeadwayError
 from research.policy import Policy
@@ -109,10 +109,18 @@ class ReplicaActor(Actor):
 
     def _end_times_ns(self, step: Step) -> list[int]:
         """When a step that starts now will end, and then each of its repeats."""
-        repeats = 0 if step.grants else self.scheduler.max_repeats()
+        shape = step.shape
+        repeats = self.scheduler.max_repeats()
         if not repeats:
             return [self.clock.now + self._duration_ns(step)]
-        durations_ns = self._timing.repeats_ns(step.shape, 1 + min(repeats, MAX_REPEATS))
+        if repeats > MAX_REPEATS:
+            repeats = MAX_REPEATS
+        if shape.chunks:
+            durations_ns = [to_ns(self._timing.step_s(shape))]
+            for later in range(1, repeats + 1):
+                durations_ns.append(to_ns(self._timing.step_s(shape_after(shape, later))))
+        else:
+            durations_ns = self._timing.repeats_ns(shape, repeats + 1)
         durations_ns[0] += self.clock.now
         end_ns = list(accumulate(durations_ns))
         timer_ns = self.scheduler.next_timer_ns()
@@ -133,7 +141,7 @@ class ReplicaActor(Actor):
             if drafts:
                 seconds += timing.drafting_s(shape, drafts)
         if shape.chunks:
-            return round((seconds + timing.step_s(shape)) * NS_PER_S)
+            return to_ns(seconds + timing.step_s(shape))
         if shape.decodes:
             # Timed as a repeat would be, so that the shortcut changes no rounding.
             return to_ns(seconds) + timing.repeats_ns(shape, 1)[0]

@@ -27,9 +27,12 @@ class VirtualClock:
         if time_ns == NEVER:
             event = self.env.event()
         else:
-            tick = max(time_ns * self._turns + turn, self._tick)
+            tick = time_ns * self._turns + turn
+            if tick < self._tick:
+                tick = self._tick
+            if tick < self._next_event_tick:
+                self._next_event_tick = tick
             event = self.env.timeout(tick - self.env.now)
-            self._next_event_tick = self.env.peek()
         event.callbacks.append(self._ring)
         return event
 

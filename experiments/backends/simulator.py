@@ -149,5 +149,5 @@ def _share_outside(results: Results, profile: Profile) -> float:
     tokens = plans["prefill_tokens"] + plans["decode_tokens"] + plans["padding_tokens"]
     outside = tokens > most["tokens"]
     outside |= plans["running"] > most["decodes"]
-    outside |= plans["longest_context"] > most["context"]
-    return float(np.average(outside, weights=plans["steps"]))
+    steps_outside = np.where(outside, plans["steps"], results.steps_past_context(most["context"]))
+    return float(steps_outside.sum() / plans["steps"].sum())

@@ -51,7 +51,7 @@ class Driver(Protocol):
         """Starts to copy KV, after the steps launched so far. Call `Cluster.land` when done."""
 
     def catch_up(self, replica: int) -> None:
-        """Commits any steps that have ended unnoticed, because a router is about to look."""
+        """Commits any steps that have ended unnoticed: its memory is about to be used."""
 
     def abandon(self, error: Exception) -> None:
         """Gives the run up, by raising the error or by stopping every replica."""
@@ -189,6 +189,7 @@ class Cluster:
 
     def _release_source(self, transfer: Transfer) -> None:
         transfer.sequence.transfer = None
+        self._driver.catch_up(transfer.source)
         self.schedulers[transfer.source].take_back(transfer)
         self._driver.wake(transfer.source)
 

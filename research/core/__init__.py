@@ -15,6 +15,7 @@ from research.core.record import (
 )
 from research.core.scheduler import Load, Scheduler
 from research.core.sequence import ENDINGS, Ending, Sequence, Transfer
+from research.core.shortcut.repeats import shape_after
 from research.core.step import Activity, Copy, Grant, Outcome, Sample, Step
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "Step",
     "Transfer",
     "chain_hashes",
+    "shape_after",
 ]

@@ -122,8 +122,6 @@ class Hooks:
         return min(most, self._tokens("reserve", sequence.view))
 
     def sit_out(self, running: Collection[Sequence], now: int) -> Collection[Sequence]:
-        if "sit_out" not in self.own:
-            return ()
         return self._some_of(running, "sit_out", now / NS_PER_S)
 
     def displace(

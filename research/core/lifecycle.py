@@ -9,11 +9,11 @@ from copy import copy
 from research.core.batch import RunningBatch
 from research.core.hooks import Hooks
 from research.core.limits import Limits
-from research.core.lockstep import Lockstep
 from research.core.memory.interface import Memory, Prefix
 from research.core.queue import Queue
 from research.core.record import Record
 from research.core.sequence import ENDINGS, Ending, Sequence, Status, Transfer
+from research.core.shortcut.lockstep import Lockstep
 from research.core.step import Outcome, Step
 from research.costs import Costs, Shape
 

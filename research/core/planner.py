@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from research.core.displacement import choose_victims
 from research.core.lifecycle import Lifecycle
-from research.core.lockstep import Lockstep
 from research.core.memory.interface import Prefix
 from research.core.queue import by_place
 from research.core.sequence import Sequence
+from research.core.shortcut.lockstep import Lockstep
 from research.core.step import DECODE, PREFILL, RECOMPUTE, Grant, Step
 
 
@@ -34,8 +34,9 @@ class Planner:
         batch = self._batch
         lockstep = self._lockstep
         self._ran_short = False
-        resting = self._hooks.sit_out(batch.running, step.planned_ns)
-        if resting:
+        resting: Collection[Sequence] = ()
+        if "sit_out" in self._hooks.own:
+            resting = self._hooks.sit_out(batch.running, step.planned_ns)
             lockstep.dissolve(resting)
         lockstep.grow()
         if batch.runnable:
@@ -185,10 +186,11 @@ class Planner:
         return tokens
 
     def _first_chunk(self, sequence: Sequence, prefix: Prefix, left: int, step: Step) -> int:
-        # The answer depends on the prefix, which any later step may evict.
+        start = sequence.computed
         if prefix.tokens:
-            step.repeatable = False
-        return self._chunk(sequence, max(sequence.computed, prefix.tokens), left, step)
+            start = max(start, prefix.tokens)
+            step.repeatable = False  # any later step may evict the prefix, and change the answer
+        return self._chunk(sequence, start, left, step)
 
     # Tokens
 

@@ -36,8 +36,8 @@ NOT_APPLICABLE = -1
 # Consecutive steps in which one request did the same. `tokens` and `emitted` are for each step.
 SPAN_COLUMNS = ("order", "activity", "first_step", "steps", "tokens", "emitted")
 
-# A plan and its repeats. From one repeat to the next, `longest_context` grows by one, and
-# `context_tokens` and `attention_pairs` by `decode_tokens`.
+# A plan and its repeats, as the first of them was. With each repeat, every decode moves on by one
+# token, and the one chunk that there may be moves on from `chunk_start` by `prefill_tokens`.
 PLAN_COLUMNS = (
     "steps",
     "start_ns",
@@ -51,6 +51,7 @@ PLAN_COLUMNS = (
     "context_tokens",
     "longest_context",
     "attention_pairs",
+    "chunk_start",
     "preemptions",
     "swapped_out_blocks",
     "swapped_in_blocks",
@@ -150,6 +151,7 @@ class Record:
         chunks, decodes, decode_context, longest_context, logits = step.shape
         context_tokens = decode_context + decodes
         attention_pairs = context_tokens
+        start = 0
         for width, start in chunks:
             context_tokens += start + width
             attention_pairs += width * start + width * (width + 1) // 2
@@ -177,6 +179,7 @@ class Record:
             context_tokens,
             longest_context,
             attention_pairs,
+            start,
             len(step.preempted),
             swapped_out,
             swapped_in,

@@ -21,13 +21,14 @@ from research.core.hooks import Hooks
 from research.core.intake import Intake
 from research.core.lifecycle import Lifecycle
 from research.core.limits import Limits
-from research.core.lockstep import Lockstep
 from research.core.memory.paged import PagedMemory
 from research.core.padded import PaddedPlanner
 from research.core.planner import Planner
 from research.core.record import Record
 from research.core.replica_view import ReplicaView
 from research.core.sequence import Sequence, Transfer, sequence_of
+from research.core.shortcut.lockstep import Lockstep
+from research.core.shortcut.repeats import Repeats
 from research.core.step import Grant, Outcome, Sample, Step
 from research.costs import Costs
 from research.policy import Policy
@@ -52,7 +53,7 @@ class Load(NamedTuple):
 class Scheduler:
     """Schedules one replica. Times are integer nanoseconds, and never go back between calls.
 
-    `shortcut` turns on `lockstep.py`, for a backend that needs no tokens and stops nobody early.
+    `shortcut` turns on `shortcut/`, for a backend that needs no tokens and stops nobody early.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Scheduler:
         self._memory = PagedMemory(limits)
         self._batch = RunningBatch(policy)
         self._lockstep = Lockstep(self._batch, self._memory, self.record)
+        self._repeats = Repeats(self._batch, self._memory, self._lockstep, self.record)
         self._lifecycle = Lifecycle(
             hooks=self._hooks,
             limits=limits,
@@ -142,7 +144,9 @@ class Scheduler:
         calls_before = self._hooks.calls
         self._planner.plan(step)
         moved = lifecycle.moves != moves_before
-        if moved or self._hooks.calls != calls_before:
+        # The policy may answer otherwise next time, and a move is not to be made or logged twice.
+        asked = self._hooks.calls != calls_before
+        if asked or step.preempted or step.copies or (moved and self.max_in_flight > 1):
             step.repeatable = False
         if step.preempted:
             self._count_fruitless_plan()
@@ -209,7 +213,10 @@ class Scheduler:
 
     def max_repeats(self) -> int:
         """How many times the oldest step in flight can `repeat`, if no message comes."""
-        return self._lockstep.max_repeats()
+        in_flight = self._batch.in_flight
+        if self._shortcut and in_flight[0].repeatable and len(in_flight) == self.max_in_flight:
+            return self._repeats.limit()
+        return 0
 
     def next_timer_ns(self) -> int:
         """A step that ends at or after this time must be committed, not repeated."""
@@ -217,7 +224,7 @@ class Scheduler:
 
     def repeat(self, end_ns: list[int]) -> None:
         """Does what a `commit` and a `schedule` would have done at each of these times."""
-        self._lockstep.repeat(end_ns)
+        self._repeats.run(end_ns)
 
     # For routers and metrics
 
@@ -260,6 +267,7 @@ class Scheduler:
             sequence.computed += grant.tokens
             if not grant.samples:
                 continue
+            step.repeatable = False
             sequence.known += 1
             sequence.placeholders += 1
             if self.limits.hands_off or not sequence.remaining:

@@ -11,7 +11,7 @@ from research.clock import NS_PER_S
 from research.core import ENDINGS
 from research.models.shape import ModelShape
 from research.results.diagnostics import fairness, queue_grows, rows_by_label, unfinished
-from research.results.tables import LATENCY_PARTS, Results, Table
+from research.results.tables import LATENCY_PARTS, Results, Table, contexts_after
 
 STATISTICS = ("mean", "p50", "p90", "p99", "max")
 PERCENTILES = (50, 90, 99, 100)  # the statistics after the mean
@@ -193,9 +193,8 @@ def _utilization(
     for plans in results.plan_pieces():
         steps = plans["steps"]
         # A plan's contexts grow evenly, so its average step stands for all of them.
-        growth = (steps - 1) / 2 * plans["decode_tokens"]
-        grown = {name: plans[name] + growth for name in ("context_tokens", "attention_pairs")}
-        step_flops, step_bytes = useful_work(plans | grown, model, peak)
+        average = plans | contexts_after(plans, (steps - 1) / 2)
+        step_flops, step_bytes = useful_work(average, model, peak)
         total_flops += float((step_flops * steps).sum())
         total_bytes += float((step_bytes * steps).sum())
     return {

@@ -30,7 +30,8 @@ LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "
 PLANS_PER_PIECE = 1 << 14
 REQUESTS_PER_PIECE = 1 << 15
 
-_STEP_COLUMNS = [name for name in PLAN_COLUMNS if name not in ("steps", "start_ns", "planned_ns")]
+_PLAN_ONLY = ("steps", "start_ns", "planned_ns", "chunk_start")
+_STEP_COLUMNS = [name for name in PLAN_COLUMNS if name not in _PLAN_ONLY]
 
 
 class Results:
@@ -123,9 +124,9 @@ class Results:
 
             table = {name: np.repeat(plans[name], counts) for name in _STEP_COLUMNS}
             repeat = step - np.repeat(first_steps, counts)
-            table["longest_context"] += repeat
-            table["context_tokens"] += repeat * table["decode_tokens"]
-            table["attention_pairs"] += repeat * table["decode_tokens"]
+            table |= contexts_after(table, repeat)
+            chunk_start = np.repeat(plans["chunk_start"], counts) + repeat * table["prefill_tokens"]
+            table["longest_context"] = np.maximum(table["longest_context"] + repeat, chunk_start)
             start_ns = self.end_ns[step - 1]
             start_ns[repeat == 0] = plans["start_ns"]
             # The repeats of a plan that was made ahead were each made as the step before started.
@@ -185,6 +186,15 @@ class Results:
         """The time from the start of each plan's first step to the end of its last."""
         last_step = self._first_step + self.plans["steps"] - 1
         return np.asarray(self.end_ns[last_step] - self.plans["start_ns"])
+
+    def steps_past_context(self, tokens: float) -> NDArray[Any]:
+        """For each plan, how many of its steps have a context longer than this."""
+        plans = self.plans
+        decodes_within = tokens - plans["longest_context"] + 1
+        chunk = plans["prefill_tokens"]
+        chunks_within = (tokens - plans["chunk_start"]) // np.maximum(chunk, 1) + 1
+        within = np.minimum(decodes_within, chunks_within)
+        return np.asarray(plans["steps"] - np.clip(within, 0, plans["steps"]))
 
     def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
         return np.searchsorted(self.replica_ends, steps, "right")
@@ -280,6 +290,16 @@ class Results:
 
     def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray((time_ns - self.origin_ns) / NS_PER_S)
+
+
+def contexts_after(plans: Table, repeats: NDArray[Any]) -> Table:
+    """The columns of plans that grow evenly, as they are that many repeats later."""
+    decodes = plans["decode_tokens"]
+    chunk = plans["prefill_tokens"]
+    return {
+        "context_tokens": plans["context_tokens"] + repeats * (decodes + chunk),
+        "attention_pairs": plans["attention_pairs"] + repeats * (decodes + chunk * chunk),
+    }
 
 
 def _columns(flat: Any, names: tuple[str, ...]) -> Table:

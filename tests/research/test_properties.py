@@ -13,10 +13,11 @@ import pytest
 from research.checking.harness import STEP_NS, run_case
 from research.checking.search import random_case
 from research.core import Limits, Scheduler, Sequence
-from research.results.metrics import distribution, summarize
+from research.policies import ChunkedPrefill
+from research.results.metrics import Peak, distribution, summarize
 from research.results.tables import Results
 from research.workloads.client import Workload
-from research.workloads.job import Job, Tier
+from research.workloads.job import BlockHashes, Job, Tier
 from simulator.actors import simulate
 from simulator.cost.step import ConstantCost
 from tests.research.support import (
@@ -29,7 +30,7 @@ from tests.research.support import (
     seeded_cases,
     tables,
 )
-from tests.simulator.support import h100
+from tests.simulator.support import h100, model
 from tests.support import PREEMPTIONS, PRESETS
 
 PREEMPTED_AS = {"recompute": "evicted", "swap": "swapped", "auto": "swapped", "drop": "failed"}
@@ -112,6 +113,36 @@ def test_the_shortcut_changes_nothing_over_long_outputs_in_a_tight_pool(preset, 
     naive = record(shortcut=False)
     assert tables(Results(fast, workload)) == tables(Results(naive, workload))
     assert len(fast.plans) < len(naive.plans) or preset == "prefill_first"
+
+
+@both_pipelines
+@pytest.mark.parametrize("reserve_prompt", [True, False])
+def test_the_shortcut_changes_no_figure_over_long_chunked_prompts(reserve_prompt, plan_ahead):
+    rng = random.Random(0)
+    jobs = []
+    for n in range(60):
+        prompt = rng.randint(1, 6000)
+        hashes = BlockHashes((rng.randint(0, 3), n), 1024, min(prompt, 2048))
+        jobs.append(Job(str(n), prompt, rng.randint(1, 60), n * 150_000_000, hashes=hashes))
+    workload = Workload(jobs)
+
+    def results(shortcut):
+        settings = {"reserve_prompt": reserve_prompt, "plan_ahead": plan_ahead}
+        policy = ChunkedPrefill(token_budget=256, **settings)
+        record = simulate(workload, policy, Limits(blocks=700), h100(), shortcut=shortcut)
+        return Results(record, workload)
+
+    fast = results(shortcut=True)
+    naive = results(shortcut=False)
+    assert tables(fast) == tables(naive)
+    repeated_chunks = (fast.plans["steps"] > 1) & (fast.plans["prefill_tokens"] > 0)
+    assert repeated_chunks.any() == reserve_prompt
+
+    longest = next(naive.steps())["longest_context"]
+    assert fast.steps_past_context(3000).sum() == (longest > 3000).sum()
+    peak = Peak(1e15, 3e12)
+    utilization = summarize(naive, model(), peak)["utilization"]
+    assert summarize(fast, model(), peak)["utilization"] == pytest.approx(utilization, rel=1e-12)
 
 
 def token_times_ns(run, sequence):

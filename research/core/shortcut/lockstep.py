@@ -1,14 +1,9 @@
-"""The simulator's shortcut: work in proportion to what changes, not to the size of the batch.
+"""Requests that only decode, which the planner need not visit.
 
-A decoding request computes one token and emits one in every step, until it finishes. So the planner
-need not visit it: its progress follows from a step counter, it needs a block once every
-`block_size` steps, and its last step is known in advance. A step of nothing but such requests can
-then be repeated without being planned again.
-
-Whenever anything else is to happen to a member, it first leaves, and its books are made what they
-would have been had it been visited all along. So results are exactly those of visiting everyone,
-which is what the engine does and what the tests compare this with. A first reading can skip this
-file: with the shortcut off, there are never any members.
+Such a request computes one token and emits one in every step, until it finishes. So its progress
+follows from a step counter, it needs a block once every `block_size` steps, and its last step is
+known in advance. Before anything else happens to a member it leaves, and its books are made what
+they would have been had it been visited all along.
 """
 
 from collections.abc import Collection
@@ -17,6 +12,7 @@ from itertools import accumulate, cycle, islice
 
 from msgspec import Struct
 
+from research.clock import NEVER
 from research.core.batch import RunningBatch
 from research.core.memory.paged import PagedMemory
 from research.core.record import Record
@@ -122,6 +118,7 @@ class Lockstep:
             grant = Grant(DECODE, sequence.computed, 1, sequence.blocks, samples=True)
             grant.from_placeholder = step.planned_ns < step.start_ns
             step.grants[sequence] = grant
+            step.repeatable = False
             sequence.computed += 1
             sequence.known += 1
             sequence.placeholders += 1
@@ -161,46 +158,17 @@ class Lockstep:
 
     # Many steps
 
-    def max_repeats(self) -> int:
-        """How many more steps would be planned just like those in flight, if no message came.
-
-        That ends with someone's last token, or before the pool could run out.
-        """
-        oldest = self._batch.in_flight[0]
-        newest = self._batch.in_flight[-1]
-        if oldest.grants or not oldest.repeatable:
-            return 0
-        if newest is not oldest and not _is_same_plan(oldest, newest):
-            return 0
+    def steps_without_change(self) -> int:
+        """How many more steps can be planned: up to someone's last, or until the pool is tight."""
+        if not self.members:
+            return NEVER
         while not self._is_current(self._finishes[0]):
             heappop(self._finishes)
         until_finish = self._finishes[0].steps - self._counter.steps
         until_full = self._pool.free // len(self.members) * self._block_size
         return min(until_finish, until_full)
 
-    def repeat(self, end_ns: list[int]) -> None:
-        """Commits a step and plans another at each of these times, `max_repeats` of them at most.
-
-        The steps in flight stay the same objects. The oldest stands for all its repeats, and one
-        that was planned ahead slides along behind them.
-        """
-        repeats = len(end_ns)
-        in_flight = self._batch.in_flight
-        kv_blocks = [step.kv_blocks for step in in_flight]
-        kv_blocks += self._grow_through(repeats)
-        self._record.repeats(end_ns, kv_blocks[:repeats])
-        in_flight[0].kv_blocks = kv_blocks[repeats]
-        if len(in_flight) > 1:
-            ahead = in_flight[-1]
-            ahead.kv_blocks = kv_blocks[-1]
-            ahead.planned_ns = end_ns[-1]
-            ahead.shape = ahead.shape._replace(
-                decode_context=ahead.shape.decode_context + repeats * ahead.shape.decodes,
-                longest_context=ahead.shape.longest_context + repeats,
-            )
-        self.advance(repeats)
-
-    def _grow_through(self, steps: int) -> list[int]:
+    def grow_through(self, steps: int) -> list[int]:
         """Sets aside the blocks of this many more steps. Returns how many are in use in each."""
         phase = self._counter.steps % self._block_size
         growers = list(islice(cycle(self._growers), phase, phase + steps))
@@ -213,10 +181,3 @@ class Lockstep:
     def _is_current(self, finish: _Finish) -> bool:
         sequence = finish.sequence
         return sequence in self.members and sequence.counted_from == finish.joined
-
-
-def _is_same_plan(step: Step, ahead: Step) -> bool:
-    """Whether the step planned ahead is a repeat of one that has no grants."""
-    if ahead.grants or not ahead.repeatable:
-        return False
-    return ahead.running == step.running and ahead.waiting == step.waiting

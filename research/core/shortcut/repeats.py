@@ -1,0 +1,94 @@
+"""Steps that would be planned just as the one before was, and so need not be.
+
+Such a step has the decodes in lockstep, and at most one chunk from the middle of a prompt.
+"""
+
+from research.core.batch import RunningBatch
+from research.core.memory.interface import Memory
+from research.core.record import Record
+from research.core.shortcut.lockstep import Lockstep
+from research.core.step import PREFILL, Step
+from research.costs import Shape
+
+
+class Repeats:
+    def __init__(
+        self,
+        batch: RunningBatch,
+        memory: Memory,
+        lockstep: Lockstep,
+        record: Record,
+    ) -> None:
+        self._in_flight = batch.in_flight
+        self._memory = memory
+        self._lockstep = lockstep
+        self._record = record
+
+    def limit(self) -> int:
+        """How many more steps would be planned just like those in flight, if no message came.
+
+        The oldest of them must be `repeatable`.
+        """
+        oldest = self._in_flight[0]
+        newest = self._in_flight[-1]
+        if newest is not oldest and not _is_same_plan(oldest, newest):
+            return 0
+        if not newest.grants:
+            return self._lockstep.steps_without_change()
+
+        # With no `chunk` hook to ask, a chunk that does not sample has taken the whole budget.
+        ((sequence, grant),) = newest.grants.items()
+        # A single token is timed as a decode is, and not as a chunk.
+        if grant.activity is not PREFILL or grant.tokens == 1:
+            return 0
+        # The chunk that reaches the last token samples, and one past its slots needs blocks.
+        last_end = min(sequence.known - 1, sequence.reserved)
+        chunks = (last_end - sequence.computed) // grant.tokens
+        if chunks <= 0:
+            return 0
+        return min(chunks, self._lockstep.steps_without_change())
+
+    def run(self, end_ns: list[int]) -> None:
+        """Commits a step and plans another at each of these times, `limit` of them at most.
+
+        The steps in flight stay the same objects. The oldest stands for all its repeats, and one
+        that was planned ahead slides along behind them.
+        """
+        repeats = len(end_ns)
+        record = self._record
+        oldest = self._in_flight[0]
+        newest = self._in_flight[-1]
+        for sequence, grant in oldest.grants.items():
+            record.ran(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
+            sequence.computed += repeats * grant.tokens
+            self._memory.publish(sequence, sequence.computed)
+
+        kv_blocks = [step.kv_blocks for step in self._in_flight]
+        kv_blocks += self._lockstep.grow_through(repeats)
+        record.repeats(end_ns, kv_blocks[:repeats])
+        oldest.kv_blocks = kv_blocks[repeats]
+        if newest is not oldest:
+            newest.kv_blocks = kv_blocks[-1]
+            newest.planned_ns = end_ns[-1]
+            newest.shape = shape_after(newest.shape, repeats)
+        self._lockstep.advance(repeats)
+
+
+def shape_after(shape: Shape, repeats: int) -> Shape:
+    """The shape that a repeating step has that many steps later."""
+    chunks, decodes, context, longest, logits = shape
+    chunks = [(tokens, start + repeats * tokens) for tokens, start in chunks]
+    if decodes:
+        context += repeats * decodes
+        longest += repeats
+    return Shape(chunks, decodes, context, longest, logits)
+
+
+def _is_same_plan(step: Step, ahead: Step) -> bool:
+    return (
+        ahead.repeatable
+        and ahead.grants.keys() == step.grants.keys()
+        and ahead.prefill_tokens == step.prefill_tokens
+        and ahead.running == step.running
+        and ahead.waiting == step.waiting
+    )
