@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import chain
 
 from research.core.lifecycle import Lifecycle
-from research.core.memory.interface import Prefix
+from research.core.memory.interface import CacheHit
 from research.core.queue import by_place
 from research.core.sequence import Sequence
 from research.core.step import Step
@@ -15,7 +15,7 @@ def choose_victims(
     offered: Collection[Sequence],
     sequence: Sequence,
     slots: int,
-    prefix: Prefix,
+    prefix: CacheHit,
     step: Step,
 ) -> dict[Sequence, bool]:
     """The fewest who make room for `sequence`, each with whether it keeps its KV.

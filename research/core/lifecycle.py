@@ -9,7 +9,7 @@ from copy import copy
 from research.core.batch import RunningBatch
 from research.core.hooks import Hooks
 from research.core.limits import Limits
-from research.core.memory.interface import Memory, Prefix
+from research.core.memory.interface import CacheHit, Memory
 from research.core.queue import Queue
 from research.core.record import Record
 from research.core.sequence import ENDINGS, Ending, Sequence, Status, Transfer
@@ -94,7 +94,7 @@ class Lifecycle:
 
     # Running
 
-    def seat(self, sequence: Sequence, slots: int, prefix: Prefix, step: Step) -> None:
+    def seat(self, sequence: Sequence, slots: int, prefix: CacheHit, step: Step) -> None:
         """Admits a queued request with `slots` of memory. The caller has checked that it fits."""
         computed_before = sequence.computed
         self.memory.attach(sequence, slots, prefix, step)
@@ -183,7 +183,7 @@ class Lifecycle:
         self.memory.release(transfer.left_behind)
         self.lent -= 1
 
-    def start_receiving(self, transfer: Transfer, slots: int, prefix: Prefix, step: Step) -> None:
+    def start_receiving(self, transfer: Transfer, slots: int, prefix: CacheHit, step: Step) -> None:
         """Sets a seat and `slots` aside for a queued request whose KV is on another replica."""
         sequence = transfer.sequence
         self.memory.attach(sequence, slots, prefix, step)

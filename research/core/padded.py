@@ -1,6 +1,6 @@
 """Request-level batching: a batch starts together, is padded to a rectangle, and ends together."""
 
-from research.core.memory.interface import NO_PREFIX
+from research.core.memory.interface import NO_HIT
 from research.core.planner import Planner
 from research.core.sequence import Sequence
 from research.core.step import DECODE, PADDING, PREFILL, Grant, Step
@@ -39,7 +39,7 @@ class PaddedPlanner(Planner):
             slots = longest_prompt + longest_output - 1
             if not self._next_seat_fits(slots):
                 break
-            self._lifecycle.seat(sequence, slots, NO_PREFIX, step)
+            self._lifecycle.seat(sequence, slots, NO_HIT, step)
 
         widest = max((sequence.reserved for sequence in self._batch.running), default=0)
         for sequence in self._batch.running:

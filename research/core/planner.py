@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from research.core.displacement import choose_victims
 from research.core.lifecycle import Lifecycle
-from research.core.memory.interface import Prefix
+from research.core.memory.interface import CacheHit
 from research.core.queue import by_place
 from research.core.sequence import Sequence
 from research.core.shortcut.lockstep import Lockstep
@@ -164,7 +164,7 @@ class Planner:
         offered: Collection[Sequence],
         sequence: Sequence,
         slots: int,
-        prefix: Prefix,
+        prefix: CacheHit,
         step: Step,
     ) -> int:
         """Makes room for a sequence and returns its first chunk, or does nothing and returns 0."""
@@ -185,7 +185,7 @@ class Planner:
                 self._lifecycle.preempt(victim, step)
         return tokens
 
-    def _first_chunk(self, sequence: Sequence, prefix: Prefix, left: int, step: Step) -> int:
+    def _first_chunk(self, sequence: Sequence, prefix: CacheHit, left: int, step: Step) -> int:
         start = sequence.computed
         if prefix.tokens:
             start = max(start, prefix.tokens)

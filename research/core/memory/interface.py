@@ -7,14 +7,14 @@ from research.core.sequence import Sequence
 from research.core.step import Step
 
 
-class Prefix(NamedTuple):
+class CacheHit(NamedTuple):
     """The start of a waiting sequence that is already in memory. It holds until memory changes."""
 
     tokens: int
     blocks: list[int]  # only the memory that found them reads these
 
 
-NO_PREFIX = Prefix(0, [])
+NO_HIT = CacheHit(0, [])
 
 
 class Memory(Protocol):
@@ -24,14 +24,14 @@ class Memory(Protocol):
     def free_tokens(self) -> int:
         """Slots that nobody holds. Those that only cache a prefix count as free."""
 
-    def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> Prefix:
+    def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> CacheHit:
         """What a waiting sequence need not compute.
 
         That includes what the step being planned will write, unless it is given as `before`.
         """
 
     def fits(
-        self, sequence: Sequence, slots: int, prefix: Prefix, without: Collection[Sequence] = ()
+        self, sequence: Sequence, slots: int, prefix: CacheHit, without: Collection[Sequence] = ()
     ) -> bool:
         """Whether a waiting sequence could hold `slots`, if those in `without` held none."""
 
@@ -43,7 +43,7 @@ class Memory(Protocol):
 
     # Taking
 
-    def attach(self, sequence: Sequence, slots: int, prefix: Prefix, step: Step) -> None:
+    def attach(self, sequence: Sequence, slots: int, prefix: CacheHit, step: Step) -> None:
         """Gives a waiting sequence `slots` that `fits`, and counts the prefix as computed.
 
         If the sequence was swapped out, the step gets the copy that brings it back.

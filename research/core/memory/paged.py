@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import islice, takewhile
 
 from research.core.limits import Limits
-from research.core.memory.interface import NO_PREFIX, Prefix
+from research.core.memory.interface import NO_HIT, CacheHit
 from research.core.memory.keys import block_keys, shareable_blocks
 from research.core.memory.pool import BlockPool
 from research.core.sequence import Sequence
@@ -26,24 +26,24 @@ class PagedMemory:
     def free_tokens(self) -> int:
         return self.pool.free * self.block_size
 
-    def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> Prefix:
+    def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> CacheHit:
         if not self._caching or sequence.blocks:
-            return NO_PREFIX
+            return NO_HIT
         # Its last token must run, to yield the next.
         count = (sequence.known - 1) // self.block_size
         if not sequence.preemptions:
             count = min(count, shareable_blocks(sequence, self.block_size))
         if not count:
-            return NO_PREFIX
+            return NO_HIT
         keys = block_keys(sequence, count, self.block_size)
         hits = self.pool.find(islice(keys, count))
         if before is not None:
             unwritten = self._published_by(before)
             hits = list(takewhile(lambda block: block not in unwritten, hits))
-        return Prefix(len(hits) * self.block_size, hits)
+        return CacheHit(len(hits) * self.block_size, hits)
 
     def fits(
-        self, sequence: Sequence, slots: int, prefix: Prefix, without: Collection[Sequence] = ()
+        self, sequence: Sequence, slots: int, prefix: CacheHit, without: Collection[Sequence] = ()
     ) -> bool:
         pool = self.pool
         needed = self._blocks_for(slots) - len(sequence.blocks)
@@ -62,7 +62,7 @@ class PagedMemory:
         unwritten = self._published_by(step).intersection(sequence.blocks)
         return any(self.pool.holders(block) > 1 for block in unwritten)
 
-    def attach(self, sequence: Sequence, slots: int, prefix: Prefix, step: Step) -> None:
+    def attach(self, sequence: Sequence, slots: int, prefix: CacheHit, step: Step) -> None:
         if prefix.blocks:
             self.pool.share(prefix.blocks)
             sequence.blocks += prefix.blocks
