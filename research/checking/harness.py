@@ -88,16 +88,16 @@ class _Estimates:
         return 0.0024
 
 
-class _Launched(NamedTuple):
+class _FakeLaunch(NamedTuple):
     step: Step
     samples: dict[Sequence, Sample]
     preemptions: dict[Sequence, int]  # of each of its requests, as it was launched
 
 
 @dataclass
-class _Device:
+class _FakeDevice:
     model: FakeModel
-    in_flight: deque[_Launched] = field(default_factory=deque)
+    in_flight: deque[_FakeLaunch] = field(default_factory=deque)
     commit_ns: int = NEVER  # when the oldest step in flight ends
     plan_ns: int = NEVER
 
@@ -111,7 +111,7 @@ class _Rig:
         self.endings: Counter[int] = Counter()  # by order of arrival
         self._client = Client(Workload(case.jobs))
         self._steps = steps
-        self._devices = [_Device(FakeModel(case.limits)) for _ in fleet.policies]
+        self._devices = [_FakeDevice(FakeModel(case.limits)) for _ in fleet.policies]
         self._transfers: deque[tuple[int, Transfer]] = deque()  # each with when it lands
 
     def run(self) -> None:
@@ -197,7 +197,7 @@ class _Rig:
         if not device.in_flight:
             device.commit_ns = self.now + STEP_NS
         preemptions = {sequence: sequence.preemptions for sequence in step.grants}
-        device.in_flight.append(_Launched(step, device.model.run(step), preemptions))
+        device.in_flight.append(_FakeLaunch(step, device.model.run(step), preemptions))
 
     def _dispatch(self, index: int, outcome: Outcome) -> None:
         """Also checks the replica's books, and poisons what it has freed."""

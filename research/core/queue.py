@@ -14,7 +14,7 @@ by_place = attrgetter("place")
 SPARE_ENTRIES = 16  # void entries that a heap may keep, however short the queue is
 
 
-class _Entry(Struct, order=True):
+class _QueueEntry(Struct, order=True):
     place: tuple[Any, int]
     ticket: int  # unique, so that a comparison ends here
     sequence: Sequence
@@ -25,14 +25,14 @@ class Queue:
     """A heap for each lane. Leaving only voids an entry, which is dropped when it surfaces."""
 
     def __init__(self) -> None:
-        self.waiting: dict[Sequence, _Entry] = {}
-        self._lanes: dict[Hashable, list[_Entry]] = {}
+        self.waiting: dict[Sequence, _QueueEntry] = {}
+        self._lanes: dict[Hashable, list[_QueueEntry]] = {}
         self._tickets = 0
 
     def push(self, sequence: Sequence, lane: Hashable) -> None:
         """Queues a sequence by its `place`. It must not be waiting already."""
         self._tickets += 1
-        entry = _Entry(sequence.place, self._tickets, sequence, lane)
+        entry = _QueueEntry(sequence.place, self._tickets, sequence, lane)
         self.waiting[sequence] = entry
         heappush(self._lanes.setdefault(lane, []), entry)
 
@@ -59,5 +59,5 @@ class Queue:
             heads.sort(key=by_place)
         return heads
 
-    def _is_valid(self, entry: _Entry) -> bool:
+    def _is_valid(self, entry: _QueueEntry) -> bool:
         return self.waiting.get(entry.sequence) is entry

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
-from typing import Protocol
-
-from msgspec import Struct
+from typing import NamedTuple, Protocol
 
 from research.clock import NEVER
 from research.workloads.job import Job
@@ -28,7 +26,7 @@ class Server(Protocol):
     def expect_arrivals(self, expected: bool) -> None: ...
 
 
-class _Message(Struct, order=True):
+class _Sending(NamedTuple):
     time_ns: int
     order: int  # breaks ties
     job: Job
@@ -41,15 +39,19 @@ class Client:
         self._unanswered = len(workload.jobs)
         self._next_turn = {job.follows: job for job in workload.jobs if job.follows is not None}
         self._backlog = deque(job for job in workload.jobs if job.follows is None)
-        self._arrivals: list[_Message] = []  # a heap
-        self._cancellations: list[_Message] = []  # a heap
+        self._arrivals: list[_Sending] = []  # a heap
+        self._cancellations: list[_Sending] = []  # a heap
+        self._timetable: deque[_Sending] = (
+            deque()
+        )  # open-loop arrivals that are not yet in the heap
         self._orders = count()
         if workload.concurrency:
             for _ in range(min(workload.concurrency, len(self._backlog))):
                 self._plan(self._backlog.popleft().replace(arrival_ns=0))
         else:
-            while self._backlog:
-                self._plan(self._backlog.popleft())
+            self._timetable.extend(sorted(map(self._sending, self._backlog)))
+            self._backlog.clear()
+            self._take_from_timetable()
 
     @property
     def done(self) -> bool:
@@ -69,12 +71,12 @@ class Client:
     def send_due(self, server: Server, now: int) -> None:
         """Sends the requests that are due, then the cancellations."""
         while self._arrivals and self._arrivals[0].time_ns <= now:
-            arrival = heappop(self._arrivals)
-            job = arrival.job
+            _, order, job = heappop(self._arrivals)
+            self._take_from_timetable()
             server.add(job, now)
             if job.cancel_after_ns is not None:
                 cancel_ns = job.arrival_ns + job.cancel_after_ns
-                heappush(self._cancellations, _Message(cancel_ns, arrival.order, job))
+                heappush(self._cancellations, _Sending(cancel_ns, order, job))
         while self._cancellations and self._cancellations[0].time_ns <= now:
             server.abort(heappop(self._cancellations).job.id, now)
         server.expect_arrivals(bool(self._arrivals))
@@ -89,5 +91,12 @@ class Client:
             self._plan(self._backlog.popleft().replace(arrival_ns=now))
 
     def _plan(self, job: Job) -> None:
-        send_ns = job.arrival_ns + self._delay_ns(job)
-        heappush(self._arrivals, _Message(send_ns, next(self._orders), job))
+        heappush(self._arrivals, self._sending(job))
+
+    def _sending(self, job: Job) -> _Sending:
+        return _Sending(job.arrival_ns + self._delay_ns(job), next(self._orders), job)
+
+    def _take_from_timetable(self) -> None:
+        """The heap needs only the earliest of them, and is much quicker for being small."""
+        if self._timetable:
+            heappush(self._arrivals, self._timetable.popleft())
