@@ -121,7 +121,7 @@ class _Replayer(ReplicaActor):
         samples = {}
         for sequence in self.in_flight.popleft().grants:
             last = self._recording.output_tokens.get(sequence.job.id)
-            samples[sequence] = Sample(stopped=sequence.generated + 1 == last)
+            samples[sequence] = Sample(stopped=sequence.emitted + 1 == last)
         self.simulation.dispatch(self.scheduler.commit(self.clock.now, samples))
 
 

@@ -5,7 +5,7 @@ next step can be launched in between.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -37,6 +37,25 @@ class Launched:
     drafts: list[list[int]]  # of each row
     sampled: Tensor  # on the host, one token for each logit of each row
     done: torch.cuda.Event | None  # on a GPU, `sampled` may be read only after this
+
+    def wait(self) -> None:
+        if self.done is not None:
+            self.done.synchronize()
+
+    def outputs(self) -> list[GrantOutput]:
+        """One for each grant. Call `wait` first."""
+        sampled = self.sampled.tolist()
+        outputs = []
+        first = 0
+        for row, drafts in zip(self.rows, self.drafts, strict=True):
+            token_ids = sampled[first : first + len(row.logits)]
+            first += len(row.logits)
+            # A draft stands only if the model chose the same token, and all the drafts before it.
+            accepted = 0
+            while accepted < len(drafts) and drafts[accepted] == token_ids[accepted]:
+                accepted += 1
+            outputs.append(GrantOutput(token_ids[: accepted + 1], len(drafts)))
+        return outputs
 
 
 class Runner:
@@ -88,12 +107,15 @@ class Runner:
         return blocks, swap_blocks
 
     def launch(self, step: StepInput) -> Launched:
-        """Queues a step on the device, after those before it. On a CPU, that is to run it."""
+        """Queues a step on the device, after those before it. On a CPU, that is to run it.
+
+        A step with placeholders first waits for the one before, which samples their tokens.
+        """
         for copy in step.copies:
             for model in self.models:
                 model.cache.copy(copy)
         if step.fed_by:
-            self._fill_placeholders(step)
+            step = self._with_placeholders_filled(step)
         drafts: list[list[int]] = [[]] * len(step.grants)
         if self._drafter is not None:
             drafts = self._drafter.propose(step)
@@ -113,33 +135,24 @@ class Runner:
 
     def collect(self, launched: Launched) -> list[GrantOutput]:
         """Waits for a step to end, and returns the output of each of its grants."""
-        if launched.done is not None:
-            began_s = time.perf_counter()
-            launched.done.synchronize()
-            self.model_s += time.perf_counter() - began_s
-        sampled = launched.sampled.tolist()
-        outputs = []
-        first = 0
-        for row, drafts in zip(launched.rows, launched.drafts, strict=True):
-            token_ids = sampled[first : first + len(row.logits)]
-            first += len(row.logits)
-            # A draft stands only if the model chose the same token, and all the drafts before it.
-            accepted = 0
-            while accepted < len(drafts) and drafts[accepted] == token_ids[accepted]:
-                accepted += 1
-            outputs.append(GrantOutput(token_ids[: accepted + 1], len(drafts)))
-        return outputs
+        began_s = time.perf_counter()
+        launched.wait()
+        self.model_s += time.perf_counter() - began_s
+        return launched.outputs()
 
     def run(self, step: StepInput) -> list[GrantOutput]:
         """Launches a step and collects it."""
         return self.collect(self.launch(step))
 
-    def _fill_placeholders(self, step: StepInput) -> None:
-        """Takes them straight from the step before, without waiting for the scheduler."""
+    def _with_placeholders_filled(self, step: StepInput) -> StepInput:
+        """Takes their tokens straight from the step before, without waiting for the scheduler."""
         assert self._last_launched is not None
-        previous = self.collect(self._last_launched)
+        self._last_launched.wait()
+        previous = self._last_launched.outputs()
+        token_ids = list(step.token_ids)
         for index, source in step.fed_by.items():
-            step.token_ids[index] = previous[source].token_ids
+            token_ids[index] = previous[source].token_ids
+        return replace(step, token_ids=token_ids)
 
     def _gpu_pool_bytes(self) -> int:
         device = self.model.kernels.device

@@ -30,6 +30,8 @@ class Generation:
 
 
 class Frontend:
+    """Turns prompts into jobs for a `Service`, and gives each sender a queue of its tokens."""
+
     def __init__(
         self,
         service: Service,

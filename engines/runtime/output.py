@@ -28,9 +28,9 @@ class Output:
         listener: Callable[[Token], None] | None = None,
     ) -> None:
         """The output is appended to `prompt` itself, for the caller to start a next turn from."""
-        self.known = prompt
+        self.token_ids = prompt
         self.text = ""
-        self._max_known = len(prompt) + job.output_tokens
+        self._max_tokens = len(prompt) + job.output_tokens
         self._eos = eos if job.stop_at_eos else ()
         self._stream = stream
         self._listener = listener
@@ -48,11 +48,11 @@ class Output:
 
     def _append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Returns why the request ends with this token, if it does."""
-        self.known.append(token_id)
+        self.token_ids.append(token_id)
         finish_reason: Literal["stop", "length"] | None = None
         if token_id in self._eos:
             finish_reason = "stop"
-        elif len(self.known) == self._max_known:
+        elif len(self.token_ids) == self._max_tokens:
             finish_reason = "length"
 
         text = ""

@@ -36,7 +36,7 @@ class Host(Protocol):
 
 class _InFlight(NamedTuple):
     step: Step
-    outputs: Future[list[GrantOutput]]
+    future: Future[list[GrantOutput]]
 
 
 class AsyncReplica:
@@ -99,7 +99,7 @@ class AsyncReplica:
         step_input = StepInput.of(
             step,
             previous=self._in_flight[-1].step if self._in_flight else None,
-            known=[outputs[sequence].known for sequence in step.grants],
+            known=[outputs[sequence].token_ids for sequence in step.grants],
             drafting=self._scheduler.limits.draft_tokens > 0,
         )
         future = self._service.devices.launch(self._index, step_input)
@@ -107,14 +107,14 @@ class AsyncReplica:
 
     async def _commit_oldest(self) -> None:
         step, future = self._in_flight.popleft()
-        outputs = await self.wait_for(future)
+        grant_outputs = await self.wait_for(future)
         samples: dict[Sequence, Sample] = {}
-        for (sequence, grant), output in zip(step.grants.items(), outputs, strict=True):
+        for (sequence, grant), made in zip(step.grants.items(), grant_outputs, strict=True):
             # A request that stopped or ended after this step was planned has no use for its token.
             if grant.samples and sequence.wants_tokens:
-                sample = self._service.outputs[sequence].extend(output.token_ids)
+                sample = self._service.outputs[sequence].extend(made.token_ids)
                 if grant.drafts:
-                    sample = sample._replace(untried_drafts=grant.drafts - output.drafts)
+                    sample = sample._replace(untried_drafts=grant.drafts - made.drafts)
                 samples[sequence] = sample
         self._service.dispatch(self._scheduler.commit(self._service.now(), samples))
 

@@ -41,7 +41,7 @@ class Metrics:
         if sequence.scheduled_ns is not None:
             self._tokens.labels("prompt").inc(sequence.job.prompt_tokens)
             self._tokens.labels("cached").inc(sequence.cached_tokens)
-            self._tokens.labels("output").inc(sequence.generated)
+            self._tokens.labels("output").inc(sequence.emitted)
         if sequence.status == "finished" and sequence.ended_ns:
             self._e2e.observe((sequence.ended_ns - sequence.job.arrival_ns) / NS_PER_S)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from experiments.config.settings import Settings
 from experiments.config.validation import validate_config
 from research.cluster.cluster import Fleet
+from research.core import own_hooks
 from research.errors import InputError
 from research.models.shape import ModelShape
 from research.policy import Policy
@@ -191,6 +192,12 @@ class Setup:
         for key in policy.ignores:
             if getattr(policy, key) != getattr(type(policy), key):
                 self.notice(f"policy.{key} does not apply to {self.labels.policy}, and is ignored")
+        has_chunk_method = callable(policy.chunk) and type(policy).chunk is not Policy.chunk
+        if has_chunk_method and "chunk" not in own_hooks(policy):
+            self.notice(
+                f"{self.labels.policy}.chunk() does not take (request, left, now), "
+                "so it is not used as the hook of that name"
+            )
         drafts = self.settings.serving.speculation.draft_tokens > 0
         if drafts and policy.padded:
             self.notice("speculation.draft_tokens does not apply to padded batches, and is ignored")

@@ -145,4 +145,4 @@ def _first(holds: Callable[[int], bool], limit: int) -> int:
     while high < limit and not holds(high):
         low = high + 1
         high = 2 * high + 1
-    return bisect_left(range(limit), True, low, min(high, limit), key=holds)
+    return bisect_left(range(limit), True, lo=low, hi=min(high, limit), key=holds)

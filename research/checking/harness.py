@@ -237,7 +237,7 @@ def run_case(policy: Policy | Fleet, case: Case, steps: list[Step] | None = None
     for sequence in record.sequences:
         expected = expected_output(sequence.job)
         if sequence.status != "finished":
-            expected = expected[: sequence.generated]
+            expected = expected[: sequence.emitted]
         require(sequence.output_ids == expected, "output does not depend on the schedule")
-        require(sequence.generated == len(expected), "every output token is counted once")
+        require(sequence.emitted == len(expected), "every output token is counted once")
     return CaseRun(record, steps)

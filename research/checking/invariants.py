@@ -66,12 +66,12 @@ def unreadable_blocks(scheduler: Scheduler) -> list[int]:
 def _check_place(sequence: Sequence, scheduler: Scheduler) -> None:
     batch = scheduler._batch
     status = sequence.status
-    is_queued = status in ("waiting", "paused", "received")
+    is_queued = status in ("waiting", "paused", "landed")
     rule = "a request is in one state"
     require((sequence in scheduler._lifecycle.queue.waiting) == is_queued, rule)
     require((sequence in batch.running) == (status == "running"), rule)
     require((sequence in batch.receiving) == (status == "receiving"), rule)
 
     awaits_free = sequence.ended_ns is not None and batch.last_step_with(sequence) is not None
-    may_hold = awaits_free or status in ("running", "paused", "receiving", "received")
+    may_hold = awaits_free or status in ("running", "paused", "receiving", "landed")
     require(may_hold or not sequence.blocks, "only requests with KV on the device hold blocks")

@@ -58,6 +58,8 @@ class Driver(Protocol):
 
 
 class Cluster:
+    """Routes requests to schedulers, and collects each request's one final event."""
+
     def __init__(
         self, fleet: Fleet, limits: Limits, costs: Costs, driver: Driver, *, shortcut: bool = False
     ) -> None:

@@ -3,6 +3,7 @@
 These names are its front door. Backends, routers and metrics import nothing else from it.
 """
 
+from research.core.hooks import own_hooks
 from research.core.intake import CANCELLED
 from research.core.limits import Limits
 from research.core.memory.keys import chain_hashes
@@ -39,5 +40,6 @@ __all__ = [
     "Step",
     "Transfer",
     "chain_hashes",
+    "own_hooks",
     "shape_after",
 ]

@@ -1,13 +1,19 @@
 """Who makes way for the head of the queue, when the batch or the pool is full."""
 
+from collections import deque
 from collections.abc import Collection
-from itertools import chain
+from typing import NamedTuple
 
 from research.core.lifecycle import Lifecycle
 from research.core.memory.interface import CacheHit
 from research.core.queue import by_place
 from research.core.sequence import Sequence
 from research.core.step import Step
+
+
+class Victims(NamedTuple):
+    everyone: list[Sequence]  # in the order in which they go
+    evicted: list[Sequence]  # those of them who lose their KV; the others only pause
 
 
 def choose_victims(
@@ -17,38 +23,35 @@ def choose_victims(
     slots: int,
     prefix: CacheHit,
     step: Step,
-) -> dict[Sequence, bool]:
-    """The fewest who make room for `sequence`, each with whether it keeps its KV.
+) -> Victims | None:
+    """The fewest who make room for `sequence`, or None if there is no way. Nobody is moved.
 
-    They come from the parked requests, and the running ones that the policy has `offered`. There
-    are none if there is no way to make room. Nobody is moved.
+    They come from the parked requests, and from the running ones that the policy has `offered`.
     """
-    batch = lifecycle.batch
     memory = lifecycle.memory
     # Two requests that share what this step will write both have to stay in it.
-    movable = (other for other in offered if not memory.shares_writes(other, step))
+    entangled = memory.sharing_writes(step)
+    movable = deque(other for other in offered if other not in entangled)
 
     unseated: list[Sequence] = []
-    while not batch.has_seat(sequence, without=unseated):
-        victim = next(movable, None)
-        if victim is None:
-            return {}
-        unseated.append(victim)
-
-    paused: list[Sequence] = []
-    evicted: list[Sequence] = []
-    if lifecycle.hooks.policy.pause_displaced:
-        paused = unseated
-    else:
-        evicted = unseated
+    while not lifecycle.batch.has_seat(sequence, without=unseated):
+        if not movable:
+            return None
+        unseated.append(movable.popleft())
 
     # Blocks come first from those who are not running anyway, the worst ranked first.
     parked = [other for other in lifecycle.parked if other is not sequence]
     parked.sort(key=by_place, reverse=True)
-    holders = chain(parked, paused, movable)
+    if lifecycle.hooks.policy.pause_displaced:
+        evicted = []
+        holders = deque([*parked, *unseated, *movable])
+    else:
+        evicted = list(unseated)
+        holders = deque([*parked, *movable])
     while not memory.fits(sequence, slots, prefix, without=evicted):
-        victim = next(holders, None)
-        if victim is None:
-            return {}
-        evicted.append(victim)
-    return dict.fromkeys(paused, True) | dict.fromkeys(evicted, False)
+        if not holders:
+            return None
+        evicted.append(holders.popleft())
+
+    others = [other for other in evicted if other not in unseated]
+    return Victims(unseated + others, evicted)

@@ -27,7 +27,7 @@ class Hooks:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         # Hooks left at their defaults are never called, so a policy pays only for what it uses.
-        self.own = {name for name in HOOKS if _overrides(policy, name)}
+        self.own = own_hooks(policy)
         self.calls = 0
         self._some_rank: Any = None
 
@@ -172,14 +172,17 @@ class Hooks:
         return dict.fromkeys(self._one_of(running, request, rule) for request in answer)
 
 
-def _overrides(policy: Policy, hook: str) -> bool:
-    own = getattr(policy, hook)
-    if getattr(own, "__func__", None) is getattr(Policy, hook):
-        return False
-    # A class that is older than this hook may use its name for a setting or a helper.
-    if hook == "chunk":
-        return _accepts(own, "request", "left", "now")
-    return True
+def own_hooks(policy: Policy) -> set[str]:
+    """The names of the hooks that a policy overrides."""
+    own = set()
+    for name in HOOKS:
+        function = getattr(getattr(policy, name), "__func__", None)
+        if function is not getattr(Policy, name):
+            own.add(name)
+    # The first release had no `chunk` hook, so a policy may use that name for something else.
+    if "chunk" in own and not _accepts(policy.chunk, "request", "left", "now"):
+        own.remove("chunk")
+    return own
 
 
 def _accepts(function: Any, *arguments: str) -> bool:

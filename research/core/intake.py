@@ -22,6 +22,8 @@ class _Due(Struct):
 
 
 class Intake:
+    """Holds one replica's messages and deadlines until `settle` turns them into moves."""
+
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.expects_arrivals = True  # False once nothing will come unless a request ends
         self._lifecycle = lifecycle
@@ -38,7 +40,8 @@ class Intake:
     @property
     def backlog(self) -> int:
         """How many requests are in the queue or on their way to it."""
-        return len(self._lifecycle.queue.waiting) + len(self._arrivals)
+        batch = self._lifecycle.batch
+        return len(self._lifecycle.present) - len(batch.running) - len(batch.receiving)
 
     def add(self, sequence: Sequence, now: int, frontend_ns: int) -> None:
         """Takes a new request, or rejects it at once. Nobody overtakes in the front end."""
@@ -47,9 +50,9 @@ class Intake:
             raise InputError(
                 f"request {job.id!r} needs a prompt and an output of at least one token each"
             )
-        self._lifecycle.arrive(sequence)
-        self._lifecycle.record.arrived(sequence)
         refusal = self._limits.refusal(job, self.backlog)
+        self._lifecycle.arrive(sequence)
+        self._lifecycle.record.log_arrival(sequence)
         if refusal:
             self._lifecycle.end(sequence, "rejected", now, refusal)
             return
@@ -67,7 +70,7 @@ class Intake:
 
     def land(self, sequence: Sequence, now: int, failure: str) -> None:
         """Notes that a request's transfer is over. `failure` says why, if its KV was lost."""
-        self._lifecycle.record.returned(sequence, now)
+        self._lifecycle.record.log_return(sequence, now)
         sequence.reason = failure
         self._arrivals.append(_Due(now, sequence))
 

@@ -28,15 +28,17 @@ MOVES: dict[Status, tuple[Status, ...]] = {
     # In the queue, with its KV still on the device.
     "paused": ("running", "waiting"),
     # Its KV is being copied here from a prefill replica.
-    "receiving": ("received",),
+    "receiving": ("landed",),
     # As paused, but it has yet to run here.
-    "received": ("running", "waiting"),
+    "landed": ("running", "waiting"),
 }
-QUEUED = ("waiting", "paused", "received")
-PARKED = ("paused", "received")
+QUEUED = ("waiting", "paused", "landed")
+PARKED = ("paused", "landed")
 
 
 class Lifecycle:
+    """Makes one replica's moves, and collects in `outcome` what a backend must hear of them."""
+
     def __init__(
         self,
         *,
@@ -119,7 +121,8 @@ class Lifecycle:
     def preempt(self, sequence: Sequence, step: Step) -> None:
         """Frees a running or parked request's blocks for `step`, as `policy.preemption` says.
 
-        It keeps its output, and still gets any token that is in flight.
+        Unless it is dropped, it keeps its output and still gets any token in flight. One whose
+        last token is in flight is never dropped or swapped, since it is about to finish.
         """
         now = step.planned_ns
         status_before = sequence.status
@@ -127,13 +130,16 @@ class Lifecycle:
         if status_before != "paused":  # which was counted then
             self._count_preemption(sequence, step)
 
-        swapped = self._should_swap(sequence) and self.memory.swap_out(sequence, step)
+        will_return = sequence.remaining > 0
+        swapped = (
+            will_return and self._should_swap(sequence) and self.memory.swap_out(sequence, step)
+        )
         self.memory.evict(sequence, self._cacheable_tokens(sequence))
         if not swapped:
             sequence.lost_upto = max(sequence.lost_upto, sequence.computed)
             sequence.computed = 0
 
-        if self.hooks.policy.preemption == "drop":
+        if will_return and self.hooks.policy.preemption == "drop":
             self.end(sequence, "failed", now, "it was preempted, and policy.preemption is drop")
             return
         self._log(sequence, "swapped" if swapped else "evicted", now)
@@ -156,7 +162,7 @@ class Lifecycle:
             self.memory.release(sequence)
         else:
             last_step.deferred_frees.append(sequence)
-        self.record.ended(sequence, now)
+        self.record.log_ending(sequence, now)
         self.outcome.ended.append(sequence)
         if policy_knows_it:
             self.hooks.notify("on_end", sequence, now)
@@ -174,7 +180,7 @@ class Lifecycle:
         sequence.blocks = []
         sequence.published = 0
         self.lent += 1
-        self.record.handed_off(sequence)
+        self.record.log_hand_off(sequence)
         self.outcome.handed_off.append(sequence)
         self.hooks.notify("on_end", sequence, now)
 
@@ -192,12 +198,12 @@ class Lifecycle:
         transfer.target = sequence.replica
         transfer.from_blocks = transfer.left_behind.blocks[missing]
         transfer.to_blocks = sequence.blocks[missing]
-        self.record.left(sequence, "transfer", step.planned_ns)
+        self.record.log_absence(sequence, "transfer", step.planned_ns)
         self.outcome.transfers.append(transfer)
 
     def receive(self, sequence: Sequence, now: int) -> None:
         """Queues a request whose KV has landed."""
-        self._move(sequence, "received")
+        self._move(sequence, "landed")
         self.memory.publish(sequence, sequence.computed)
         self._push(sequence, now)
 
@@ -220,9 +226,9 @@ class Lifecycle:
         if move == "scheduled":
             sequence.scheduled_ns = now
         elif move == "resumed":
-            self.record.returned(sequence, now)
+            self.record.log_return(sequence, now)
         else:
-            self.record.left(sequence, move, now)
+            self.record.log_absence(sequence, move, now)
 
     # What the moves share
 

@@ -171,18 +171,18 @@ class Planner:
         for other in offered:
             self._lockstep.update_table(other)
         victims = choose_victims(self._lifecycle, offered, sequence, slots, prefix, step)
-        if not victims:
+        if victims is None:
             return 0
-        left = self._left + sum(self._granted_tokens(victim, step) for victim in victims)
+        left = self._left + sum(self._granted_tokens(victim, step) for victim in victims.everyone)
         tokens = self._first_chunk(sequence, prefix, left, step)
         if not tokens:
             return 0
         self._left = left
-        for victim, keeps_kv in victims.items():
-            if keeps_kv:
-                self._lifecycle.pause(victim, step)
-            else:
+        for victim in victims.everyone:
+            if victim in victims.evicted:
                 self._lifecycle.preempt(victim, step)
+            else:
+                self._lifecycle.pause(victim, step)
         return tokens
 
     def _first_chunk(self, sequence: Sequence, prefix: CacheHit, left: int, step: Step) -> int:
@@ -219,9 +219,9 @@ class Planner:
         else:
             activity = RECOMPUTE if start < sequence.lost_upto else PREFILL
             self._memory.publish(sequence, end)
-        samples = end == sequence.known
-        from_placeholder = sequence.placeholders > 0
-        grant = Grant(activity, start, tokens, sequence.blocks, samples, from_placeholder)
+        grant = Grant(activity, start, tokens, sequence.blocks, samples=end == sequence.known)
+        if sequence.placeholders:
+            grant.from_placeholder = True
         step.grants[sequence] = grant
         self._left -= tokens
 

@@ -93,6 +93,8 @@ class Absence(NamedTuple):
 
 
 class Record:
+    """One replica's logs, or after `merge` a cluster's. `research/results/` reads them."""
+
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []  # that arrived here, with their outputs
         self.keeps_sequences = True
@@ -136,13 +138,13 @@ class Record:
 
     # Steps
 
-    def repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
-        """Logs the earlier steps of a plan whose last one `step` will log."""
+    def log_repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
+        """Logs the earlier steps of a plan whose last one `log_step` will log."""
         self.steps += len(end_ns)
         self.end_ns.fromlist(end_ns)
         self.kv_blocks.fromlist(kv_blocks)
 
-    def step(self, step: Step, end_ns: int) -> None:
+    def log_step(self, step: Step, end_ns: int) -> None:
         """Logs a step that has ended, as one plan with any repeats before it."""
         self.steps += 1
         self.end_ns.append(end_ns)
@@ -151,8 +153,9 @@ class Record:
         chunks, decodes, decode_context, longest_context, logits = step.shape
         context_tokens = decode_context + decodes
         attention_pairs = context_tokens
-        start = 0
+        chunk_start = 0
         for width, start in chunks:
+            chunk_start = start  # it matters only in a plan that repeats, which has just one
             context_tokens += start + width
             attention_pairs += width * start + width * (width + 1) // 2
             if start > longest_context:
@@ -179,7 +182,7 @@ class Record:
             context_tokens,
             longest_context,
             attention_pairs,
-            start,
+            chunk_start,
             len(step.preempted),
             swapped_out,
             swapped_in,
@@ -189,11 +192,11 @@ class Record:
 
     # Requests
 
-    def arrived(self, sequence: Sequence) -> None:
+    def log_arrival(self, sequence: Sequence) -> None:
         if self.keeps_sequences:
             self.sequences.append(sequence)
 
-    def ran(
+    def log_span(
         self,
         sequence: Sequence,
         activity: int,
@@ -217,31 +220,31 @@ class Record:
         self._last_span[sequence.order] = len(spans)
         spans.frombytes(_pack_span(sequence.order, activity, first_step, steps, tokens, emitted))
 
-    def left(self, sequence: Sequence, how: str, now: int) -> None:
+    def log_absence(self, sequence: Sequence, how: str, now: int) -> None:
         """Starts an absence. It ends any other, since a paused request may go on to be evicted."""
-        self.returned(sequence, now)
+        self.log_return(sequence, now)
         self._absent[sequence.order] = Absence(sequence.order, how, now, now, self.steps)
 
-    def returned(self, sequence: Sequence, now: int) -> None:
+    def log_return(self, sequence: Sequence, now: int) -> None:
         """Ends the request's absence, if it is in one."""
         absence = self._absent.pop(sequence.order, None)
         if absence is not None:
             self.absences.append(absence._replace(to_ns=max(now, absence.from_ns)))
 
-    def handed_off(self, sequence: Sequence) -> None:
+    def log_hand_off(self, sequence: Sequence) -> None:
         """Forgets a request whose end another replica will log."""
         self._last_span.pop(sequence.order, None)
 
-    def ended(self, sequence: Sequence, now: int) -> None:
+    def log_ending(self, sequence: Sequence, now: int) -> None:
         """Logs the row of a request that has had its final event."""
-        self.returned(sequence, now)
+        self.log_return(sequence, now)
         self._last_span.pop(sequence.order, None)
         self.jobs.append(sequence.job)
         self.reasons.append(sequence.reason)
         row = _pack_request(
             sequence.order,
             ENDINGS.index(sequence.status),
-            sequence.generated,
+            sequence.emitted,
             sequence.cached_tokens,
             sequence.reused_tokens,
             sequence.preemptions,

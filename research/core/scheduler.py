@@ -127,12 +127,13 @@ class Scheduler:
     # The step pipeline
 
     def schedule(self, now: int) -> Outcome:
-        """Plans the next step, if fewer than `max_in_flight` are in flight.
+        """Plans the next step. Call it only with fewer than `max_in_flight` steps in flight.
 
         The backend must launch the step, and `commit` it when it has run.
         If the outcome has no step, there is none to plan before the next `commit`; or, with no
         step in flight, before a message comes or its `wake_ns`.
         """
+        assert len(self._batch.in_flight) < self.max_in_flight
         lifecycle = self._lifecycle
         lifecycle.now = now
         self._intake.settle(now)
@@ -144,9 +145,8 @@ class Scheduler:
         calls_before = self._hooks.calls
         self._planner.plan(step)
         moved = lifecycle.moves != moves_before
-        # The policy may answer otherwise next time, and a move is not to be made or logged twice.
-        asked = self._hooks.calls != calls_before
-        if asked or step.preempted or step.copies or (moved and self.max_in_flight > 1):
+        asked = self._hooks.calls != calls_before  # and the policy may answer otherwise next time
+        if asked or (moved and not self._may_repeat_after_moves(step)):
             step.repeatable = False
         if step.preempted:
             self._count_fruitless_plan()
@@ -180,13 +180,13 @@ class Scheduler:
             if sequence.ended_ns is not None:
                 continue  # its grant was wasted
             if grant.samples and not sequence.complete:
-                sample = samples[sequence] if samples else ONE_TOKEN
+                sample = ONE_TOKEN if samples is None else samples[sequence]
                 self._fill_in(sequence, grant, sample, step)
                 if sequence.complete or self.limits.hands_off:
                     leaving.append(sequence)
             tokens = grant.tokens + grant.drafts
-            record.ran(sequence, grant.activity, record.steps, 1, tokens, grant.emitted)
-        record.step(step, now)
+            record.log_span(sequence, grant.activity, record.steps, 1, tokens, grant.emitted)
+        record.log_step(step, now)
 
         for sequence in step.deferred_frees:
             self._memory.release(sequence)
@@ -225,6 +225,10 @@ class Scheduler:
     def repeat(self, end_ns: list[int]) -> None:
         """Does what a `commit` and a `schedule` would have done at each of these times."""
         self._repeats.run(end_ns)
+
+    def _may_repeat_after_moves(self, step: Step) -> bool:
+        """Only admissions are harmless, and one planned ahead needs a commit to be logged."""
+        return self.max_in_flight == 1 and not step.preempted and not step.copies
 
     # For routers and metrics
 

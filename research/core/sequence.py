@@ -14,7 +14,7 @@ Ending = Literal["finished", "rejected", "timed_out", "aborted", "failed"]
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
 # `lifecycle.py` says what each of these means, and makes every move between them.
-Status = Literal["arriving", "waiting", "running", "paused", "receiving", "received"] | Ending
+Status = Literal["arriving", "waiting", "running", "paused", "receiving", "landed"] | Ending
 
 
 @dataclass(slots=True)
@@ -76,8 +76,8 @@ class Sequence:
         self.view = RequestView(self)
 
     @property
-    def generated(self) -> int:
-        """Output tokens that have been committed."""
+    def emitted(self) -> int:
+        """Output tokens that have been committed, so not counting placeholders."""
         return self.known - self.placeholders - self.job.prompt_tokens
 
     @property

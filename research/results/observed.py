@@ -31,7 +31,7 @@ class ObservedResults(Results):
         self._seen = [by_id[job.id] for job in workload.jobs]
         record = Record()
         for each in seen:
-            record.ended(each.sequence, 0)
+            record.log_ending(each.sequence, 0)
         # Absences are the rows of the timeline that are not made of steps.
         record.absences = [
             Absence(each.sequence.order, "decode", each.chunk_ns[0], each.chunk_ns[-1], step=0)
@@ -44,7 +44,7 @@ class ObservedResults(Results):
         """Tokens that came in one chunk have gaps of 0."""
         finished = [each for each in self._seen if each.sequence.status == "finished"]
         between_chunks = [np.diff(each.chunk_ns) for each in finished]
-        together = sum(max(each.sequence.generated - len(each.chunk_ns), 0) for each in finished)
+        together = sum(max(each.sequence.emitted - len(each.chunk_ns), 0) for each in finished)
         gaps_ns = np.concatenate([*between_chunks, [0]])
         counts = np.ones(len(gaps_ns), np.int64)
         counts[-1] = together

@@ -33,6 +33,8 @@ class _Sending(NamedTuple):
 
 
 class Client:
+    """Sends a workload's jobs when they are due, and follows answers with turns or new jobs."""
+
     def __init__(self, workload: Workload, delay_ns: Callable[[Job], int] = lambda job: 0) -> None:
         """`delay_ns` is how late it sends each request, for a replay."""
         self._delay_ns = delay_ns

@@ -1,5 +1,6 @@
 """Generated requests: their lengths, and the prefixes they share."""
 
+import math
 import zlib
 
 import numpy as np
@@ -40,8 +41,7 @@ def generate(settings: Synthetic, seed: int) -> list[Job]:
     outputs = lengths(
         "output", settings.output_tokens, settings.output_sigma, settings.max_output_tokens
     )
-    ids = map(str, range(count))
-    jobs = list(map(Job, ids, prompts, outputs))
+    jobs = [Job(str(index), prompts[index], outputs[index]) for index in range(count)]
     if settings.system_prompt_tokens or settings.turns > 1:
         _share_prefixes(jobs, settings, seed)
     return jobs
@@ -63,7 +63,7 @@ def _share_prefixes(jobs: list[Job], settings: Synthetic, seed: int) -> None:
         history_tokens = prompt_tokens + job.output_tokens
 
         described = history_tokens if settings.turns > 1 else system_blocks * HASH_BLOCK_TOKENS
-        own_blocks = -(-described // HASH_BLOCK_TOKENS) - system_blocks
+        own_blocks = math.ceil(described / HASH_BLOCK_TOKENS) - system_blocks
         # Hashes are chained, so one value for the system prompt and one for the conversation
         # tell blocks apart. The first is negative, so that the two never meet.
         system_value = -1 - systems[opener]

@@ -1,5 +1,6 @@
 """A GPU's datasheet, and what fits on it."""
 
+import math
 from dataclasses import dataclass, replace
 
 from research.errors import InputError
@@ -59,6 +60,6 @@ def shard(model: ModelShape, ways: int) -> ModelShape:
         model,
         heads=model.heads // ways,
         kv_heads=max(1, model.kv_heads // ways),
-        mlp=-(-model.mlp // ways),
-        vocab=-(-model.vocab // ways),
+        mlp=math.ceil(model.mlp / ways),
+        vocab=math.ceil(model.vocab / ways),
     )

@@ -88,7 +88,7 @@ class OperatorCosts:
         if not chunks:
             return seconds
         for tokens, start in chunks:
-            count = -(-tokens // self._tile)
+            count = (tokens + self._tile - 1) // self._tile
             tiles += count
             # Each tile attends to the context, to the tiles before it, and to itself.
             keys += count * start + (count - 1) * count * self._tile // 2 + tokens

@@ -61,7 +61,7 @@ def test_a_tiny_temperature_is_greedy():
 def test_accepted_drafts_stop_at_eos_and_at_the_limit(limit, kept, stopped):
     output = Output(Job("x", 1, limit, stop_at_eos=True), prompt=[0], eos={2}, stream=None)
     assert output.extend([5, 2, 6, 7]) == Sample(len(kept), kept, stopped)
-    assert output.known == [0, *kept]
+    assert output.token_ids == [0, *kept]
 
 
 def test_ngram_lookup_proposes_what_followed_the_latest_longest_match():

@@ -128,7 +128,7 @@ def test_a_client_that_leaves_is_aborted_and_freed(folder, state):
             sequence = rig.scheduler.record.sequences[-1]
             if state != "queued":
                 rig.gate.set()
-                await rig.until(lambda: sequence.generated >= 2)
+                await rig.until(lambda: sequence.emitted >= 2)
                 rig.gate.clear()
             leaver.cancel()
             await rig.until(lambda: sequence.cancelled_ns)
@@ -206,7 +206,7 @@ def test_when_the_model_raises_everyone_gets_an_error_and_health_says_503(folder
         async with serving(folder, FCFS(max_batch_size=2)) as rig:
 
             def two_stream_and_one_waits():
-                streaming = [each for each in rig.scheduler.record.sequences if each.generated]
+                streaming = [each for each in rig.scheduler.record.sequences if each.emitted]
                 return len(streaming) == 2 and rig.scheduler.load().waiting == 1
 
             asks = [asyncio.create_task(rig.ask(max_tokens=250, stream=True)) for _ in range(3)]

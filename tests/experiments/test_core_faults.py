@@ -6,6 +6,7 @@ import pytest
 
 from experiments.backends import simulator as backend
 from experiments.config.compose import compose_setup
+from research import Policy
 from simulator import actors
 from tests.experiments.support import simulate
 from tests.research.support import tables
@@ -55,3 +56,23 @@ def test_the_shortcut_changes_nothing_for_conversations_in_a_tight_cluster(monke
 def test_a_run_says_when_it_cannot_plan_ahead(drafts, falls_back):
     setup = compose_setup(["policy.plan_ahead=true", f"speculation.draft_tokens={drafts}"])
     assert any("one at a time" in notice for notice in setup.notices) == falls_back
+
+
+class Hooked(Policy):
+    def chunk(self, request, left, now):
+        return left
+
+
+class WithASetting(Policy):
+    chunk = 64
+
+
+class Mistyped(Policy):
+    def chunk(self, request, left):
+        return left
+
+
+@pytest.mark.parametrize("cls", [Hooked, WithASetting, Mistyped])
+def test_a_run_says_when_a_chunk_method_cannot_be_the_hook(cls):
+    setup = compose_setup([f"policy._target_={__name__}.{cls.__name__}"])
+    assert any("chunk()" in notice for notice in setup.notices) == (cls is Mistyped)

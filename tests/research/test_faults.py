@@ -7,7 +7,7 @@ import pytest
 from research import InputError, Policy
 from research.checking.harness import STEP_NS
 from research.cluster.cluster import Cluster, Fleet
-from research.core import Limits
+from research.core import Limits, Scheduler, Sequence
 from research.policies import FCFS, MLFQ, SJF, SRPT, ChunkedPrefill, Priority, Sequential, Static
 from research.results.tables import Results
 from research.workloads.client import Workload
@@ -176,6 +176,16 @@ def test_ageing_bounds_the_wait(starving, ageing, bound_steps):
 
     assert wait_steps() == 60
     assert wait_steps(**ageing) <= bound_steps
+
+
+def test_a_request_aborted_in_the_front_end_no_longer_fills_the_queue():
+    scheduler = Scheduler(FCFS(), Limits(blocks=4, max_queue=1), ConstantCost(seconds=1))
+    first = Sequence(Job("A", 1, 1), order=0, received_ns=0, known=1)
+    scheduler.add(first, now=0, frontend_ns=100)
+    scheduler.abort(first, now=1)
+    assert scheduler.schedule(now=1).ended == [first]
+    assert scheduler.load().waiting == 0
+    assert scheduler.add(Sequence(Job("B", 1, 1), 1, received_ns=2, known=1), now=2).ended == []
 
 
 def test_an_empty_request_is_an_error():

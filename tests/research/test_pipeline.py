@@ -9,7 +9,7 @@ from research.results.tables import Results
 from research.workloads.client import Workload
 from research.workloads.job import Job
 from tests.research.support import TEN_MS
-from tests.support import by_id, jobs, run
+from tests.support import PREEMPTIONS, by_id, jobs, run
 
 BLOCK = 4
 
@@ -35,11 +35,11 @@ def test_the_second_step_computes_the_token_that_the_first_will_sample():
     assert scheduler.steps_in_flight == scheduler.max_in_flight == 2
     assert (first.grants[a].tokens, first.grants[a].from_placeholder) == (4, False)
     assert (second.grants[a].start, second.grants[a].from_placeholder) == (4, True)
-    assert a.generated == 0
+    assert a.emitted == 0
 
     scheduler.commit(1, {a: Sample(token_ids=[7])})
     assert scheduler.steps_in_flight == 1
-    assert (a.generated, a.output_ids, second.start_ns) == (1, [7], 1)
+    assert (a.emitted, a.output_ids, second.start_ns) == (1, [7], 1)
 
 
 def test_an_early_stop_ends_at_once_and_frees_its_blocks_after_the_wasted_step():
@@ -49,7 +49,7 @@ def test_an_early_stop_ends_at_once_and_frees_its_blocks_after_the_wasted_step()
     assert scheduler.schedule(1).step is None
 
     assert scheduler.commit(2, {a: Sample(token_ids=[8])}).ended == []
-    assert (a.status, a.generated, a.output_ids) == ("finished", 1, [7])
+    assert (a.status, a.emitted, a.output_ids) == ("finished", 1, [7])
     assert free_blocks(scheduler) == 8
 
 
@@ -60,7 +60,7 @@ def test_an_abort_frees_its_blocks_after_the_step_in_flight():
     assert scheduler.schedule(1).ended == [a]
     assert free_blocks(scheduler) == 6
     scheduler.commit(2)
-    assert (a.status, a.generated, free_blocks(scheduler)) == ("aborted", 1, 8)
+    assert (a.status, a.emitted, free_blocks(scheduler)) == ("aborted", 1, 8)
 
 
 def test_a_failure_abandons_the_steps_in_flight_and_holds_nothing():
@@ -76,7 +76,7 @@ def test_a_seat_is_free_one_step_later():
     assert ahead.schedule.startswith("A1 B1 | A1 | C1")
 
 
-@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+@pytest.mark.parametrize("preemption", PREEMPTIONS)
 def test_a_victim_still_gets_its_token_in_flight_and_finishes_if_that_was_the_last(preemption):
     policy = FCFS(plan_ahead=True, preemption=preemption)
     outcome = run(policy, "A(4,2) B(4,1)", N=2, swap_blocks=2)
@@ -84,6 +84,7 @@ def test_a_victim_still_gets_its_token_in_flight_and_finishes_if_that_was_the_la
     assert outcome.schedule == "A4 B4 | A1 !B"
     assert (victim.status, victim.ended_ns) == ("finished", STEP_NS)
     assert outcome.record.absences == []
+    assert not any(step.copies for step in outcome.steps)
 
 
 def test_a_move_that_was_planned_ahead_is_timed_from_the_start_of_its_step():

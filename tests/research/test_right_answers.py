@@ -110,7 +110,7 @@ def test_auto_recomputes_what_is_cheaper_to_recompute():
 
 def test_drop_ends_the_victim():
     victim = by_id(run(FCFS(preemption="drop"), SQUEEZE, N=4).record)["B"]
-    assert (victim.status, victim.generated) == ("failed", 5)
+    assert (victim.status, victim.emitted) == ("failed", 5)
     assert "drop" in victim.reason
 
 

@@ -38,8 +38,8 @@ class Memory(Protocol):
     def spare_slots(self, sequence: Sequence) -> int:
         """How many slots past its known tokens a running sequence could claim."""
 
-    def shares_writes(self, sequence: Sequence, step: Step) -> bool:
-        """Whether a sequence shares with another some KV that the step has yet to write."""
+    def sharing_writes(self, step: Step) -> Collection[Sequence]:
+        """Those in a step who share with another some KV that the step has yet to write."""
 
     # Taking
 

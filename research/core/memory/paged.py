@@ -58,9 +58,11 @@ class PagedMemory:
     def spare_slots(self, sequence: Sequence) -> int:
         return (len(sequence.blocks) + self.pool.free) * self.block_size - sequence.known
 
-    def shares_writes(self, sequence: Sequence, step: Step) -> bool:
-        unwritten = self._published_by(step).intersection(sequence.blocks)
-        return any(self.pool.holders(block) > 1 for block in unwritten)
+    def sharing_writes(self, step: Step) -> Collection[Sequence]:
+        shared = {block for block in self._published_by(step) if self.pool.holders(block) > 1}
+        if not shared:
+            return ()
+        return {sequence for sequence in step.grants if not shared.isdisjoint(sequence.blocks)}
 
     def attach(self, sequence: Sequence, slots: int, prefix: CacheHit, step: Step) -> None:
         if prefix.blocks:

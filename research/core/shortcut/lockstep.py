@@ -110,12 +110,13 @@ class Lockstep:
         steps = self._counter.steps - sequence.counted_from
         committed = max(steps - len(in_flight), 0)
         if committed:
-            self._record.ran(sequence, DECODE, sequence.counted_from, committed, 1, 1)
+            self._record.log_span(sequence, DECODE, sequence.counted_from, committed, 1, 1)
             sequence.computed += committed
             sequence.known += committed
-        for index in range(committed - steps, 0):
-            step = in_flight[index]
+        steps_before_joining = len(in_flight) - (steps - committed)
+        for step in islice(in_flight, steps_before_joining, None):
             grant = Grant(DECODE, sequence.computed, 1, sequence.blocks, samples=True)
+            # A step that was planned before it could start did not know its input yet.
             grant.from_placeholder = step.planned_ns < step.start_ns
             step.grants[sequence] = grant
             step.repeatable = False
@@ -175,8 +176,8 @@ class Lockstep:
         in_use_before = self._pool.total - self._pool.free
         self._pool.set_aside(sum(growers))
         self._grown_steps += steps
-        growers[0] += in_use_before
-        return list(accumulate(growers))
+        _, *in_use = accumulate(growers, initial=in_use_before)
+        return in_use
 
     def _is_current(self, finish: _Finish) -> bool:
         sequence = finish.sequence

@@ -59,13 +59,13 @@ class Repeats:
         oldest = self._in_flight[0]
         newest = self._in_flight[-1]
         for sequence, grant in oldest.grants.items():
-            record.ran(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
+            record.log_span(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
             sequence.computed += repeats * grant.tokens
             self._memory.publish(sequence, sequence.computed)
 
         kv_blocks = [step.kv_blocks for step in self._in_flight]
         kv_blocks += self._lockstep.grow_through(repeats)
-        record.repeats(end_ns, kv_blocks[:repeats])
+        record.log_repeats(end_ns, kv_blocks[:repeats])
         oldest.kv_blocks = kv_blocks[repeats]
         if newest is not oldest:
             newest.kv_blocks = kv_blocks[-1]

@@ -1,5 +1,6 @@
 """Makes jobs of a file's rows. An error names the line and the column."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain
@@ -193,7 +194,7 @@ class JobParser:
                 "set workload.hash_block_tokens to the number of tokens that each hash stands for"
             )
         values = cells.integers(cell)
-        if len(values) > -(-prompt_tokens // size):
+        if len(values) > math.ceil(prompt_tokens / size):
             raise BadCell(
                 f"{len(values)} hashes of {size} tokens are too many; "
                 "set workload.hash_block_tokens"
