@@ -131,9 +131,9 @@ class Lifecycle:
             self._count_preemption(sequence, step)
 
         will_return = sequence.remaining > 0
-        swapped = (
-            will_return and self._should_swap(sequence) and self.memory.swap_out(sequence, step)
-        )
+        swapped = False
+        if will_return and self._should_swap(sequence):
+            swapped = self.memory.swap_out(sequence, step)
         self.memory.evict(sequence, self._cacheable_tokens(sequence))
         if not swapped:
             sequence.lost_upto = max(sequence.lost_upto, sequence.computed)
