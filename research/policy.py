@@ -38,6 +38,7 @@ class Policy(Configurable):
 
     _section = "policy"
     _not_settings = ("ignores", "replica")
+    _newer_settings = ("reserve_prompt", "order", "long_prefill_token_threshold")
 
     def start(self) -> None:
         """Called once before a run. Set up any state here."""
@@ -74,7 +75,8 @@ class Policy(Configurable):
 
         An answer below `left` leaves room for the next prompt, so several can be partial at once.
         An answer above it is cut to fit under `chunk_prefill`, and otherwise waits for a step with
-        room. With 0 the request gets nothing in this step.
+        room. With 0 the request gets nothing in this step. A request that is being admitted still
+        counts its cache hits in `owed_tokens`, and never gets more than it then needs.
         """
         return request.owed_tokens
 

@@ -53,6 +53,8 @@ class Configurable:
 
     _section: str  # of the config, for messages
     _not_settings: tuple[str, ...] = ()
+    # Settings that the first release lacked. A subclass may have its own use for such a name.
+    _newer_settings: tuple[str, ...] = ()
 
     def __init__(self, **settings: Any) -> None:
         refuse_unknown(settings, _setting_names(type(self)), self._section)
@@ -102,8 +104,16 @@ def refuse_unknown(values: Mapping[str, Any], known: Collection[str], section: s
 def check_attributes(instance: object, section: str) -> None:
     """Applies `check` to every annotated attribute that the instance has."""
     for name, annotation in _annotations(type(instance)).items():  # type: ignore[arg-type]
-        if hasattr(instance, name):
+        if hasattr(instance, name) and not _is_repurposed(type(instance), name):
             check(f"{section}.{name}", getattr(instance, name), annotation)
+
+
+def _is_repurposed(cls: type, name: str) -> bool:
+    """Whether a subclass defines a newer setting's name again, and so decides what it may hold."""
+    if not issubclass(cls, Configurable) or name not in cls._newer_settings:
+        return False
+    definers = [base for base in cls.__mro__ if name in vars(base)]
+    return len(definers) > 1
 
 
 def check(key: str, value: Any, annotation: Any) -> None:

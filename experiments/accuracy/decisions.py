@@ -8,6 +8,7 @@ from experiments.config import Setup
 from experiments.folder import RunFolder
 from research.costs import Costs, Roofline
 from research.results.tables import Results
+from research.workloads.client import Workload
 from research.workloads.job import Job
 from simulator.cost.profile import Profile
 from simulator.cost.step import CostModel
@@ -17,17 +18,18 @@ DECISIONS = ("request", "activity", "first_step", "steps", "tokens", "emitted") 
 
 
 def same_decisions(run: RunFolder) -> bool | None:
-    """Replays an engine's run and compares the timelines. Returns None if it cannot be replayed."""
+    """Replays an engine's run and compares the timelines. Returns None if that cannot tell."""
     setup = stored_setup(run)
     workload = setup.workload()
-    if not _can_replay(run, setup):
+    if not _can_replay(run, setup, workload):
         return None
     about = run.summary["run"]
     outputs = [row["token_ids"] for row in run.outputs()]
+    steps = run.all_steps()
     recording = Recording.of(
         _with_engines_prompts(workload.jobs, outputs, setup),
         run.requests(),
-        run.all_steps(),
+        steps,
         outputs,
         closed_loop=bool(workload.concurrency),
     )
@@ -37,17 +39,23 @@ def same_decisions(run: RunFolder) -> bool | None:
     recorded = run.timeline()
     pieces = list(Results(record, workload).timeline())
     replayed = {name: np.concatenate([piece[name] for piece in pieces]) for name in DECISIONS}
-    return all(np.array_equal(recorded[name], replayed[name]) for name in DECISIONS)
+    same = all(np.array_equal(recorded[name], replayed[name]) for name in DECISIONS)
+    # A run without this column is the first release's, whose scheduler had other rules.
+    if not same and "planned_s" not in steps:
+        return None
+    return same
 
 
-def _can_replay(run: RunFolder, setup: Setup) -> bool:
-    """Clusters and drafts cannot be, nor plans made ahead whose times were not recorded."""
+def _can_replay(run: RunFolder, setup: Setup, workload: Workload) -> bool:
+    """It must be a run of one engine replica, without drafts."""
     settings = setup.settings
     if run.summary["run"]["simulated"]:
         return False
     if settings.cluster.size > 1 or settings.serving.speculation.draft_tokens:
         return False
-    return "planned_s" in run.all_steps() or not setup.policy().plan_ahead
+    # A padded request may stop and then be aborted while its batch runs on. No file shows the stop.
+    may_stop = any(job.stop_at_eos for job in workload.jobs)
+    return not (setup.policy().padded and may_stop and run.summary["requests"]["aborted"])
 
 
 def _policys_costs(run: RunFolder, setup: Setup) -> Costs:

@@ -49,6 +49,11 @@ def run_scorecard(run: Measurement, entry: Entry, predicted: Table) -> Scorecard
         if entry["same_decisions"]:
             verdict = "the same decisions at every step"
         notes.append(f"Given its arrivals and step times, the simulator makes {verdict}.")
+    elif "same_decisions" in entry:
+        notes.append(
+            "Its decisions were not compared with the simulator's. That takes a run of one engine "
+            "replica without drafts, under the rules of this release's scheduler."
+        )
     title = f"{run.name} (profile {entry['profile']})"
     header = ["", "Measured", "Simulated", "Error"]
     return Scorecard(title, notes, (header, rows), run.measured, predicted)

@@ -180,17 +180,23 @@ def own_hooks(policy: Policy) -> set[str]:
         if function is not getattr(Policy, name):
             own.add(name)
     # The first release had no `chunk` hook, so a policy may use that name for something else.
-    if "chunk" in own and not _accepts(policy.chunk, "request", "left", "now"):
+    if "chunk" in own and not _is_chunk_hook(policy.chunk):
         own.remove("chunk")
     return own
 
 
-def _accepts(function: Any, *arguments: str) -> bool:
+def _is_chunk_hook(function: Any) -> bool:
+    """Whether it takes three arguments, and calls the second `left` or the third `now`."""
     try:
-        inspect.signature(function).bind(*arguments)
+        signature = inspect.signature(function)
+        arguments = signature.bind("request", "left", "now").arguments
     except (TypeError, ValueError):
         return False
-    return True
+    for name, value in arguments.items():
+        takes_the_rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        if takes_the_rest or (value != "request" and name.lstrip("_") == value):
+            return True
+    return False
 
 
 def _is_orderable(rank: Any, other: Any) -> bool:

@@ -153,7 +153,7 @@ class Planner:
         if sequence.transfer:
             self._lifecycle.start_receiving(sequence.transfer, slots, prefix, step)
             return True
-        if not self._policy.reserve_prompt:
+        if self._policy.reserve_prompt is False:
             slots = max(reservation, max(sequence.computed, prefix.tokens) + tokens)
         self._lifecycle.seat(sequence, slots, prefix, step)
         self._grant(sequence, tokens, step)

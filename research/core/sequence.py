@@ -191,5 +191,6 @@ class RequestView(Request):
 
 def sequence_of(request: Request) -> Sequence:
     """The books behind a view that the core handed out."""
-    assert isinstance(request, RequestView)
+    if not isinstance(request, RequestView):
+        raise TypeError(f"expected one of the scheduler's requests, not {request!r}")
     return request._sequence

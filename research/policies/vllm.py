@@ -1,4 +1,3 @@
-from itertools import count
 from typing import Literal
 
 from research import Policy, Request
@@ -24,14 +23,18 @@ class VLLM(Policy):
     order: Literal["fcfs", "priority"] = "fcfs"  # vLLM's --scheduling-policy
     long_prefill_token_threshold: Natural = 0  # the most of one prompt in a step; 0 is no limit
 
-    def start(self) -> None:
-        self._admissions = count()
+    _admissions = 0
+
+    @property
+    def ignores(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self.chunk_prefill else ("long_prefill_token_threshold",)
 
     def rank(self, request: Request, now: float) -> float:
-        if self.order == "fcfs":
+        if self.order != "priority":
             return 0  # requests are then admitted in their order of arrival
         if request in self.replica.running:
-            return next(self._admissions)
+            self._admissions += 1
+            return self._admissions
         return request.priority
 
     def on_admit(self, request: Request, now: float) -> None:
@@ -40,7 +43,7 @@ class VLLM(Policy):
             self.replica.rerank(request)
 
     def victim(self, candidates: list[Request], now: float) -> Request:
-        if self.order == "fcfs":
+        if self.order != "priority":
             return candidates[-1]
         return max(reversed(candidates), key=lambda request: (request.priority, request.arrival_s))
 

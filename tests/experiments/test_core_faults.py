@@ -76,3 +76,10 @@ class Mistyped(Policy):
 def test_a_run_says_when_a_chunk_method_cannot_be_the_hook(cls):
     setup = compose_setup([f"policy._target_={__name__}.{cls.__name__}"])
     assert any("chunk()" in notice for notice in setup.notices) == (cls is Mistyped)
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+def test_a_run_says_when_the_long_prefill_threshold_cannot_apply(chunked):
+    threshold = "policy.long_prefill_token_threshold"
+    setup = compose_setup(["policy=vllm", f"{threshold}=256", f"policy.chunk_prefill={chunked}"])
+    assert any(threshold in notice for notice in setup.notices) != chunked

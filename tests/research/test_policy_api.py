@@ -9,8 +9,8 @@ from research import InputError, Policy, PolicyError, check_policy
 from research.checking.fake_model import BrokenInvariant
 from research.core import scheduler
 from research.core.memory.paged import PagedMemory
-from research.policies import FCFS
-from tests.support import PRESET_FILES, PRESETS, run
+from research.policies import FCFS, VLLM
+from tests.support import PRESET_FILES, PRESETS, jobs, run
 
 
 def policy_with(**hooks):
@@ -76,9 +76,40 @@ def test_a_chunk_beyond_the_budget_is_cut_only_under_chunk_prefill(chunk_prefill
     assert run(policy, "A(9,1) B(9,1)").schedule == schedule
 
 
-@pytest.mark.parametrize("own", [2, None, lambda self, request: 2, property(lambda self: 2)])
+@pytest.mark.parametrize(
+    "own",
+    [
+        2,
+        None,
+        property(lambda self: 2),
+        lambda self, request: 2,
+        lambda self, request, size=2, most=8: size,
+        lambda self, value, size, most: 2,
+    ],
+)
 def test_a_class_that_has_its_own_use_for_the_name_chunk_keeps_it(own):
     assert run(policy_with(chunk=own), "A(9,1)").schedule == "A9"
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"order": "shortest"},
+        {"order": lambda self: 0},
+        {"start": lambda self: setattr(self, "order", [])},
+        {"reserve_prompt": 1.5},
+    ],
+)
+def test_a_class_that_has_its_own_use_for_a_newer_settings_name_keeps_it(own):
+    policy = type("Mine", (VLLM,), own)(max_batch_size=1)
+    assert run(policy, jobs("L(1,1) H(1,1)", L={"priority": 1})).schedule == "L1 | H1"
+
+
+def test_newer_settings_are_checked_and_need_no_call_to_start():
+    with pytest.raises(InputError, match="order must be one of fcfs, priority"):
+        run(VLLM(order="shortest"), "A(1,1)")
+    policy = type("Mine", (VLLM,), {"start": lambda self: None})(max_batch_size=1, order="priority")
+    assert run(policy, jobs("L(1,1) H(1,1)", L={"priority": 1})).schedule == "H1 | L1"
 
 
 def test_chunk_can_still_name_a_setting():
@@ -131,6 +162,7 @@ def test_a_policy_cannot_see_the_output_length_or_change_a_request():
         ({"lane": lambda self, request: []}, "hashable"),
         ({"chunk": lambda self, request, left, now: 0.5}, "whole number of tokens"),
         ({"chunk": lambda self, request, left, now: 0}, "left 2 requests stranded"),
+        ({"on_admit": lambda self, request, now: self.replica.rerank("A")}, "requests, not 'A'"),
         ({"reserve": lambda self, request: -1}, "whole number of tokens"),
         (
             {

@@ -126,6 +126,11 @@ def test_the_encoding_is_found_however_late_it_shows(tmp_path, tenant, encoding,
     assert load(tmp_path, content).jobs[-1].tenant == tenant
 
 
+def test_words_in_a_file_do_not_choose_its_encoding(tmp_path):
+    content = "# encoding=cp1252\n" + with_tenant("café", 0)
+    assert load(tmp_path, content.encode()).jobs[-1].tenant == "café"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("shift", range(4))
 def test_the_sample_never_cuts_a_character(tmp_path, encoding, shift):

@@ -61,7 +61,12 @@ def _detect(sample: bytes) -> str:
     encodings = WIDE_ENCODINGS if _is_wide(sample[:HEAD_BYTES]) else NARROW_ENCODINGS
     # The library's own scores are made for prose, and reject or misjudge tables of numbers. So
     # take every reading that is valid, and prefer the one with the most ASCII, as a trace has.
-    readings = from_bytes(sample, cp_isolation=encodings, threshold=float("inf"))
+    readings = from_bytes(
+        sample,
+        cp_isolation=encodings,
+        threshold=float("inf"),
+        preemptive_behaviour=False,  # or it would obey any "encoding=" among a user's words
+    )
     best = min(readings, key=lambda reading: _non_ascii_chars(str(reading)), default=None)
     # With no valid reading, the usual encoding will fail at the line that is at fault.
     return codecs.lookup(best.encoding if best else encodings[0]).name
