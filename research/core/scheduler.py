@@ -167,11 +167,8 @@ class Scheduler:
         yielded one token.
         """
         record = self.record
-        in_flight = self._batch.in_flight
-        step = in_flight.popleft()
+        step = self._batch.in_flight.popleft()
         self._lifecycle.now = now
-        if in_flight:
-            in_flight[0].start_ns = now
         if step.shape.logits:
             self._fruitless_plans = 0
 
@@ -195,7 +192,7 @@ class Scheduler:
         if leaving:
             self._let_go(leaving, now)
         if self.max_in_flight > 1:
-            self._lifecycle.log_moves(now)
+            self._start_next(now)
         return self._take_outcome()
 
     def fail_all(self, reason: str, now: int) -> Outcome:
@@ -347,6 +344,13 @@ class Scheduler:
         complete.sort(key=_by_admission)
         for sequence in self._planner.ready_to_end(complete):
             self._lifecycle.end(sequence, "finished", now)
+
+    def _start_next(self, now: int) -> None:
+        """What was planned ahead takes effect now, without those who have just finished."""
+        self._lifecycle.log_moves(now)
+        for step in self._batch.in_flight:
+            step.start_ns = now
+            step.running = len(self._batch.running)
 
     def _take_outcome(self) -> Outcome:
         outcome = self._lifecycle.outcome
