@@ -148,6 +148,9 @@ class Planner:
             prefix = self._memory.cached_prefix(sequence, before=step)
             tokens = self._displace(offered, sequence, slots, prefix, step)
         if not tokens:
+            # In a fuller pool it may no longer fit, and would then be offered others' tokens.
+            if "displace" in self._hooks.own:
+                step.repeatable = False
             return False
 
         if sequence.transfer:

@@ -38,6 +38,11 @@ SMALL_SETTINGS = {
     "mlfq": {"starvation_s": 0.05},
     "vllm_options": {"order": "priority", "long_prefill_token_threshold": 3},
 }
+# Cases that only a longer search found.
+RARE_CASES = {
+    "fcfs": [438],  # recomputation turns into prefill between the two steps in flight
+    "priority": [135],  # a head that lacks only tokens displaces someone once the pool is fuller
+}
 
 
 def make(variant, case, **more):
@@ -46,7 +51,7 @@ def make(variant, case, **more):
 
 def seeded_cases(name, count):
     """Yields each case with a generator for any further choices. `name` picks the seeds."""
-    for index in range(count * CASES_FACTOR):
+    for index in [*range(count * CASES_FACTOR), *RARE_CASES.get(name, ())]:
         rng = random.Random(f"{name} {index}")
         yield random_case(rng), rng
 

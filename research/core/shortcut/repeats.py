@@ -37,8 +37,8 @@ class Repeats:
             return self._lockstep.steps_without_change()
 
         # With no `chunk` hook to ask, a chunk that does not sample has taken the whole budget.
-        ((sequence, grant),) = newest.grants.items()
-        # A single token is timed as a decode is, and not as a chunk.
+        ((sequence, grant),) = oldest.grants.items()
+        # Recomputation turns into prefill on the way, and a single token is timed as a decode is.
         if grant.activity is not PREFILL or grant.tokens == 1:
             return 0
         # The chunk that reaches the last token samples, and one past its slots needs blocks.
