@@ -6,9 +6,9 @@ batched, chunked or preempted, and a draft model that adds the same noise tends 
 """
 
 from hashlib import blake2b
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from engines.executor.memory import upload
@@ -17,7 +17,7 @@ from research.workloads.job import Sampling
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow
 
 
-class Draw(NamedTuple):
+class Draw(Struct):
     """How to choose the token at one position of a request."""
 
     sampling: Sampling
@@ -46,9 +46,9 @@ def _greedy(logits: Tensor) -> Tensor:
 
 def _random(logits: Tensor, draws: list[Draw]) -> Tensor:
     vocab = logits.shape[1]
+    samplings = [draw.sampling for draw in draws]
     settings = [
-        (sampling.temperature, min(sampling.top_k or vocab, vocab), sampling.top_p)
-        for sampling, _ in draws
+        (each.temperature, min(each.top_k or vocab, vocab), each.top_p) for each in samplings
     ]
     columns = upload(torch.tensor(settings, dtype=torch.float32), logits.device)
     temperature, top_k, top_p = columns.split(1, dim=1)
@@ -71,7 +71,7 @@ def _drop_the_tail(scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
 def _gumbel_noise(like: Tensor, draws: list[Draw]) -> Tensor:
     waits = torch.empty_like(like)
     generator = torch.Generator(like.device)
-    for row, (sampling, position) in zip(waits, draws, strict=True):
-        key = blake2b(f"{sampling.seed} {position}".encode(), digest_size=7).digest()
+    for row, draw in zip(waits, draws, strict=True):
+        key = blake2b(f"{draw.sampling.seed} {draw.position}".encode(), digest_size=7).digest()
         row.exponential_(generator=generator.manual_seed(int.from_bytes(key)))
     return waits.clamp_(min=1e-30).log_().neg_()

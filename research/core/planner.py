@@ -81,7 +81,7 @@ class Planner:
             if not sequence.decoding:
                 prompts.append(sequence)
             elif self._left > 0:
-                self._grant(sequence, 1, step)
+                self._grant_decode(sequence, step)
 
         if self._limits.draft_tokens:
             for sequence, grant in step.grants.items():
@@ -215,18 +215,23 @@ class Planner:
         return 0
 
     def _grant(self, sequence: Sequence, tokens: int, step: Step) -> None:
+        if sequence.decoding:
+            self._grant_decode(sequence, step)
+            return
         start = sequence.computed
         end = start + tokens
-        if sequence.decoding:
-            activity = DECODE
-        else:
-            activity = RECOMPUTE if start < sequence.lost_upto else PREFILL
-            self._memory.publish(sequence, end)
+        activity = RECOMPUTE if start < sequence.lost_upto else PREFILL
+        self._memory.publish(sequence, end)
         grant = Grant(activity, start, tokens, sequence.blocks, samples=end == sequence.known)
+        step.grants[sequence] = grant
+        self._left -= tokens
+
+    def _grant_decode(self, sequence: Sequence, step: Step) -> None:
+        grant = Grant(DECODE, sequence.computed, 1, sequence.blocks, samples=True)
         if sequence.placeholders:
             grant.from_placeholder = True
         step.grants[sequence] = grant
-        self._left -= tokens
+        self._left -= 1
 
     def _granted_tokens(self, sequence: Sequence, step: Step) -> int:
         """How much of the budget would come back if the sequence left the step."""
