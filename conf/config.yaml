@@ -53,13 +53,23 @@ sampling:                 # engine and remote; each request gets its own seed fr
 slo:
   ttft_s: ${pick:${backend.name},{engine:10.0},1.0}
   tpot_s: ${pick:${backend.name},{engine:0.5},0.05}
-  attainment: 0.9         # this and the next two are what `capacity` holds to
+  e2e_s: null
+  # The rest is what `capacity` and `plan` hold to.
+  attainment: 0.9         # the share of requests that must be within all of those limits
+  ttft_percentile: null   # such as 99: that limit is then held alone, at this percentile
+  tpot_percentile: null
+  e2e_percentile: null
   itl_p99_s: null
   queue_p50_s: null
 
+search:                   # by `capacity` and `plan`
+  max_requests: null      # the most to lengthen a synthetic workload to; null: 256,000 if simulated, else as it is
+
 sweep:
   baseline: null          # the policy that others are compared with; null is the first
-  warmup_s: 0.0           # leave out requests that arrived before this
+  window_s: null          # [start, end]: the time that figures cover; null is each run's steady window
+  warmup_s: 0.0           # or from this time to each run's end
+  metrics: null           # the columns of results.csv to plot and tabulate, such as [ttft_s.p99,goodput_per_s]
 
 wandb:
   mode: offline

@@ -7,7 +7,8 @@
 
 from experiments.config.build import Invocation, Setup
 from experiments.config.claims import Claim
-from experiments.config.settings import SLO, Settings, SweepSettings, WandbSettings
+from experiments.config.settings import SLO, Settings, WandbSettings
+from experiments.config.sweep import SweepSettings
 from experiments.config.validation import validate_config
 
 __all__ = [

@@ -86,6 +86,10 @@ class Setup:
         """Returns a new setup in which these sections are replaced whole."""
         return Setup(validate_config(self.settings.config | sections), self.invocation)
 
+    def with_seed(self, seed: int) -> "Setup":
+        """Returns a new setup that differs in its seed."""
+        return Setup(validate_config(self.settings.config | {"seed": seed}), self.invocation)
+
     @cached_property
     def checkpoint(self) -> "Checkpoint":
         """The model's files. A preset needs none, unless the engine loads its weights."""

@@ -1,7 +1,9 @@
 """A job's settings, typed. Sections that a component defines are declared beside it."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from engines.settings import EngineSettings, RemoteSettings
 from experiments.config.claims import Claim
@@ -13,15 +15,17 @@ from experiments.config.commands import (
     ValidateSettings,
 )
 from experiments.config.plugins import Plugin
+from experiments.config.sweep import SweepSettings
 from research.cluster.router import Router
 from research.cluster.settings import ClusterSettings, ServingSettings
 from research.policy import Policy
-from research.settings import Duration, NonNegative, Share
+from research.settings import Duration, Share
 from research.workloads.job import Sampling, Tier
-from research.workloads.settings import Synthetic, Trace
+from research.workloads.settings import RequestCount, Synthetic, Trace
 from simulator.cost.hardware import GPU
 
 BackendName = Literal["simulator", "engine", "remote"]
+Percentile = Annotated[float, Meta(ge=1, le=100, description="a percentile from 1 to 100")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,15 +71,18 @@ Hardware = GPU | LocalHardware | ConstantHardware
 class SLO:
     ttft_s: Duration | None
     tpot_s: Duration | None
+    e2e_s: Duration | None = None
     attainment: Share
+    ttft_percentile: Percentile | None = None
+    tpot_percentile: Percentile | None = None
+    e2e_percentile: Percentile | None = None
     itl_p99_s: Duration | None
     queue_p50_s: Duration | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSettings:
-    baseline: str | None = None
-    warmup_s: NonNegative = 0.0
+class SearchSettings:
+    max_requests: RequestCount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +119,7 @@ class Settings:
     tiers: dict[str, Tier]  # at least one
     sampling: Sampling
     slo: SLO
+    search: SearchSettings
 
     # What is shown
     report: bool

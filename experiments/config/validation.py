@@ -23,10 +23,11 @@ from experiments.config.settings import (
     Hardware,
     LocalHardware,
     ModelSettings,
+    SearchSettings,
     Settings,
-    SweepSettings,
     WandbSettings,
 )
+from experiments.config.sweep import SweepSettings
 from research.cluster.router import Router
 from research.cluster.settings import KV, Admission, ClusterSettings, ServingSettings, Speculation
 from research.errors import InputError
@@ -41,7 +42,17 @@ T = TypeVar("T")
 
 SCALARS = {"seed": Natural, "report": bool, "perfetto": bool}
 GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers", "experiment")
-SECTIONS = ("kv", "admission", "speculation", "sampling", "cluster", "slo", "sweep", "wandb")
+SECTIONS = (
+    "kv",
+    "admission",
+    "speculation",
+    "sampling",
+    "cluster",
+    "slo",
+    "search",
+    "sweep",
+    "wandb",
+)
 COMMANDS = ("calibrate", "validate", "bench", "plan", "server")
 
 # For these policy keys, null leaves the value to the class. The presets have them as null because
@@ -87,6 +98,7 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
         tiers=_tiers(config["tiers"], slo),
         sampling=build(Sampling, config["sampling"], "sampling"),
         slo=slo,
+        search=build(SearchSettings, config.get("search", {}), "search"),
         report=config["report"],
         perfetto=config["perfetto"],
         wandb=build(WandbSettings, config["wandb"], "wandb"),
@@ -183,7 +195,7 @@ def _traffic(section: dict[str, Any]) -> Synthetic | Trace:
 
 def _tiers(section: dict[str, Any], slo: SLO) -> dict[str, Tier]:
     """A tier that has no latency limits of its own takes those of `slo`."""
-    limits = {"ttft_s": slo.ttft_s, "tpot_s": slo.tpot_s}
+    limits = {"ttft_s": slo.ttft_s, "tpot_s": slo.tpot_s, "e2e_s": slo.e2e_s}
     tiers = {}
     for key, values in (section or {"default": {}}).items():
         name = str(key)

@@ -23,10 +23,12 @@ from research.core import (
     Record,
 )
 from research.workloads.client import Workload
+from research.workloads.job import Job
 
 Table = dict[str, NDArray[Any]]
 
 LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
+LIMITED_LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
 PLANS_PER_PIECE = 1 << 14
 REQUESTS_PER_PIECE = 1 << 15
 
@@ -75,9 +77,8 @@ class Results:
         ttft_s = (first_token_ns - arrival_ns) / NS_PER_S
         gaps = np.where(output_tokens > 1, output_tokens - 1, np.nan)
         tpot_s = (finished_ns - first_token_ns) / gaps / NS_PER_S
-        met_ttft = ttft_s <= np.array([job.tier.ttft_s or np.inf for job in jobs])
-        # A single token has no TPOT, and so cannot miss it.
-        missed_tpot = tpot_s > np.array([job.tier.tpot_s or np.inf for job in jobs])
+        e2e_s = (finished_ns - arrival_ns) / NS_PER_S
+        late = over_limits({"ttft_s": ttft_s, "tpot_s": tpot_s, "e2e_s": e2e_s}, jobs)
         queue_ns = np.fmin(scheduled_ns, ended_ns) - arrival_ns
         return {
             "id": _text([job.id for job in jobs]),
@@ -93,8 +94,8 @@ class Results:
             "preemptions": self._request_column("preemptions"),
             "ttft_s": ttft_s,
             "tpot_s": tpot_s,
-            "e2e_s": (finished_ns - arrival_ns) / NS_PER_S,
-            "met_slo": (status == "finished") & met_ttft & ~missed_tpot,
+            "e2e_s": e2e_s,
+            "met_slo": (status == "finished") & ~np.any(list(late.values()), axis=0),
             **self._latency_parts(queue_ns, ended_ns - arrival_ns),
             "priority": np.array([job.priority for job in jobs], dtype=float),
             "tenant": _text([job.tenant for job in jobs]),
@@ -290,6 +291,18 @@ class Results:
 
     def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray((time_ns - self.origin_ns) / NS_PER_S)
+
+
+def over_limits(requests: Table, jobs: list[Job]) -> Table:
+    """For each of `LIMITED_LATENCIES`, which requests exceeded their tier's limit on it.
+
+    A request that has no such latency, as a single token has no TPOT, does not exceed it.
+    """
+    exceeded = {}
+    for name in LIMITED_LATENCIES:
+        limits_s = np.array([getattr(job.tier, name) or np.inf for job in jobs])
+        exceeded[name] = requests[name] > limits_s
+    return exceeded
 
 
 def contexts_after(plans: Table, repeats: NDArray[Any]) -> Table:

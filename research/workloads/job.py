@@ -26,6 +26,7 @@ class Tier:
     tpot_s: Duration | None = None
     max_batch_size: Count | None = None  # its requests only run in batches this small
     max_context_tokens: Count | None = None  # longer requests are rejected
+    e2e_s: Duration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
