@@ -11,6 +11,8 @@ from research.policy import Policy
 from research.views import Progress, Replica, Request
 from research.workloads.job import Tier
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Costs",
     "Destination",

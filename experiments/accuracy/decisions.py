@@ -71,7 +71,7 @@ def _policys_costs(run: RunFolder, setup: Setup) -> Costs:
 def _with_engines_prompts(jobs: list[Job], outputs: list[list[int]], setup: Setup) -> list[Job]:
     """Gives jobs known by their hashes the token ids that the engine's cache went by."""
     prompts = Prompts(jobs, setup.shape.vocab, setup.settings.seed)
-    context_tokens, _ = setup.shape.context_limit
+    context_tokens, _ = setup.settings.serving.context_limit(setup.shape)
     with_ids = []
     for job, output in zip(jobs, outputs, strict=True):
         if job.hashes and job.prompt_tokens < context_tokens:

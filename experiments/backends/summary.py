@@ -6,6 +6,7 @@ from typing import Any
 
 from experiments.config import Setup
 from experiments.folder import Run
+from research import __version__
 from research.core import Limits
 from research.results.metrics import Peak, summarize
 from research.results.tables import Results
@@ -29,7 +30,13 @@ def summarize_run(
     about: dict[str, Any],
 ) -> Run:
     """Returns the results with their summary. `about` holds the backend's own keys under `run`."""
+    settings = setup.settings
+    prefill_policy = settings.prefill_policy
     description = {
+        "version": __version__,
+        "policy_hash": settings.policy.source_hash,
+        "prefill_policy_hash": prefill_policy.source_hash if prefill_policy else None,
+        "router_hash": settings.router.source_hash,
         "labels": asdict(setup.labels),
         "overrides": setup.invocation.overrides,
         "workload": workload.description,
@@ -40,4 +47,4 @@ def summarize_run(
         "notices": setup.notices,
     }
     metrics = summarize(results, setup.shape, peak, open_loop=not workload.concurrency)
-    return Run(results, metrics | {"run": description | about, "config": setup.settings.config})
+    return Run(results, metrics | {"run": description | about, "config": settings.config})

@@ -162,7 +162,7 @@ class Setup:
             jobs = generate(traffic, settings.seed)
             timed = False
             source = self.labels.workload
-        context_tokens, _ = self.shape.context_limit
+        context_tokens, _ = settings.serving.context_limit(self.shape)
         workload = shape_workload(
             self._with_sampling(jobs),
             traffic,

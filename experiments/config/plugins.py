@@ -1,10 +1,12 @@
 """Policies and routers, built-in or a user's own, as a section of the config names them."""
 
+import hashlib
 import inspect
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +24,7 @@ class Plugin(Generic[T]):
     cls: type[T]
     values: dict[str, Any]
     section: str  # of the config, for messages
+    source_hash: str | None  # None for a built-in class
 
     def make(self) -> T:
         """Returns a fresh instance. Values that its constructor does not take become attributes."""
@@ -45,7 +48,7 @@ def load_plugin(base: type[T], values: Mapping[str, Any], section: str) -> Plugi
     """Loads the subclass of `base` that `_target_` names, and checks that it takes the values."""
     cls = load_class(base, values.get("_target_"), section)
     settings = {key: value for key, value in values.items() if key != "_target_"}
-    plugin = Plugin(cls, settings, section)
+    plugin = Plugin(cls, settings, section, _source_hash(cls))
     plugin.make()
     return plugin
 
@@ -69,6 +72,27 @@ def load_class(base: type[T], target: object, section: str) -> type[T]:
 
 def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("research.")
+
+
+@cache  # the file may be edited while a sweep runs the code that was imported
+def _source_hash(cls: type) -> str | None:
+    """Identifies a user's class by its name, and by the files that define it and its own bases.
+
+    Whole files count, since a class also depends on the functions and constants beside it.
+    Returns None for a built-in class, and for one whose source is in no file.
+    """
+    if is_built_in(cls):
+        return None
+    digest = hashlib.sha256(cls.__qualname__.encode())
+    for base in cls.__mro__:
+        package, _, _ = base.__module__.partition(".")
+        if is_built_in(base) or package in sys.stdlib_module_names:
+            continue
+        try:
+            digest.update(inspect.getsource(sys.modules[base.__module__]).encode())
+        except (OSError, TypeError):
+            return None
+    return digest.hexdigest()[:12]
 
 
 def _taken_by_constructor(cls: type, values: dict[str, Any]) -> dict[str, Any]:

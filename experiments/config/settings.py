@@ -19,7 +19,7 @@ from experiments.config.sweep import SweepSettings
 from research.cluster.router import Router
 from research.cluster.settings import ClusterSettings, ServingSettings
 from research.policy import Policy
-from research.settings import Duration, Share
+from research.settings import Count, Duration, Share
 from research.workloads.job import Sampling, Tier
 from research.workloads.settings import RequestCount, Synthetic, Trace
 from simulator.cost.hardware import GPU
@@ -36,6 +36,7 @@ class ModelSettings:
     path: str | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     tokenizer: str | None = None
+    max_context_tokens: Count | None = None
 
     @property
     def source(self) -> str:

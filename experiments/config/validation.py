@@ -69,6 +69,7 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
     for key, value in config.items():
         check(key, value, SCALARS.get(key, dict))
 
+    model = build(ModelSettings, config["model"], "model")
     slo = build(SLO, config["slo"], "slo")
     cluster = build(ClusterSettings, config["cluster"], "cluster")
     traffic = _traffic(config["workload"])
@@ -84,7 +85,7 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
 
     return Settings(
         seed=config["seed"],
-        model=build(ModelSettings, config["model"], "model"),
+        model=model,
         hardware=_hardware(config["hardware"]),
         backend=backend,
         engine=engine,
@@ -93,7 +94,7 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
         prefill_policy=_prefill_policy(cluster, policy_section),
         router=_router(cluster.router),
         cluster=cluster,
-        serving=_serving(config),
+        serving=_serving(config, model),
         traffic=traffic,
         tiers=_tiers(config["tiers"], slo),
         sampling=build(Sampling, config["sampling"], "sampling"),
@@ -179,11 +180,12 @@ def _router(given: str | dict[str, Any]) -> Plugin[Router]:
     return load_plugin(Router, section, "cluster.router")
 
 
-def _serving(config: Mapping[str, Any]) -> ServingSettings:
+def _serving(config: Mapping[str, Any], model: ModelSettings) -> ServingSettings:
     return ServingSettings(
         kv=build(KV, config["kv"], "kv"),
         admission=build(Admission, config["admission"], "admission"),
         speculation=build(Speculation, config["speculation"], "speculation"),
+        max_context_tokens=model.max_context_tokens,
     )
 
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from research.clock import to_ns
 from research.core import Limits
+from research.errors import InputError
 from research.models.shape import ModelShape
 from research.settings import Count, Duration, Natural, NonNegative, Share
 
@@ -73,10 +74,26 @@ class ServingSettings:
     kv: KV = KV()
     admission: Admission = Admission()
     speculation: Speculation = Speculation()
+    max_context_tokens: int | None = None  # None: as many as the model takes
+
+    def context_limit(self, model: ModelShape) -> tuple[int, str]:
+        """The tokens of the longest request, and what sets that limit, in words.
+
+        Raises an `InputError` if `max_context_tokens` is more than the model takes.
+        """
+        own_tokens, own_name = model.context_limit
+        if self.max_context_tokens is None:
+            return own_tokens, own_name
+        if self.max_context_tokens > own_tokens:
+            raise InputError(
+                f"model.max_context_tokens must be at most {own_name} of {own_tokens:,}, "
+                f"not {self.max_context_tokens:,}"
+            )
+        return self.max_context_tokens, "model.max_context_tokens"
 
     def limits(self, model: ModelShape, blocks: int, swap_blocks: int) -> Limits:
         """The limits of a replica with this many KV blocks on its device and on the host."""
-        context_tokens, context_name = model.context_limit
+        context_tokens, context_name = self.context_limit(model)
         timeout_s = self.admission.timeout_s
         return Limits(
             blocks=blocks,

@@ -9,9 +9,9 @@ import pytest
 
 from experiments.config import validate_config
 from experiments.config.compose import compose_setup
-from research import InputError, Policy
+from research import InputError, Policy, __version__
 from research.policies import MLFQ, VLLM, ChunkedPrefill
-from tests.experiments.support import QUIET, command, read
+from tests.experiments.support import QUIET, command, read, simulate
 from tests.support import PRESETS
 
 
@@ -181,3 +181,37 @@ def test_a_file_that_a_users_policy_leaves_open_is_flushed_at_exit(tmp_path):
     )
     command("run", tmp_path, "policy._target_=mine.Logging", "workload.requests=5", *QUIET)
     assert len((tmp_path / "ended.txt").read_text().split()) == 5
+
+
+def test_max_context_tokens_rejects_or_clips_what_is_longer():
+    fixed = ["workload=fixed", "workload.requests=2"]  # of 256 + 128 tokens
+    assert simulate(*fixed, "model.max_context_tokens=384").summary["requests"]["finished"] == 2
+
+    rejected = simulate(*fixed, "model.max_context_tokens=383").results.requests
+    assert list(rejected["status"]) == ["rejected"] * 2
+    assert "model.max_context_tokens" in rejected["reason"][0]
+
+    clipped = simulate(*fixed, "model.max_context_tokens=300", "workload.clip=true").summary
+    assert clipped["tokens"]["prompt"] + clipped["tokens"]["output"] == 2 * 300
+
+    with pytest.raises(InputError, match="at most the model's context of 131,072"):
+        simulate(*fixed, "model.max_context_tokens=131073")
+
+
+def test_a_run_records_the_version_and_a_hash_of_the_users_code(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "hashed.py").write_text("from hashed_base import Base\nclass Mine(Base): pass\n")
+
+    def hash_with_base(body):
+        source = f"from research import Policy\nclass Base(Policy): {body}\n"
+        (tmp_path / "hashed_base.py").write_text(source)
+        about = simulate("policy._target_=hashed.Mine", "workload.requests=1").summary["run"]
+        del sys.modules["hashed"], sys.modules["hashed_base"]
+        return about["policy_hash"]
+
+    assert hash_with_base("pass") == hash_with_base("pass") != hash_with_base("crowd = 5")
+    built_in = simulate("workload.requests=1").summary["run"]
+    assert built_in["version"] == __version__
+    assert built_in["policy_hash"] is None
+    assert built_in["router_hash"] is None
