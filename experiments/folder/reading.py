@@ -3,15 +3,20 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from experiments.folder.files import TEXT_COLUMNS, from_text, read_json
+from research.clock import NS_PER_S
 from research.errors import InputError
-from research.results.tables import Table
+from research.models.shape import ModelShape
+from research.results.history import History, Table
+from research.results.metrics import Peak, summarize_window
+from research.results.window import Window
 
 ROWS_PER_BATCH = 1 << 18
 
@@ -32,11 +37,29 @@ class RunFolder:
                 parse_options=csv.ParseOptions(newlines_in_values=True),
                 convert_options=csv.ConvertOptions(column_types=_column_types(path)),
             )
-            table = _joined([_to_numpy(batch) for batch in batches])
+            pieces = [_to_numpy(batch) for batch in batches]
+            rows = sum(len(piece["id"]) for piece in pieces)
+            submitted = self.summary["requests"]["submitted"]
+            if rows != submitted:
+                raise ValueError(f"it has {rows:,} rows, but the run had {submitted:,} requests")
+        table = _joined(pieces)
         unescape = cache(from_text)  # which also makes equal cells one object
         for name in TEXT_COLUMNS:
             table[name] = np.array(list(map(unescape, table[name])), dtype=object)
         return table
+
+    def summarize(self, window: Window) -> dict[str, Any]:
+        """Returns the metrics of a window, as `steady` has them. Some request must arrive in it."""
+        history = _StoredHistory(self)
+        arrival_s = history.requests["arrival_s"]
+        if not window.holds(arrival_s).any():
+            raise InputError(
+                f"no request arrived from {window.start_s:g} to {window.end_s:g} s "
+                f"in {self.path}, whose last came at {arrival_s.max():g} s"
+            )
+        about = self.summary["run"]
+        peak = Peak(**about["peak"]) if about["peak"] else None
+        return summarize_window(history, window, ModelShape(**about["model_shape"]), peak)
 
     def steps(self) -> Iterator[Table]:
         """Yields the steps in pieces, since a long run's may not fit in memory."""
@@ -76,8 +99,42 @@ class RunFolder:
     def _reading(self, name: str) -> Iterator[Path]:
         try:
             yield self.path / name
+        except KeyError as error:
+            raise InputError(f"cannot read {self.path / name}: it has no {error}") from error
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {self.path / name}: {error}") from error
+
+
+class _StoredHistory(History):
+    """In a folder, every step is a plan by itself."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._timeline = run.timeline()
+        end_s = np.concatenate([[], *(steps["end_s"] for steps in run.steps())])
+        self._end_ns = np.rint(end_s * NS_PER_S).astype(np.int64)
+        self.sees_steps = run.summary["steps"] is not None
+        self.replicas = len(run.summary["replicas"]) or 1
+
+    @cached_property
+    def requests(self) -> Table:
+        return self._run.requests()
+
+    def step_ends_ns(self) -> NDArray[np.int64]:
+        return self._end_ns
+
+    def plan_pieces(self) -> Iterator[Table]:
+        for steps in self._run.steps():
+            yield steps | {"first_step": steps["step"], "steps": np.ones_like(steps["step"])}
+
+    def emissions(self) -> Table:
+        return self._timeline_where(self._timeline["emitted"] > 0)
+
+    def absences(self) -> Table:
+        return self._timeline_where(self._timeline["steps"] == 0)
+
+    def _timeline_where(self, chosen: NDArray[np.bool_]) -> Table:
+        return {name: values[chosen] for name, values in self._timeline.items()}
 
 
 def _column_types(requests_csv: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Signs of trouble in a table of requests: unfair service, overload, and requests that failed."""
+"""Signs of trouble in a table of requests: unfair service, and requests that failed."""
 
 from collections import defaultdict
 from typing import Any
@@ -9,11 +9,6 @@ from numpy.typing import NDArray
 from research.results.tables import Table
 
 OUTPUT_WEIGHT = 2.0  # the service in an output token, where a prompt token is 1
-
-# What it takes to call a run overloaded. At 2% over capacity, 2% of arrivals add to the queue.
-MIN_ARRIVALS = 20
-MIN_EXCESS = 0.02
-MIN_GROWTH = 3
 
 
 def rows_by_label(labels: NDArray[Any]) -> dict[str, list[int]]:
@@ -26,12 +21,14 @@ def rows_by_label(labels: NDArray[Any]) -> dict[str, list[int]]:
     return dict(sorted(groups.items()))
 
 
-def fairness(requests: Table) -> float | None:
-    """Jain's index of the service that tenants got, or None if there is only one.
+def fairness(requests: Table, chosen: NDArray[np.bool_]) -> float | None:
+    """Jain's index of the service that tenants got for the chosen requests. None for one tenant.
 
     It counts until the first of them had no work left: over a whole run every tenant gets what
     it asked for, whatever the policy.
     """
+    columns = ("tenant", "prompt_tokens", "output_tokens", "finished_s", "ended_s")
+    requests = {name: requests[name][chosen] for name in columns}
     groups = list(rows_by_label(requests["tenant"]).values())
     if not groups:
         return None
@@ -42,29 +39,6 @@ def fairness(requests: Table) -> float | None:
     if not served.any():
         return None
     return float(served.sum() ** 2 / (len(served) * (served**2).sum()))
-
-
-def queue_grows(requests: Table) -> bool:
-    """Whether arrivals found an ever longer queue, as when work comes faster than it is done."""
-    arrived = np.sort(requests["arrival_s"])
-    if len(arrived) < MIN_ARRIVALS or arrived[-1] == arrived[0]:
-        return False
-    started = np.sort(requests["arrival_s"] + _waited_s(requests))
-    waiting = np.arange(len(arrived)) - np.searchsorted(started, arrived)
-    quarters = [part.mean() for part in np.array_split(waiting, 4)]
-    first, _, third, last = quarters
-    # Three quarters of the arrivals lie between the middles of the first quarter and the last.
-    grew = last - first > max(MIN_EXCESS * 0.75 * len(arrived), MIN_GROWTH)
-    # A burst that drains again does not count.
-    return bool(grew and last == max(quarters) and third > first)
-
-
-def _waited_s(requests: Table) -> NDArray[np.float64]:
-    # After a hand-off, a request queues once more, for room on its decode replica.
-    handed_off = ~np.isnan(requests["prefill_replica"])
-    waited_s = requests["queue_s"] + np.where(handed_off, requests["stall_s"], 0.0)
-    # A client cannot see the queue, only the time to the first token.
-    return np.where(np.isnan(waited_s), np.nan_to_num(requests["ttft_s"]), waited_s)
 
 
 def unfinished(requests: Table) -> dict[str, int]:

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from research.clock import NS_PER_S
 from research.core import ENDINGS
 from research.models.shape import ModelShape
-from research.results.diagnostics import fairness, queue_grows, rows_by_label, unfinished
-from research.results.tables import LATENCY_PARTS, Results, Table, contexts_after
+from research.results.diagnostics import fairness, rows_by_label, unfinished
+from research.results.distributions import distribution, weighted_distribution
+from research.results.history import History, Table
+from research.results.regime import find_regime
+from research.results.tables import LATENCY_PARTS, Results, contexts_after
+from research.results.window import WHOLE_RUN, Window
 
-STATISTICS = ("mean", "p50", "p90", "p99", "max")
-PERCENTILES = (50, 90, 99, 100)  # the statistics after the mean
 LATENCIES = ("ttft_s", "tpot_s", "e2e_s", "queue_s")
-SUMMARY_COLUMNS = ("status", "prompt_tokens", "output_tokens", "met_slo", *LATENCIES)
-
-Distribution = dict[str, float | None]
+GROUP_COLUMNS = ("status", "prompt_tokens", "met_slo", *LATENCIES)
 
 
 @dataclass(frozen=True)
@@ -38,128 +37,183 @@ def summarize(
     *,
     open_loop: bool = False,
 ) -> dict[str, Any]:
-    """The summary of a whole run, as plain JSON values.
+    """The summary of a run, as plain JSON values: of all of it, and of its steady window.
 
     Compute and bandwidth utilisation need `model` and `peak`. Only an open loop can be overloaded.
     """
-    itl_s = weighted_distribution(*results.token_gaps())  # first, while little else takes memory
-    requests = results.requests
+    regime, window = find_regime(results, open_loop=open_loop)
+    return summarize_window(results, WHOLE_RUN, model, peak) | {
+        "overloaded": regime == "overloaded",
+        "unfinished": unfinished(results.requests),
+        "used_oracle": results.record.used_oracle,
+        "regime": regime,
+        "steady": summarize_window(results, window, model, peak) if window else None,
+    }
+
+
+def summarize_window(
+    history: History, window: Window, model: ModelShape | None, peak: Peak | None
+) -> dict[str, Any]:
+    """The metrics of a window in which at least one request arrived.
+
+    Latencies and outcomes are those of the requests that arrived in it, whenever they ended, so
+    that slow ones are not lost. Rates count the tokens made and the requests finished in it.
+    """
+    requests = history.requests
+    arrived = window.holds(requests["arrival_s"])
     finished = requests["status"] == "finished"
-    duration_s = float(np.nanmax(requests["finished_s" if finished.any() else "ended_s"]))
+    # This comes first, while little else takes memory.
+    itl_s = weighted_distribution(*history.token_gaps(arrived & finished))
 
-    def over_all_steps(column: str) -> int:
-        return int(results.plans[column] @ results.plans["steps"])
+    last_end_s = float(requests["ended_s"].max())
+    last_finish_s = float(np.nanmax(requests["finished_s"])) if finished.any() else last_end_s
+    duration_s = window.length_s(last_finish_s)
+    # Steps can outlast the last finish, when they serve requests that are then cancelled.
+    span_s = window.length_s(last_end_s)
+    groups = _Groups(history, window, duration_s)
+    work = _Work(history, window, model, peak)
 
-    computed = over_all_steps("prefill_tokens") + over_all_steps("decode_tokens")
-    padding = over_all_steps("padding_tokens")
-    cached = int(requests["cached_tokens"].sum())
-    admitted = finished | ~np.isnan(requests["scheduled_s"])
-    absences = Counter(absence.how for absence in results.record.absences)
+    cached = int(requests["cached_tokens"][arrived].sum())
+    admitted = arrived & (finished | ~np.isnan(requests["scheduled_s"]))
+    absences = history.absences()
+    absences_by_kind = Counter(absences["activity"][arrived[absences["request"]]])
     mean_parts_s = {
-        part.removesuffix("_s"): distribution(requests[part][finished])["mean"]
+        part.removesuffix("_s"): distribution(requests[part][arrived & finished])["mean"]
         for part in LATENCY_PARTS
     }
 
-    summary = summarize_requests(requests, duration_s)
-    summary["tokens"] |= {"computed": computed, "cached": cached, "padding": padding}
-    return summary | {
+    summary = groups.summarize(slice(None))
+    summary["tokens"] |= {"computed": work.computed, "cached": cached, "padding": work.padding}
+    summary |= {
         "itl_s": itl_s,
         "duration_s": duration_s,
-        "steps": results.record.steps,
-        "preemptions": int(requests["preemptions"].sum()),
-        "swaps": absences["swapped"],
-        "kv_transfers": absences["transfer"],
-        "padding_share": _ratio(padding, padding + computed),
+        "steps": int(work.steps.sum()),
+        "preemptions": int(requests["preemptions"][arrived].sum()),
+        "swaps": absences_by_kind["swapped"],
+        "kv_transfers": absences_by_kind["transfer"],
+        "padding_share": _ratio(work.padding, work.padding + work.computed),
         "cache_hit_rate": _ratio(cached, int(requests["prompt_tokens"][admitted].sum())),
-        "utilization": _utilization(results, model, peak),
+        "utilization": work.utilization(span_s),
         "mean_latency_parts_s": mean_parts_s,
-        "tiers": _by_label(requests, "tier", duration_s),
-        "tenants": _by_label(requests, "tenant", duration_s),
-        "replicas": _by_replica(results, duration_s),
-        "fairness": fairness(requests),
-        "overloaded": open_loop and queue_grows(requests),
-        "unfinished": unfinished(requests),
-        "used_oracle": results.record.used_oracle,
+        "tiers": groups.by_label("tier"),
+        "tenants": groups.by_label("tenant"),
+        "replicas": _by_replica(requests, groups, work, span_s),
+        "fairness": fairness(requests, arrived),
     }
+    if window != WHOLE_RUN:
+        summary["window_s"] = [window.start_s, window.start_s + span_s]
+    if not history.sees_steps:
+        _blank_what_a_client_cannot_see(summary)
+    return summary
 
 
-def summarize_requests(requests: Table, duration_s: float) -> dict[str, Any]:
-    """The part of a summary that needs only some requests, and of them only `SUMMARY_COLUMNS`.
+class _Groups:
+    """Summarises any group of requests, such as a tier's, over one window."""
 
-    Tokens and latencies are those of finished requests. The others count against SLO attainment.
-    """
-    status = requests["status"]
-    finished = status == "finished"
-    endings = {ending: int((status == ending).sum()) for ending in ENDINGS}
-    prompt_tokens = int(requests["prompt_tokens"][finished].sum())
-    output_tokens = int(requests["output_tokens"][finished].sum())
-    met_slo = int(requests["met_slo"].sum())
-    return {
-        "requests": {"submitted": len(status), **endings},
-        "tokens": {"prompt": prompt_tokens, "output": output_tokens},
-        **{name: distribution(requests[name][finished]) for name in LATENCIES},
-        "output_tokens_per_s": _ratio(output_tokens, duration_s),
-        "requests_per_s": _ratio(endings["finished"], duration_s),
-        "goodput_per_s": _ratio(met_slo, duration_s),
-        "slo_attainment": _ratio(met_slo, len(status)),
-    }
+    def __init__(self, history: History, window: Window, duration_s: float) -> None:
+        self._requests = requests = history.requests
+        self._duration_s = duration_s
+        self._arrived = window.holds(requests["arrival_s"])
+        self._finished_inside = window.holds(requests["finished_s"])
+        self._made = np.where(requests["status"] == "finished", history.tokens_made(window), 0)
 
+    def summarize(self, rows: Any) -> dict[str, Any]:
+        """Tokens and latencies are of finished requests. The others count against attainment."""
+        arrived = self._arrived[rows]
+        arrivals = {name: self._requests[name][rows][arrived] for name in GROUP_COLUMNS}
+        status = arrivals["status"]
+        finished = status == "finished"
+        endings = {ending: int((status == ending).sum()) for ending in ENDINGS}
+        prompt_tokens = int(arrivals["prompt_tokens"][finished].sum())
+        output_tokens = int(self._made[rows].sum())
+        completions = self._finished_inside[rows]
+        good_completions = completions & self._requests["met_slo"][rows]
+        return {
+            "requests": {"submitted": len(status), **endings},
+            "tokens": {"prompt": prompt_tokens, "output": output_tokens},
+            **{name: distribution(arrivals[name][finished]) for name in LATENCIES},
+            "output_tokens_per_s": _ratio(output_tokens, self._duration_s),
+            "requests_per_s": _ratio(int(completions.sum()), self._duration_s),
+            "goodput_per_s": _ratio(int(good_completions.sum()), self._duration_s),
+            "slo_attainment": _ratio(int(arrivals["met_slo"].sum()), len(status)),
+        }
 
-def distribution(values: NDArray[Any]) -> Distribution:
-    """The `STATISTICS` of the values that are not NaN. Each is None if there are no such values."""
-    values = values[~np.isnan(values)]
-    if not len(values):
-        return dict.fromkeys(STATISTICS)
-    statistics = [values.mean(), *np.percentile(values, PERCENTILES)]
-    return {name: float(value) for name, value in zip(STATISTICS, statistics, strict=True)}
-
-
-def weighted_distribution(values_ns: NDArray[np.int64], counts: NDArray[np.int64]) -> Distribution:
-    """The `distribution`, in seconds, of each value taken `counts` times, without repeating any."""
-    total = int(counts.sum())
-    if not total:
-        return dict.fromkeys(STATISTICS)
-    mean_ns = int(values_ns @ counts) / total
-    order = np.argsort(values_ns)
-    seen = counts[order]
-    seen.cumsum(out=seen)
-
-    def at_ranks(ranks: NDArray[Any]) -> NDArray[np.int64]:
-        return values_ns[order[np.searchsorted(seen, ranks, "right")]]
-
-    # Interpolate between neighbouring ranks, as `np.percentile` does.
-    ranks = np.divide(PERCENTILES, 100) * (total - 1)
-    below = at_ranks(np.floor(ranks))
-    above = at_ranks(np.ceil(ranks))
-    statistics_ns = [mean_ns, *(below + (above - below) * (ranks % 1))]
-    return {name: float(ns) / NS_PER_S for name, ns in zip(STATISTICS, statistics_ns, strict=True)}
+    def by_label(self, column: str) -> dict[str, Any]:
+        """A summary for each value of the column that had an arrival. Empty if it has only one."""
+        groups = rows_by_label(self._requests[column])
+        return {
+            label: self.summarize(rows)
+            for label, rows in groups.items()
+            if self._arrived[rows].any()
+        }
 
 
-def _summarize_rows(requests: Table, rows: Any, duration_s: float) -> dict[str, Any]:
-    return summarize_requests({name: requests[name][rows] for name in SUMMARY_COLUMNS}, duration_s)
+class _Work:
+    """What the steps of one window add up to. `steps` and `busy_s` are for each replica."""
+
+    def __init__(
+        self, history: History, window: Window, model: ModelShape | None, peak: Peak | None
+    ) -> None:
+        self._model = model
+        self._peak = peak
+        self.steps = np.zeros(history.replicas)
+        self.busy_s = np.zeros(history.replicas)
+        self.computed = 0
+        self.padding = 0
+        self._flops = 0.0
+        self._bytes = 0.0
+        for plans in history.plans_in(window):
+            self._add(plans)
+
+    def utilization(self, span_s: float) -> dict[str, float | None]:
+        available_s = span_s * len(self.busy_s)
+        busy = _ratio(float(self.busy_s.sum()), available_s)
+        if self._model is None or self._peak is None:
+            return {"busy": busy, "compute": None, "bandwidth": None}
+        return {
+            "busy": busy,
+            "compute": _ratio(self._flops / self._peak.flops_per_s, available_s),
+            "bandwidth": _ratio(self._bytes / self._peak.bytes_per_s, available_s),
+        }
+
+    def _add(self, plans: Table) -> None:
+        steps = plans["steps"]
+        self.steps += np.bincount(plans["replica"], steps, len(self.steps))
+        self.busy_s += np.bincount(plans["replica"], plans["busy_s"], len(self.busy_s))
+        self.computed += int((plans["prefill_tokens"] + plans["decode_tokens"]) @ steps)
+        self.padding += int(plans["padding_tokens"] @ steps)
+        if self._model and self._peak:
+            # A plan's contexts grow evenly, so its average step stands for all of them.
+            average = plans | contexts_after(plans, plans["skipped"] + (steps - 1) / 2)
+            step_flops, step_bytes = useful_work(average, self._model, self._peak)
+            self._flops += float((step_flops * steps).sum())
+            self._bytes += float((step_bytes * steps).sum())
 
 
-def _by_label(requests: Table, column: str, duration_s: float) -> dict[str, Any]:
-    """A summary for each value of the column. Empty if it has only one."""
-    groups = rows_by_label(requests[column])
-    return {label: _summarize_rows(requests, rows, duration_s) for label, rows in groups.items()}
-
-
-def _by_replica(results: Results, duration_s: float) -> dict[str, Any]:
+def _by_replica(requests: Table, groups: _Groups, work: _Work, span_s: float) -> dict[str, Any]:
     """Empty for one replica. A request that was handed off counts on both of its replicas."""
-    steps = np.diff(results.replica_ends, prepend=0)
-    if len(steps) == 1:
+    if len(work.steps) == 1:
         return {}
-    requests = results.requests
-    span_s = float(requests["ended_s"].max())
     replicas = {}
-    for index, busy_ns in enumerate(results.busy_ns()):
+    for index, busy_s in enumerate(work.busy_s):
         served_here = (requests["replica"] == index) | (requests["prefill_replica"] == index)
-        summary = _summarize_rows(requests, np.flatnonzero(served_here), duration_s)
-        summary["steps"] = int(steps[index])
-        summary["busy"] = _ratio(float(busy_ns) / NS_PER_S, span_s)
+        summary = groups.summarize(np.flatnonzero(served_here))
+        summary["steps"] = int(work.steps[index])
+        summary["busy"] = _ratio(float(busy_s), span_s)
         replicas[str(index)] = summary
     return replicas
+
+
+def _blank_what_a_client_cannot_see(summary: dict[str, Any]) -> None:
+    for key in ("steps", "preemptions", "swaps", "kv_transfers", "padding_share"):
+        summary[key] = None
+    summary["tokens"]["computed"] = None
+    summary["tokens"]["padding"] = None
+    summary["utilization"]["busy"] = None
+
+
+def _ratio(amount: float, whole: float) -> float:
+    return amount / whole if whole else 0.0
 
 
 def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -178,31 +232,3 @@ def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[An
     weights = np.where(tokens > 0, layer_weights, 0.0) + np.where(logits > 0, head_weights, 0.0)
     kv_values = steps["context_tokens"] * real_share * model.kv_values_per_token
     return 2 * multiply_adds, weights * peak.weight_bytes + kv_values * peak.kv_bytes
-
-
-def _utilization(
-    results: Results, model: ModelShape | None, peak: Peak | None
-) -> dict[str, float | None]:
-    # Steps can outlast the last finish, when they serve requests that are then cancelled.
-    span_s = float(np.nanmax(results.requests["ended_s"])) * len(results.replica_ends)
-    busy = _ratio(int(results.plan_durations_ns().sum()) / NS_PER_S, span_s)
-    if model is None or peak is None:
-        return {"busy": busy, "compute": None, "bandwidth": None}
-    total_flops = 0.0
-    total_bytes = 0.0
-    for plans in results.plan_pieces():
-        steps = plans["steps"]
-        # A plan's contexts grow evenly, so its average step stands for all of them.
-        average = plans | contexts_after(plans, (steps - 1) / 2)
-        step_flops, step_bytes = useful_work(average, model, peak)
-        total_flops += float((step_flops * steps).sum())
-        total_bytes += float((step_bytes * steps).sum())
-    return {
-        "busy": busy,
-        "compute": _ratio(total_flops / peak.flops_per_s, span_s),
-        "bandwidth": _ratio(total_bytes / peak.bytes_per_s, span_s),
-    }
-
-
-def _ratio(amount: float, whole: float) -> float:
-    return amount / whole if whole else 0.0

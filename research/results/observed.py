@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class Observation:
 class ObservedResults(Results):
     """There are no steps, and the time to the first token cannot be split into its parts."""
 
+    sees_steps = False
+
     def __init__(self, seen: list[Observation], workload: Workload) -> None:
         by_id = {each.sequence.job.id: each for each in seen}
         self._seen = [by_id[job.id] for job in workload.jobs]
@@ -40,11 +43,11 @@ class ObservedResults(Results):
         ]
         super().__init__(record, workload)
 
-    def token_gaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def token_gaps(self, chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Tokens that came in one chunk have gaps of 0."""
-        finished = [each for each in self._seen if each.sequence.status == "finished"]
-        between_chunks = [np.diff(each.chunk_ns) for each in finished]
-        together = sum(max(each.sequence.emitted - len(each.chunk_ns), 0) for each in finished)
+        seen = list(compress(self._seen, chosen))
+        between_chunks = [np.diff(each.chunk_ns) for each in seen]
+        together = sum(max(each.sequence.emitted - len(each.chunk_ns), 0) for each in seen)
         gaps_ns = np.concatenate([*between_chunks, [0]])
         counts = np.ones(len(gaps_ns), np.int64)
         counts[-1] = together

@@ -7,6 +7,7 @@ is consecutive steps in which one request did the same. Times count from the fir
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -22,10 +23,9 @@ from research.core import (
     Activity,
     Record,
 )
+from research.results.history import History, Table
 from research.workloads.client import Workload
 from research.workloads.job import Job
-
-Table = dict[str, NDArray[Any]]
 
 LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
 LIMITED_LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
@@ -36,7 +36,7 @@ _PLAN_ONLY = ("steps", "start_ns", "planned_ns", "chunk_start")
 _STEP_COLUMNS = [name for name in PLAN_COLUMNS if name not in _PLAN_ONLY]
 
 
-class Results:
+class Results(History):
     """The tables of a run in which every request has ended."""
 
     def __init__(self, record: Record, workload: Workload) -> None:
@@ -47,6 +47,7 @@ class Results:
         self.origin_ns = min(job.arrival_ns for job in record.jobs)
         # Steps are numbered replica by replica. This is where each replica's end.
         self.replica_ends = np.cumsum(record.replica_steps or [record.steps])
+        self.replicas = len(self.replica_ends)
         self._first_step = np.cumsum(self.plans["steps"]) - self.plans["steps"]  # of each plan
 
         # The record lists requests as they ended, and its spans name them by order of arrival.
@@ -58,9 +59,13 @@ class Results:
         self._row_of_order = rows[np.argsort(self._ended["order"])]
 
     @cached_property
+    def jobs(self) -> list[Job]:
+        """The job of each row of `requests`, as it was sent."""
+        return [self.record.jobs[index] for index in self._input_order.tolist()]
+
+    @cached_property
     def requests(self) -> Table:
-        """One row per request, in input order. A time that does not apply is NaN."""
-        jobs = [self.record.jobs[index] for index in self._input_order.tolist()]
+        jobs = self.jobs
 
         def optional(name: str, origin: int = self.origin_ns) -> NDArray[np.float64]:
             values = self._request_column(name)
@@ -108,10 +113,50 @@ class Results:
             "ended_s": ended_ns / NS_PER_S,
         }
 
+    def step_ends_ns(self) -> NDArray[np.int64]:
+        return self.end_ns - self.origin_ns
+
     def plan_pieces(self) -> Iterator[Table]:
-        """`plans`, in at least one piece."""
+        # A run without steps still has one piece, which gives its file the columns.
         for at in range(0, max(len(self._first_step), 1), PLANS_PER_PIECE):
-            yield _take(self.plans, slice(at, at + PLANS_PER_PIECE))
+            rows = slice(at, at + PLANS_PER_PIECE)
+            plans = _take(self.plans, rows)
+            yield plans | {
+                "first_step": self._first_step[rows],
+                "replica": self.replica_of(self._first_step[rows]),
+                "start_s": self._seconds(plans["start_ns"]),
+            }
+
+    def emissions(self) -> Table:
+        request = self._row_of_order[self.spans["order"]]
+        rows = np.flatnonzero(self.spans["emitted"] > 0)
+        rows = rows[np.argsort(request[rows], kind="stable")]
+        columns = {name: self.spans[name][rows] for name in ("first_step", "steps", "emitted")}
+        return columns | {"request": request[rows]}
+
+    def absences(self) -> Table:
+        """As rows of the timeline."""
+        absences = self.record.absences
+
+        def column(field: str) -> NDArray[np.int64]:
+            return np.fromiter(map(attrgetter(field), absences), np.int64, len(absences))
+
+        return {
+            "request": self._row_of_order[column("order")],
+            "activity": _text([absence.how for absence in absences]),
+            "start_s": self._seconds(column("from_ns")),
+            "end_s": self._seconds(column("to_ns")),
+            "first_step": column("step"),
+            **dict.fromkeys(("steps", "tokens", "emitted"), np.zeros(len(absences), np.int64)),
+        }
+
+    def conversations(self) -> NDArray[np.int64]:
+        """Each request's conversation, numbered from 0. A request by itself is one too."""
+        numbers: dict[str | None, int] = {}
+        new_numbers = count()
+        for job in self.jobs:  # a turn comes after the one that it follows
+            numbers[job.id] = numbers[job.follows] if job.follows in numbers else next(new_numbers)
+        return np.array(list(numbers.values()))
 
     def steps(self) -> Iterator[Table]:
         """One row per step, replica by replica, in pieces: a long run has too many to hold."""
@@ -149,7 +194,7 @@ class Results:
 
         `request` is its row in `requests`.
         """
-        absences = self._absence_rows()
+        absences = self.absences()
         span_piece = self._row_of_order[self.spans["order"]] // REQUESTS_PER_PIECE
         absence_piece = absences["request"] // REQUESTS_PER_PIECE
         for piece in range(math.ceil(len(self._row_of_order) / REQUESTS_PER_PIECE)):
@@ -157,31 +202,6 @@ class Results:
             away = _take(absences, absence_piece == piece)
             table = {name: np.concatenate([ran.pop(name), away[name]]) for name in away}
             yield _take(table, np.lexsort((table["start_s"], table["request"])))
-
-    def token_gaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Every gap between two tokens of a finished request, in ns, and how often it occurred."""
-        spans = self.spans
-        finished = self._request_column("status")[self._row_of_order] == ENDINGS.index("finished")
-        rows = np.flatnonzero((spans["emitted"] > 0) & finished[spans["order"]])
-        rows = rows[np.argsort(spans["order"][rows], kind="stable")]
-        order = spans["order"][rows]
-        steps = spans["steps"][rows]
-        first = spans["first_step"][rows]
-        last = first + steps - 1
-
-        # Within a span, the gaps are those between step ends: count how many spans cross each.
-        crossing = np.bincount(first, minlength=len(self.end_ns))
-        crossing -= np.bincount(last, minlength=len(self.end_ns))
-        crossing.cumsum(out=crossing)
-        # There is one gap from each span to the same request's next.
-        same_request = order[1:] == order[:-1]
-        between_ns = (self.end_ns[first[1:]] - self.end_ns[last[:-1]])[same_request]
-        # Accepted drafts come out at once, with gaps of 0.
-        together = (steps * (spans["emitted"][rows] - 1)).sum()
-
-        gaps_ns = np.concatenate([np.diff(self.end_ns), between_ns, [0]])
-        counts = np.concatenate([crossing[:-1], np.ones_like(between_ns), [together]])
-        return gaps_ns, counts
 
     def plan_durations_ns(self) -> NDArray[np.int64]:
         """The time from the start of each plan's first step to the end of its last."""
@@ -200,11 +220,6 @@ class Results:
     def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
         return np.searchsorted(self.replica_ends, steps, "right")
 
-    def busy_ns(self) -> NDArray[Any]:
-        """Each replica's time in steps."""
-        replicas = self.replica_of(self._first_step)
-        return np.bincount(replicas, self.plan_durations_ns(), minlength=len(self.replica_ends))
-
     def _request_column(self, name: str) -> NDArray[Any]:
         return self._ended[name][self._input_order]
 
@@ -217,22 +232,6 @@ class Results:
             "start_s": self._seconds(self._start_ns(spans["first_step"])),
             "end_s": self._seconds(self.end_ns[_last_step(spans)]),
             **{name: spans[name] for name in ("first_step", "steps", "tokens", "emitted")},
-        }
-
-    def _absence_rows(self) -> Table:
-        """The times that requests were preempted or in transfer, as rows of the timeline."""
-        absences = self.record.absences
-
-        def column(field: str) -> NDArray[np.int64]:
-            return np.fromiter(map(attrgetter(field), absences), np.int64, len(absences))
-
-        return {
-            "request": self._row_of_order[column("order")],
-            "activity": _text([absence.how for absence in absences]),
-            "start_s": self._seconds(column("from_ns")),
-            "end_s": self._seconds(column("to_ns")),
-            "first_step": column("step"),
-            **dict.fromkeys(("steps", "tokens", "emitted"), np.zeros(len(absences), np.int64)),
         }
 
     def _first_token_ns(self) -> NDArray[np.float64]:

@@ -1,0 +1,157 @@
+"""Whether a run settled, fell ever further behind, or was too short to tell.
+
+It is judged by the work in the whole system while conversations keep arriving. A request by itself
+is a conversation of one turn. Work is counted in average conversations, from a conversation's
+arrival until its end, so it makes no difference where a backlog is kept.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from research.clock import NS_PER_S
+from research.results.tables import Results
+from research.results.window import Window
+
+Regime = Literal["steady", "overloaded", "too_short", "burst"]
+
+BINS = 200
+MIN_CONVERSATIONS = 20
+MIN_STAYS = 3  # a steady window is at least this many times as long as a conversation
+MIN_EXCESS = 0.01  # a backlog that gains less than this share of the arrivals is not growing
+MOST_WANDERING = 0.2  # of a settled queue, in chance excesses; one at its limit has about 0.25
+
+
+@dataclass(frozen=True)
+class _Conversations:
+    start_s: NDArray[np.float64]
+    end_s: NDArray[np.float64]
+    work: NDArray[np.float64]  # 1 on average, half for the prompts and half for the outputs
+    waiting_s: NDArray[np.float64]  # queued, preempted, stalled or in transfer
+
+    @property
+    def stay_s(self) -> NDArray[np.float64]:
+        return self.end_s - self.start_s
+
+
+def find_regime(results: Results, *, open_loop: bool) -> tuple[Regime, Window | None]:
+    """Returns the regime, and if that is `steady`, the time between the warm-up and the drain."""
+    conversations = _conversations(results)
+    drain_s = float(conversations.start_s.max())
+    if drain_s == 0:
+        return "burst", None
+    if len(conversations.work) < MIN_CONVERSATIONS:
+        return "too_short", None
+
+    edges_s = np.linspace(0, drain_s, BINS + 1)
+    waiting_share = conversations.waiting_s / np.maximum(conversations.stay_s, 1 / NS_PER_S)
+    backlog = _in_system(conversations, conversations.work, edges_s)
+    waiting = _in_system(conversations, conversations.work * waiting_share, edges_s)
+
+    # A batch that grows may only be filling, since a larger one shares a step's fixed cost.
+    cannot_catch_up = _keeps_growing(waiting, conversations) or _least_time_s(results) > drain_s
+    if open_loop and _keeps_growing(backlog, conversations) and cannot_catch_up:
+        return "overloaded", None
+
+    stay_s = float(conversations.stay_s.mean())
+    first_bin = max(warm_up_length(backlog), int(np.searchsorted(edges_s, stay_s)))
+    if first_bin > BINS // 2 or drain_s - edges_s[first_bin] < MIN_STAYS * stay_s:
+        return "too_short", None
+    earlier, later = _means(backlog[first_bin:], parts=2)
+    between_halves = (1 - first_bin / BINS) / 2
+    still_rising = later - earlier > _notable_gain(conversations, between_halves)
+    wandering = _means(waiting[first_bin:], parts=8).std() / _chance_excess(conversations, 1)
+    if still_rising or wandering > MOST_WANDERING:
+        return "too_short", None
+    return "steady", Window(float(edges_s[first_bin]), drain_s)
+
+
+def warm_up_length(series: NDArray[np.float64]) -> int:
+    """How many leading values to drop from a series that starts from an empty system.
+
+    This is White's marginal standard error rule (MSER): drop what leaves the least standard error,
+    up to half. MSER also drops a peak that comes early, so this stops where the series first
+    reaches its level.
+    """
+    errors = [series[cut:].var() / (len(series) - cut) for cut in range(len(series) // 2 + 1)]
+    cut = int(np.argmin(errors))
+    reached = np.flatnonzero(series[:cut] >= series[cut:].mean())
+    return int(reached[0]) if len(reached) else cut
+
+
+def _conversations(results: Results) -> _Conversations:
+    requests = results.requests
+    conversation = results.conversations()
+    count = conversation.max() + 1
+    start_s = np.full(count, np.inf)
+    end_s = np.zeros(count)
+    np.minimum.at(start_s, conversation, requests["arrival_s"])
+    np.maximum.at(end_s, conversation, requests["ended_s"])
+
+    work = np.zeros(count)
+    for kind in ("prompt_tokens", "output_tokens"):
+        tokens = np.bincount(conversation, requests[kind])
+        work += tokens * count / max(tokens.sum(), 1) / 2
+    # A client cannot see a prefill, so to it all the time before the first token is waiting.
+    served_s = np.nan_to_num(requests["prefill_s"]) + requests["decode_s"]
+    waiting_s = np.bincount(conversation, requests["ended_s"] - requests["arrival_s"] - served_s)
+    return _Conversations(start_s, end_s, work, waiting_s.astype(float))
+
+
+def _in_system(
+    conversations: _Conversations, weights: NDArray[Any], edges_s: NDArray[Any]
+) -> NDArray[np.float64]:
+    """The weight of the conversations that are under way, averaged between each two edges."""
+    arrived = time_since(conversations.start_s, edges_s, weights)
+    left = time_since(conversations.end_s, edges_s, weights)
+    return np.asarray(np.diff(arrived - left) / np.diff(edges_s))
+
+
+def time_since(
+    moments_s: NDArray[Any], edges_s: NDArray[Any], weights: NDArray[Any]
+) -> NDArray[np.float64]:
+    """For each edge, the weighted sum of the times since the moments before it."""
+    next_edge = np.searchsorted(edges_s, moments_s)
+
+    def sum_before_edges(values: NDArray[Any]) -> NDArray[Any]:
+        return np.bincount(next_edge, values, len(edges_s) + 1).cumsum()[:-1]
+
+    return np.asarray(sum_before_edges(weights) * edges_s - sum_before_edges(weights * moments_s))
+
+
+def _keeps_growing(series: NDArray[np.float64], conversations: _Conversations) -> bool:
+    first, second, third, last = _means(series, parts=4)
+    # Three quarters of the time lie between the middles of the first quarter and the last.
+    grew = last - first > _notable_gain(conversations, 3 / 4)
+    # A burst that drains again does not count.
+    return bool(grew and last > max(second, third) and third > first)
+
+
+def _notable_gain(conversations: _Conversations, share: float) -> float:
+    """The least rise in a backlog, over this share of the arrivals, that counts as growth."""
+    least_excess = MIN_EXCESS * share * len(conversations.work)
+    return max(least_excess, _chance_excess(conversations, share))
+
+
+def _chance_excess(conversations: _Conversations, share: float) -> float:
+    """The standard deviation of the work in this share of the arrivals, were they Poisson."""
+    return float(np.sqrt(share * (conversations.work**2).sum()))
+
+
+def _least_time_s(results: Results) -> float:
+    """How long each replica would need for the run's work, even if batches had no bound.
+
+    That is its time in steps without their fixed cost, for which the shortest step stands.
+    """
+    steps = results.plans["steps"]
+    if not len(steps):
+        return 0.0
+    durations_ns = results.plan_durations_ns()
+    fixed_ns = (durations_ns / steps).min() * steps.sum()
+    return float(durations_ns.sum() - fixed_ns) / results.replicas / NS_PER_S
+
+
+def _means(series: NDArray[np.float64], parts: int) -> NDArray[np.float64]:
+    return np.array([part.mean() for part in np.array_split(series, parts)])
