@@ -1,7 +1,5 @@
 """`backend=remote`: any OpenAI-compatible server, measured from the client's side."""
 
-from typing import Any
-
 import numpy as np
 
 from experiments.backends.summary import Advance, no_progress_bar, summarize_run
@@ -44,9 +42,7 @@ class RemoteBackend:
             "profile": None,
             "remote": {"url": self._server.url, "model": model, "lag_p99_s": lag_p99_s},
         }
-        run = summarize_run(setup, workload, results, limits=None, peak=None, about=about)
-        _blank_what_a_client_cannot_see(run.summary)
-        return run
+        return summarize_run(setup, workload, results, limits=None, peak=None, about=about)
 
     def close(self) -> None:
         pass
@@ -66,11 +62,3 @@ class RemoteBackend:
                 f"{len(wrong_length):,} responses were not of the length asked for; "
                 "the server may not honour ignore_eos"
             )
-
-
-def _blank_what_a_client_cannot_see(summary: dict[str, Any]) -> None:
-    for key in ("steps", "preemptions", "swaps", "kv_transfers", "padding_share"):
-        summary[key] = None
-    summary["tokens"]["computed"] = None
-    summary["tokens"]["padding"] = None
-    summary["utilization"]["busy"] = None

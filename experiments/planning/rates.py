@@ -49,7 +49,7 @@ def search_rates(setup: Setup, backend: Backend, advance: Advance) -> RateSearch
 def _probe(search: RateSearch, setup: Setup, backend: Backend, rate: float) -> None:
     workload = setup.workload(rate=rate)
     run = backend.run(workload)
-    search.probes[rate] = broken_limits(run, workload, setup.settings.slo)
+    search.probes[rate] = broken_limits(run, setup.settings.slo)
     if search.probes[rate]:
         search.failed = rate
     else:

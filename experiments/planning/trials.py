@@ -93,7 +93,7 @@ class Trials:
         run = backend.run(self._workload)
         return Trial(
             layout,
-            broken=broken_limits(run, self._workload, setup.settings.slo),
+            broken=broken_limits(run, setup.settings.slo),
             summary=run.summary | {"replicas": {}},  # the largest part, and not needed
             busiest_attainment=_busiest_attainment(run.results.requests, self._window_s),
         )

@@ -8,8 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from experiments.folder import RESULT_FILES, RunFolder, read_json
-from research.errors import InputError
-from research.results.metrics import summarize_requests
+from research.results.window import Window
 
 # The parts of a summary that are not compared between runs.
 DETAILS = ("config", "run", "unfinished", "tenants", "replicas", "format_version")
@@ -71,19 +70,10 @@ def _read_finished(folder: Path, sweep: Path, warmup_s: float) -> SweepRun:
     run = RunFolder(folder)
     summary = run.summary
     if warmup_s:
-        summary = summary | _summarize_after(run, warmup_s)
+        summary = summary | run.summarize(Window(warmup_s))
     compared = {key: value for key, value in summary.items() if key not in DETAILS}
     results = {"simulated": summary["run"]["simulated"]} | flatten(compared)
     return SweepRun(str(folder.relative_to(sweep)), _by_key(summary["run"]["overrides"]), results)
-
-
-def _summarize_after(run: RunFolder, warmup_s: float) -> dict[str, Any]:
-    requests = run.requests()
-    is_later = requests["arrival_s"] >= warmup_s
-    if not is_later.any():
-        raise InputError(f"sweep.warmup_s={warmup_s} leaves no requests in {run.path}")
-    later = {name: values[is_later] for name, values in requests.items()}
-    return summarize_requests(later, run.summary["duration_s"] - warmup_s)
 
 
 def _by_key(overrides: Iterable[Any]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from research.results.metrics import STATISTICS
+from research.results.distributions import STATISTICS
 
 Summary = dict[str, Any]  # the content of a summary.json
 Grid = tuple[list[str], list[list[str]]]  # a header, and rows of text

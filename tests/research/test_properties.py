@@ -14,7 +14,8 @@ from research.checking.harness import STEP_NS, run_case
 from research.checking.search import random_case
 from research.core import Limits, Scheduler, Sequence
 from research.policies import ChunkedPrefill
-from research.results.metrics import Peak, distribution, summarize
+from research.results.distributions import distribution
+from research.results.metrics import Peak, summarize
 from research.results.tables import Results
 from research.workloads.client import Workload
 from research.workloads.job import BlockHashes, Job, Tier

@@ -1,0 +1,54 @@
+"""How `capacity` and `plan` make sure that an answer does not rest on too short a run.
+
+A run starts from an empty server, so a short one flatters it. Both commands therefore answer again
+on ever longer workloads until the answer stays put, and then check it on a fresh seed.
+"""
+
+from experiments.config import Setup
+from research.workloads.settings import Trace
+
+GROWTH = 4  # from one length of workload to the next
+MOST_SIMULATED_REQUESTS = 256_000
+FRESH_SEED_OFFSET = 1_000_003  # far from the seeds of any sweep
+
+
+def longer(setup: Setup, requests: int) -> int | None:
+    """Returns the next length to try after this many requests, or None if there is none."""
+    most = _most_requests(setup)
+    if requests >= most:
+        return None
+    return min(requests * GROWTH, most)
+
+
+def with_fresh_seed(setup: Setup) -> Setup:
+    return setup.with_seed(setup.settings.seed + FRESH_SEED_OFFSET)
+
+
+def rate_unit(setup: Setup) -> str:
+    """Returns what `workload.rate` counts."""
+    traffic = setup.settings.traffic
+    if not isinstance(traffic, Trace) and traffic.turns > 1:
+        return "conversations/s"
+    return "requests/s"
+
+
+def why_unsettled(setup: Setup, requests: int) -> str:
+    """Words the warning for an answer that had not settled at the longest workload there was."""
+    if isinstance(setup.settings.traffic, Trace):
+        remedy = "Use a longer trace, or a synthetic workload with its lengths"
+    else:
+        remedy = "Raise search.max_requests"
+    return (
+        f"this answer has not settled: {requests:,} requests are too few to tell "
+        f"whether the load can be sustained. {remedy}"
+    )
+
+
+def _most_requests(setup: Setup) -> int:
+    """A trace cannot be lengthened, and a real server's time is spent only when asked for."""
+    settings = setup.settings
+    if isinstance(settings.traffic, Trace):
+        return 0
+    if settings.search.max_requests:
+        return settings.search.max_requests
+    return MOST_SIMULATED_REQUESTS if settings.backend == "simulator" else 0
