@@ -1,9 +1,11 @@
-"""`python -m experiments.capacity`: the highest rate that meets the SLOs with a stable queue."""
+"""`python -m experiments.capacity`: the highest rate that is sustained within the SLOs."""
 
 from experiments import cli, folder
 from experiments.backends import open_backend
 from experiments.config import Setup
-from experiments.planning.rates import RateSearch, search_rates
+from experiments.planning import settling
+from experiments.planning.rates import Capacity, RateSearch, workload_keys
+from experiments.planning.slo import describe_limits
 from experiments.reports import terminal, wording
 from experiments.reports.run import publish, show_users_policy, show_with_warnings
 from research.errors import InputError
@@ -18,51 +20,71 @@ def capacity(setup: Setup) -> float:
             "so workload.concurrency, .end_rate and all_at_once cannot apply"
         )
     show_users_policy(setup)
-    with open_backend(setup) as backend, terminal.progress("Rates tried", None) as advance:
-        search = search_rates(setup, backend, advance)
-    if search.failed is None:
+    requests = len(setup.workload().jobs)
+    unit = settling.rate_unit(setup)
+    with open_backend(setup) as backend:
+        found = RateSearch(setup, backend, unit).run(requests)
+    bracket = found.bracket
+    if bracket.failed is None:
         raise InputError(
-            "every rate met the SLOs: the workload is too short to load the server; "
-            "raise workload.requests"
+            f"every rate met the SLOs, since {settling.too_few(setup, bracket.requests)}"
         )
-    binding = search.probes[search.failed]
-    _write(setup, search, binding)
-
-    invocation = setup.invocation
-    who = " ".join(invocation.overrides) if invocation.sweep else setup.labels.policy
-    how = "simulated" if setup.settings.backend == "simulator" else "measured"
-    limits = " and ".join(binding)
-    if search.passed is None or search.best is None:
-        terminal.say(
-            f"{who}: no rate meets the SLOs. "
-            f"Even {search.failed:.3g} requests/s fails on {limits} ({how})"
-        )
-        return 0.0
-    rate = wording.amount(search.passed)
-    terminal.say(f"{who}: {rate} requests/s ({how}). Any more fails on {limits}")
-    if not invocation.sweep:
-        show_with_warnings(search.best.summary)
-        terminal.say(f"Results are in {invocation.folder}")
-    publish(setup)
-    return search.passed
+    _write(setup, found, unit)
+    _show(setup, found, unit)
+    if bracket.best:
+        publish(setup)
+    return bracket.passed or 0.0
 
 
-def _write(setup: Setup, search: RateSearch, binding: list[str]) -> None:
+def _write(setup: Setup, found: Capacity, unit: str) -> None:
     """Writes capacity.json, and the run at that rate, for the report and for comparing policies."""
     out = setup.invocation.folder
-    if search.best:
-        summary = search.best.summary
-        summary["config"] = setup.with_keys(workload={"rate": search.passed}).settings.config
-        summary["capacity"] = {"rate_per_s": search.passed, "binding": " and ".join(binding)}
-        folder.write_run(out, search.best)
-    probes = sorted(search.probes.items())
-    result = {
-        "rate_per_s": search.passed,
-        "binding": binding,
+    bracket = found.bracket
+    answer = {"rate_per_s": bracket.passed, "unit": unit, "settled": found.settled}
+    if bracket.best and bracket.passed:
+        summary = bracket.best.summary
+        keys = workload_keys(setup, bracket.passed, bracket.requests)
+        summary["config"] = setup.with_keys(workload=keys).settings.config
+        summary["capacity"] = answer | {"binding": " and ".join(bracket.binding)}
+        if not found.settled:
+            summary["run"]["notices"].append(settling.why_unsettled(setup, bracket.requests))
+        folder.write_run(out, bracket.best)
+    probes = sorted(bracket.probes.items())
+    lengths = found.by_length.items()
+    details = {
+        "binding": bracket.binding,
         "probes": [{"rate_per_s": rate, "broken": broken} for rate, broken in probes],
+        "lengths": [{"requests": requests, "rate_per_s": rate} for requests, rate in lengths],
         "overrides": setup.invocation.overrides,
     }
-    folder.write_json(out / "capacity.json", result)
+    folder.write_json(out / "capacity.json", answer | details)
+
+
+def _show(setup: Setup, found: Capacity, unit: str) -> None:
+    invocation = setup.invocation
+    bracket = found.bracket
+    who = " ".join(invocation.overrides) if invocation.sweep else setup.labels.policy
+    how = "simulated" if setup.settings.backend == "simulator" else "measured"
+    limits = " and ".join(bracket.binding)
+    if bracket.best is None:
+        terminal.say(
+            f"{who}: no rate meets the SLOs. "
+            f"Even {bracket.failed:.3g} {unit} fails on {limits} ({how})"
+        )
+        return
+
+    basis = f"{how}, over {bracket.requests:,} requests"
+    if not found.settled:
+        basis += ", NOT SETTLED"
+    rate = wording.amount(bracket.passed)
+    terminal.say(f"{who}: {rate} {unit} ({basis}). Any more fails on {limits}")
+    if invocation.sweep:
+        for notice in bracket.best.summary["run"]["notices"]:
+            terminal.notice(notice)
+        return
+    terminal.say(f"It was held to: {describe_limits(setup.settings.config)}")
+    show_with_warnings(bracket.best.summary)
+    terminal.say(f"Results are in {invocation.folder}")
 
 
 if __name__ == "__main__":

@@ -8,16 +8,22 @@ from experiments.config import Setup
 from research.workloads.settings import Trace
 
 GROWTH = 4  # from one length of workload to the next
+ENOUGH_REQUESTS = 8_000  # chance alone then moves the load by about 1%
 MOST_SIMULATED_REQUESTS = 256_000
 FRESH_SEED_OFFSET = 1_000_003  # far from the seeds of any sweep
 
 
 def longer(setup: Setup, requests: int) -> int | None:
     """Returns the next length to try after this many requests, or None if there is none."""
-    most = _most_requests(setup)
+    most = most_requests(setup)
     if requests >= most:
         return None
     return min(requests * GROWTH, most)
+
+
+def is_long_enough(setup: Setup, requests: int) -> bool:
+    """Returns whether an answer may rest on so many requests. A user may settle for fewer."""
+    return requests >= min(ENOUGH_REQUESTS, most_requests(setup) or ENOUGH_REQUESTS)
 
 
 def with_fresh_seed(setup: Setup) -> Setup:
@@ -27,24 +33,29 @@ def with_fresh_seed(setup: Setup) -> Setup:
 def rate_unit(setup: Setup) -> str:
     """Returns what `workload.rate` counts."""
     traffic = setup.settings.traffic
-    if not isinstance(traffic, Trace) and traffic.turns > 1:
+    if isinstance(traffic, Trace):
+        has_turns = any(job.follows for job in setup.workload().jobs)
+    else:
+        has_turns = traffic.turns > 1
+    if has_turns:
         return "conversations/s"
     return "requests/s"
 
 
 def why_unsettled(setup: Setup, requests: int) -> str:
     """Words the warning for an answer that had not settled at the longest workload there was."""
+    return f"this answer has not settled, since {too_few(setup, requests)}"
+
+
+def too_few(setup: Setup, requests: int) -> str:
     if isinstance(setup.settings.traffic, Trace):
-        remedy = "Use a longer trace, or a synthetic workload with its lengths"
+        remedy = "use a longer trace, or a synthetic workload with its lengths"
     else:
-        remedy = "Raise search.max_requests"
-    return (
-        f"this answer has not settled: {requests:,} requests are too few to tell "
-        f"whether the load can be sustained. {remedy}"
-    )
+        remedy = "raise search.max_requests"
+    return f"{requests:,} requests are too few to tell what load is sustained; {remedy}"
 
 
-def _most_requests(setup: Setup) -> int:
+def most_requests(setup: Setup) -> int:
     """A trace cannot be lengthened, and a real server's time is spent only when asked for."""
     settings = setup.settings
     if isinstance(settings.traffic, Trace):

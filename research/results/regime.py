@@ -21,7 +21,12 @@ BINS = 200
 MIN_CONVERSATIONS = 20
 MIN_STAYS = 3  # a steady window is at least this many times as long as a conversation
 MIN_EXCESS = 0.01  # a backlog that gains less than this share of the arrivals is not growing
-MOST_WANDERING = 0.2  # of a settled queue, in chance excesses; one at its limit has about 0.25
+
+# These are in units of `_Conversations.noise`. Over 1,000 requests, GROWING tells a queue at
+# 80% of its limit from one at 120% all but once in 500 times.
+GROWING = 0.5
+RISING = 1.5
+WANDERING = 0.15  # at its limit, a queue's level has a standard deviation of about 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,11 @@ class _Conversations:
     @property
     def stay_s(self) -> NDArray[np.float64]:
         return self.end_s - self.start_s
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the work that arrives in the run, were the arrivals Poisson."""
+        return float(np.sqrt((self.work**2).sum()))
 
 
 def find_regime(results: Results, *, open_loop: bool) -> tuple[Regime, Window | None]:
@@ -59,11 +69,7 @@ def find_regime(results: Results, *, open_loop: bool) -> tuple[Regime, Window | 
     first_bin = max(warm_up_length(backlog), int(np.searchsorted(edges_s, stay_s)))
     if first_bin > BINS // 2 or drain_s - edges_s[first_bin] < MIN_STAYS * stay_s:
         return "too_short", None
-    earlier, later = _means(backlog[first_bin:], parts=2)
-    between_halves = (1 - first_bin / BINS) / 2
-    still_rising = later - earlier > _notable_gain(conversations, between_halves)
-    wandering = _means(waiting[first_bin:], parts=8).std() / _chance_excess(conversations, 1)
-    if still_rising or wandering > MOST_WANDERING:
+    if not _has_settled(backlog[first_bin:], waiting[first_bin:], conversations):
         return "too_short", None
     return "steady", Window(float(edges_s[first_bin]), drain_s)
 
@@ -122,22 +128,23 @@ def time_since(
 
 
 def _keeps_growing(series: NDArray[np.float64], conversations: _Conversations) -> bool:
-    first, second, third, last = _means(series, parts=4)
-    # Three quarters of the time lie between the middles of the first quarter and the last.
-    grew = last - first > _notable_gain(conversations, 3 / 4)
-    # A burst that drains again does not count.
-    return bool(grew and last > max(second, third) and third > first)
+    """Whether its last tenth is all well above its first quarter. A burst that drains is not."""
+    first = series[: BINS // 4]
+    last = series[-BINS // 10 :]
+    least_gain = max(GROWING * conversations.noise, MIN_EXCESS * len(conversations.work))
+    return bool(last.min() - first.mean() > least_gain)
 
 
-def _notable_gain(conversations: _Conversations, share: float) -> float:
-    """The least rise in a backlog, over this share of the arrivals, that counts as growth."""
-    least_excess = MIN_EXCESS * share * len(conversations.work)
-    return max(least_excess, _chance_excess(conversations, share))
-
-
-def _chance_excess(conversations: _Conversations, share: float) -> float:
-    """The standard deviation of the work in this share of the arrivals, were they Poisson."""
-    return float(np.sqrt(share * (conversations.work**2).sum()))
+def _has_settled(
+    backlog: NDArray[np.float64], waiting: NDArray[np.float64], conversations: _Conversations
+) -> bool:
+    """Whether, after the warm-up, the backlog has stopped rising and the queue keeps a level."""
+    earlier, later = _means(backlog, parts=2)
+    between_middles = len(backlog) / BINS / 2  # as a share of the arrivals
+    by_chance = RISING * conversations.noise * np.sqrt(between_middles)
+    least_rise = max(by_chance, MIN_EXCESS * between_middles * len(conversations.work))
+    wanders = _means(waiting, parts=8).std() > WANDERING * conversations.noise
+    return bool(later - earlier <= least_rise and not wanders)
 
 
 def _least_time_s(results: Results) -> float:
