@@ -71,11 +71,11 @@ sweep:
   warmup_s: 0.0           # or from this time to each run's end
   metrics: null           # the columns of results.csv to plot and tabulate, such as [ttft_s.p99,goodput_per_s]
 
-wandb:
-  mode: offline
-  project: headway
-  entity: null
-  group: null             # null: a sweep's runs are grouped by its folder's name
+wandb:                    # each is W&B's own variable, if that is set
+  mode: ${wandb_env:WANDB_MODE,offline}
+  project: ${wandb_env:WANDB_PROJECT,headway}
+  entity: ${wandb_env:WANDB_ENTITY,null}
+  group: ${wandb_env:WANDB_RUN_GROUP,null}  # null: a sweep's runs are grouped by its folder's name
 
 hydra:
   run:

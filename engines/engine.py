@@ -136,4 +136,4 @@ class Engine:
         swaps = self._policy.preemption in ("swap", "auto")
         deployment = Deployment(checkpoint, self._settings, self._serving, swaps=swaps)
         service = Service(deployment, Fleet([self._policy]))
-        return Frontend(service, tokenizer, Journal(service.cluster))
+        return Frontend(service, tokenizer, Journal(service))

@@ -1,12 +1,14 @@
-"""What every command shares: Hydra, one clear message for an error, and the end of a sweep."""
+"""What every command shares: Hydra, its folder, one clear message for an error, and its end."""
 
 import gc
 import math
 import os
+import shlex
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,9 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from engines.signals import on_first_stop_signal
 from experiments import collect_garbage_rarely, folder
 from experiments.config import Invocation, Setup
 from experiments.config.compose import HYDRA_VERSION, setup_from_hydra
@@ -38,6 +41,9 @@ class _Process:
     started: float = field(default_factory=time.time)
     failed: bool = False
     ran_users_code: bool = False
+    folder: Path | None = None  # the run's or the sweep's, once it is held
+    is_sweep: bool = False
+    until_exit: ExitStack = field(default_factory=ExitStack)
 
 
 _process = _Process()
@@ -52,18 +58,51 @@ def main(command: Command, config_name: str = "config") -> None:
     job.__module__ = __name__  # Hydra finds `conf` from here, whatever the command
     with_hydra = hydra.main("../conf", config_name, version_base=HYDRA_VERSION)
     try:
-        with_hydra(job)()
+        with _process.until_exit, on_first_stop_signal(_interrupt):
+            with_hydra(job)()
     except KeyboardInterrupt:
-        terminal.error(
-            "interrupted. Runs that had finished are kept; "
-            "`python -m experiments.report DIR` compares them"
-        )
+        terminal.error(f"interrupted. {_what_is_kept()}")
         sys.exit(EXIT_INTERRUPTED)
     # Freezing skips the collection at exit. A user's object may need it to close a file, and
     # without it the native libraries that torch loads print reports of leaks.
     if not _process.ran_users_code and "torch" not in sys.modules:
         gc.freeze()
     sys.exit(1 if _process.failed else 0)
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt
+
+
+def _what_is_kept() -> str:
+    """Words what this command has left on disk, going by the files themselves."""
+    out = _process.folder
+    if out is None:
+        return "Nothing had been run"
+    report = _report_command(out)
+    if _process.is_sweep:
+        if _written_now(out, "**/summary.json"):
+            return f"What had finished is kept; {report} compares the whole runs"
+        return "No run had finished"
+    if (out / "summary.json").exists():
+        if folder.RunFolder(out).summary["run"].get("interrupted"):
+            return f"What had finished is kept, as an interrupted run; {report} shows it"
+        return f"The results had been written; {report} shows them"
+    if any((out / name).exists() for name in folder.COMMAND_FILES):
+        return f"The results had been written to {out}"
+    if _written_now(out, "*/summary.json"):
+        return f"Runs that had finished are kept in {out}"
+    return "There was no result yet, so none is kept"
+
+
+def _report_command(out: Path) -> str:
+    return f"`python -m experiments.report {shlex.quote(str(out))}`"
+
+
+def _written_now(out: Path, pattern: str) -> bool:
+    """Returns whether any such file was written by this command, and not by an earlier one."""
+    paths = [path for path in out.glob(pattern) if path.parent.name != "previous"]
+    return any(path.stat().st_mtime >= _process.started - CLOCK_SLACK_S for path in paths)
 
 
 def _run_job(command: Command, config: DictConfig) -> float | None:
@@ -75,15 +114,44 @@ def _run_job(command: Command, config: DictConfig) -> float | None:
         presets=dict(context.runtime.choices),
         sweep=Path(context.sweep.dir) if context.mode == RunMode.MULTIRUN else None,
     )
-    try:
-        folder.set_aside_results(invocation.folder)
-        setup = setup_from_hydra(config, invocation, str(context.job.config_name))
-        _process.ran_users_code |= _has_users_code(setup)
-        return command(setup)
-    except Exception as error:
-        # Raising would end a sweep, so the failure is recorded and the other jobs go on.
-        _record_failure(error, invocation)
-        return math.nan
+    with ExitStack() as until_done:
+        is_held = invocation.folder == _process.folder
+        try:
+            if not is_held:  # a sweep's job may outlive the sweep's own process
+                until_done.enter_context(folder.claim(invocation.folder))
+                is_held = True
+            _set_aside(invocation.folder)
+            setup = setup_from_hydra(config, invocation, str(context.job.config_name))
+            _process.ran_users_code |= _has_users_code(setup)
+            return command(setup)
+        except Exception as error:
+            # Raising would end a sweep, so the failure is recorded and the other jobs go on.
+            message = _show_failure(error, invocation)
+            _process.failed = True
+            if is_held:
+                folder.write_error(invocation.folder, message, invocation.overrides)
+            return math.inf if _minimises(context.sweeper) else -math.inf
+
+
+def _set_aside(out: Path) -> None:
+    folder.set_aside_results(out)
+    killed = folder.set_aside_journal(out)
+    if killed:
+        terminal.notice(f"a server was killed here; {_report_command(killed)} recovers its run")
+
+
+def _minimises(sweeper: Any) -> bool:
+    """A failed job gets the worst objective there is, since Optuna ends a sweep at a NaN."""
+    direction = sweeper.get("direction")
+    return getattr(direction, "name", direction) == "minimize"
+
+
+def _drop_a_failed_optimum(path: Path) -> None:
+    """Optuna names a best trial even if every one has failed."""
+    if path.exists():
+        best = OmegaConf.select(OmegaConf.load(path), "best_value")
+        if best in (-math.inf, math.inf):
+            path.unlink()
 
 
 def _has_users_code(setup: Setup) -> bool:
@@ -92,7 +160,8 @@ def _has_users_code(setup: Setup) -> bool:
     return any(not is_built_in(plugin.cls) for plugin in plugins if plugin)
 
 
-def _record_failure(error: Exception, invocation: Invocation) -> None:
+def _show_failure(error: Exception, invocation: Invocation) -> str:
+    """Prints why a job failed, and returns that message."""
     expected = isinstance(error, HeadwayError | OSError)
     if not expected or os.environ.get("HYDRA_FULL_ERROR") == "1":
         traceback.print_exc()
@@ -101,17 +170,40 @@ def _record_failure(error: Exception, invocation: Invocation) -> None:
         terminal.error(f"{' '.join(invocation.overrides)}: {message}")
     else:
         terminal.error(message)
-    _process.failed = True
-    folder.write_error(invocation.folder, message, invocation.overrides)
+    return message
+
+
+def _hold(out: str) -> None:
+    """Holds the folder until the command ends, or else ends the command now."""
+    try:
+        _process.until_exit.enter_context(folder.claim(Path(out)))
+    except HeadwayError as error:
+        terminal.error(str(error))
+        sys.exit(1)  # Hydra would only warn of an exception
+    _process.folder = Path(os.path.abspath(out))  # as Hydra gives it to a job
 
 
 class SweepEnd(Callback):
-    """Reports a sweep from its jobs' folders, since they may have run on other machines."""
+    """Takes a command's folder before Hydra writes to it, and reports a sweep at its end."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _hold(str(config.hydra.run.dir))
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _hold(str(config.hydra.sweep.dir))
+        _process.is_sweep = True
+        if _minimises(config.hydra.sweeper):
+            terminal.notice(
+                "the sweeper is looking for the lowest goodput or rate; "
+                "for the highest, add hydra.sweeper.direction=maximize"
+            )
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        """Reads the jobs' folders, since they may have run on other machines."""
         from experiments.reports.sweep import report_sweep
 
         try:
+            _drop_a_failed_optimum(Path(config.hydra.sweep.dir) / "optimization_results.yaml")
             succeeded = report_sweep(
                 Path(config.hydra.sweep.dir),
                 html=bool(config.report),

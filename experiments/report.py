@@ -6,7 +6,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from experiments.folder import RunFolder
+from experiments.folder import RunFolder, recover_served
 from experiments.reports import terminal
 from experiments.reports.run import write_report
 from experiments.reports.series import time_series
@@ -19,6 +19,7 @@ def report(path: Path, overrides: list[str]) -> None:
     """Reports on the run or the sweep in `path`. The overrides may set only `sweep` keys."""
     options = {str(key): value for key, value in OmegaConf.from_dotlist(overrides).items()}
     refuse_unknown(options, ["sweep"], "")
+    recover_served(path)
     if (path / "summary.json").exists():
         run = RunFolder(path)
         requests = run.requests()

@@ -2,6 +2,7 @@
 
 from experiments import cli, folder
 from experiments.backends import open_backend
+from experiments.backends.interrupted import Interrupted
 from experiments.capacity import capacity
 from experiments.config import Setup
 from experiments.reports import terminal
@@ -18,11 +19,15 @@ def run(setup: Setup) -> float:
     if not setup.invocation.sweep:
         terminal.say(workload.description)
     show_users_policy(setup)
-    with (
-        open_backend(setup) as backend,
-        terminal.progress("Requests", len(workload.jobs)) as advance,
-    ):
-        finished = backend.run(workload, advance)
+    try:
+        with (
+            open_backend(setup) as backend,
+            terminal.progress("Requests", len(workload.jobs)) as advance,
+        ):
+            finished = backend.run(workload, advance)
+    except Interrupted as interrupted:
+        folder.write_run(setup.invocation.folder, interrupted.run)
+        raise
     folder.write_run(setup.invocation.folder, finished)
 
     summary = finished.summary

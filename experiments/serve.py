@@ -1,6 +1,6 @@
 """`python -m experiments.serve`: a policy behind an OpenAI-compatible endpoint.
 
-Ctrl-C drains the server, and then writes what it served as a run.
+Ctrl-C, SIGTERM or SIGHUP drains the server, and then writes what it served as a run.
 """
 
 import asyncio
@@ -8,24 +8,24 @@ import gc
 import ipaddress
 import math
 import os
-import signal
 import socket
-import tempfile
 from contextlib import closing
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engines.runtime.journal import Journal
 from engines.runtime.realtime import allow_many_sockets
-from experiments import cli, folder
+from engines.signals import handle_stop_signals
+from experiments import cli
 from experiments.backends.engine import EngineBackend
+from experiments.backends.summary import describe_run
 from experiments.config import Setup
 from experiments.config.commands import ServerSettings
 from experiments.config.compose import trace_section
-from experiments.folder.traffic import write_traffic
+from experiments.folder.served import TRAFFIC, open_journal, write_served
+from experiments.folder.writing import write_policy_profile
 from experiments.reports import terminal
 from experiments.reports.run import conclude, show_users_policy
-from research.core import Record
 from research.errors import InputError
 from research.workloads.client import Workload
 
@@ -43,26 +43,28 @@ def serve(setup: Setup) -> None:
     from engines.runtime.frontend import Frontend
     from engines.runtime.service import Service
 
+    out = setup.invocation.folder
     (tier,) = setup.settings.tiers.values()
     with (
         _bind(options) as listener,  # before the model loads, so a busy port is reported at once
         closing(EngineBackend(setup)) as backend,
-        tempfile.TemporaryFile(dir=setup.invocation.folder) as file,
     ):
         service = Service(backend.devices, setup.fleet(), backend.costs)
-        journal = Journal(service.cluster, file, keep_prompts=options.record_prompts)
-        frontend = Frontend(service, backend.tokenizer(), journal, tier)
-        # uvicorn raises the signal again once it has drained, when the run is still unwritten.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
-        gc.freeze()  # a full collection over torch's objects would stall every stream
-        gc.set_threshold(10_000, 10, 10)
-        asyncio.run(_listen(frontend, setup, options, listener))
-        gc.unfreeze()
-        record = journal.record()
+        tokenizer = backend.tokenizer()
+        if backend.profile:
+            write_policy_profile(out, backend.profile)
+        with open_journal(out, _describe(setup, backend)) as file:
+            journal = Journal(service, file, keep_prompts=options.record_prompts)
+            frontend = Frontend(service, tokenizer, journal, tier)
+            gc.freeze()  # a full collection over torch's objects would stall every stream
+            gc.set_threshold(10_000, 10, 10)
+            asyncio.run(_listen(frontend, journal, setup, options, listener))
+            gc.unfreeze()
+            journal.close()
 
-    if record.jobs:
-        _write_served(setup, backend, record)
+    summary = write_served(out)
+    if summary:
+        conclude(setup, summary)
     else:
         terminal.say("No request came, so there is no run to write")
     if service.failure:
@@ -94,7 +96,11 @@ def _bind(options: ServerSettings) -> socket.socket:
 
 
 async def _listen(
-    frontend: "Frontend", setup: Setup, options: ServerSettings, listener: socket.socket
+    frontend: "Frontend",
+    journal: Journal,
+    setup: Setup,
+    options: ServerSettings,
+    listener: socket.socket,
 ) -> None:
     """Serves until a signal comes, and then until the requests in flight end or time runs out."""
     import uvicorn
@@ -117,6 +123,12 @@ async def _listen(
         timeout_graceful_shutdown=math.ceil(options.drain_s) + LAST_WORDS_S,
     )
     server = uvicorn.Server(config)
+
+    def drain() -> None:
+        server.should_exit = True
+
+    # For good: uvicorn raises a signal again once it has drained, when the run is still unwritten.
+    handle_stop_signals(drain)
     allow_many_sockets()
     listener.listen(config.backlog)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -131,23 +143,19 @@ async def _listen(
 
     serving = asyncio.create_task(frontend.service.run())
     deadline = asyncio.create_task(end_the_drain())
+    saving = asyncio.create_task(journal.keep_saving())
     await server.serve([listener])
+    saving.cancel()
     deadline.cancel()
     frontend.service.close(SHUT_DOWN)
     await serving
 
 
-def _write_served(setup: Setup, backend: EngineBackend, record: Record) -> None:
-    """Writes the run, with traffic.jsonl as its workload, so that `validate` can replay it."""
-    out = setup.invocation.folder
-    traffic = out / "traffic.jsonl"
-    jobs = sorted(record.jobs, key=lambda job: job.arrival_ns)
-    run = backend.summarize(record, Workload(jobs, description=f"{len(jobs):,} requests over HTTP"))
-    run.summary["config"] = setup.settings.config | {"workload": trace_section(traffic)}
-    run.summary["run"]["labels"]["workload"] = traffic.name
-    write_traffic(traffic, jobs, run.results.requests)
-    folder.write_run(out, run)
-    conclude(setup, run.summary)
+def _describe(setup: Setup, backend: EngineBackend) -> dict[str, Any]:
+    limits = backend.devices.limits
+    description = describe_run(setup, Workload([]), limits, backend.peak, backend.about())
+    replay = trace_section(setup.invocation.folder / TRAFFIC)
+    return description | {"config": setup.settings.config | {"workload": replay}}
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+for variable in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[variable]  # or a developer's own would send the tests' runs online
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.setdefault(
     "OMP_WAIT_POLICY", "passive"

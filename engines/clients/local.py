@@ -8,7 +8,7 @@ from engines.clients.prompts import Prompts
 from engines.executor.deployment import Devices
 from engines.models.text import Tokenizer, check_prompt
 from engines.runtime.output import Output
-from engines.runtime.realtime import Mailbox
+from engines.runtime.realtime import INTERRUPTED, Interruption, Mailbox
 from engines.runtime.service import Service
 from research.cluster.cluster import Fleet
 from research.core import Record, Sequence
@@ -29,6 +29,7 @@ class LocalClient:
         seed: int,
         tokenizer: Tokenizer | None,
         progress: Callable[[int], None],
+        interruption: Interruption,
     ) -> None:
         self.texts: dict[str, str] = {}  # by id, where a stop string may have cut the text short
         self._service = service
@@ -37,15 +38,17 @@ class LocalClient:
         self._prompts = Prompts(workload.jobs, service.devices.shape.vocab, seed)
         self._tokenizer = tokenizer
         self._progress = progress
+        self._interruption = interruption
         service.tell_ended = self._on_ended
 
     async def run(self) -> None:
-        """Sends until every request has been answered, or the engine has failed."""
+        """Sends until every request has been answered, or the run is cut short."""
         service = self._service
-        while not (self._client.done or service.failure):
-            self._send_due()
-            service.announce_ended()
-            await self._mailbox.wait(self._client.next_ns, service.now())
+        with self._interruption.ringing(self._mailbox):
+            while not (self._client.done or self._cut_short):
+                self._send_due()
+                service.announce_ended()
+                await self._mailbox.wait(self._client.next_ns, service.now())
 
     def add(self, job: Job, now: int) -> None:
         prompt = []  # for one that is too long to be accepted
@@ -65,8 +68,12 @@ class LocalClient:
     def expect_arrivals(self, expected: bool) -> None:
         self._service.cluster.expect_arrivals(expected)
 
+    @property
+    def _cut_short(self) -> bool:
+        return self._interruption.came or self._service.failure is not None
+
     def _send_due(self) -> None:
-        if not self._service.failure:
+        if not self._cut_short:
             self._client.send_due(self, self._service.now())
 
     def _on_ended(self, sequence: Sequence, output: Output) -> None:
@@ -88,19 +95,27 @@ def play(
     seed: int = 0,
     tokenizer: Tokenizer | None = None,
     progress: Callable[[int], None] = lambda ended: None,
+    interruption: Interruption | None = None,
 ) -> tuple[Record, dict[str, str]]:
-    """Runs a workload to its end. Returns the record, and the texts that stop strings cut."""
+    """Runs a workload to its end. Returns the record, and the texts that stop strings cut.
+
+    After a signal to stop it returns what has been sent, if it was given an `interruption` to
+    note that in. Otherwise it raises `KeyboardInterrupt`.
+    """
     for job in workload.jobs:
         if job.token_ids is not None:
             check_prompt(f"the prompt of request {job.id!r}", job.token_ids, devices.shape.vocab)
     service = Service(devices, Fleet.of(policy), costs)
-    client = LocalClient(service, workload, seed, tokenizer, progress)
+    unwatched = Interruption()
+    client = LocalClient(service, workload, seed, tokenizer, progress, interruption or unwatched)
 
     gc.freeze()  # a full collection over torch's objects would stall a step by a tenth of a second
     try:
         asyncio.run(_run_together(service, client))
     finally:
         gc.unfreeze()
+    if unwatched.came:
+        raise KeyboardInterrupt
     failure = service.failure
     if isinstance(failure, HeadwayError):
         raise failure
@@ -116,7 +131,7 @@ async def _run_together(service: Service, client: LocalClient) -> None:
     serving = asyncio.create_task(service.run())
     await asyncio.wait([sending, serving], return_when=asyncio.FIRST_COMPLETED)
     if sending.done():
-        service.close()
+        service.close(INTERRUPTED)  # only then is any request left
     await serving
     if not service.failure:
         await sending  # if every worker has died, the requests still to come fail as they arrive

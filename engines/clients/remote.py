@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from engines.clients.prompts import Prompts
-from engines.runtime.realtime import Clock, Mailbox, allow_many_sockets
+from engines.runtime.realtime import INTERRUPTED, Clock, Interruption, Mailbox, allow_many_sockets
 from engines.settings import RemoteSettings
+from research.clock import NEVER
 from research.core import CANCELLED, Ending, Sequence
 from research.errors import InputError
 from research.results.observed import Observation
@@ -51,8 +52,8 @@ class RemoteClient:
         self._clock = Clock()
         self._open: dict[str, OpenRequest] = {}
 
-    async def run(self) -> None:
-        """Returns once every request has ended."""
+    async def run(self, interruption: Interruption) -> None:
+        """Returns once every request has ended. An interruption ends those that have been sent."""
         silence_s = self._settings.timeout_s
         self._session = aiohttp.ClientSession(
             # A limit on connections would queue requests here, and hide the server's queue.
@@ -63,9 +64,11 @@ class RemoteClient:
         async with self._session:
             await self._check_server()
             self._clock.restart()
-            while not self._client.done:
-                self._client.send_due(self, self._clock.now())
-                await self._mailbox.wait(self._client.next_ns, self._clock.now())
+            with interruption.ringing(self._mailbox):
+                while not (self._client.done or interruption.came):
+                    self._client.send_due(self, self._clock.now())
+                    await self._mailbox.wait(self._client.next_ns, self._clock.now())
+            await self._give_up_open_requests()
 
     def add(self, job: Job, now: int) -> None:
         sequence = Sequence(job, len(self.seen), now, job.prompt_tokens)
@@ -83,6 +86,12 @@ class RemoteClient:
 
     def expect_arrivals(self, expected: bool) -> None:
         """Does nothing, since there is no way to tell a server."""
+
+    async def _give_up_open_requests(self) -> None:
+        for request in self._open.values():
+            request.task.cancel()
+        while self._open:
+            await self._mailbox.wait(NEVER, self._clock.now())
 
     async def _check_server(self) -> None:
         """Finds a wrong address or key before the run, and the model's name if none was given."""
@@ -179,16 +188,22 @@ class RemoteClient:
 
     def _end(self, request_id: str) -> None:
         """Records how a request's task ended, and tells the workload's client."""
-        sequence, task = self._open.pop(request_id)
+        request = self._open.pop(request_id)
+        sequence = request.sequence
         now = self._clock.now()
         sequence.ended_ns = now
-        sequence.status, sequence.reason = self._ending_of(task)
+        sequence.status, sequence.reason = self._ending_of(request)
+        if sequence.status != "finished":
+            sequence.cached_tokens = 0  # the hit rate counts only the prompts of those that finish
         self._progress(1)
         self._client.hear(sequence.job, now)
         self._mailbox.ring()
 
-    def _ending_of(self, task: asyncio.Task[tuple[Ending, str]]) -> tuple[Ending, str]:
+    def _ending_of(self, request: OpenRequest) -> tuple[Ending, str]:
+        task = request.task
         if task.cancelled():
+            if request.sequence.cancelled_ns is None:
+                return "failed", INTERRUPTED
             return "aborted", CANCELLED
         error = task.exception()
         if error:
@@ -210,11 +225,12 @@ def play_remote(
     vocab: int,
     seed: int,
     progress: Callable[[int], None],
+    interruption: Interruption,
 ) -> tuple[str | None, list[Observation]]:
     """Returns the name of the model that was asked, and what was seen of each request as sent."""
     allow_many_sockets()
     client = RemoteClient(settings, workload, Prompts(workload.jobs, vocab, seed), progress)
-    asyncio.run(client.run())
+    asyncio.run(client.run(interruption))
     return client.model, client.seen
 
 

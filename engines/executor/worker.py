@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from engines.executor.deployment import Deployment
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
+from engines.signals import STOP_SIGNALS
 from research.cluster.settings import ServingSettings
 
 T = TypeVar("T")
@@ -20,8 +21,8 @@ _deployment: Deployment
 def start(cores: list[int]) -> None:
     """Pins this process to `cores`, if there are any, and ties its life to its parent's."""
     # These signals reach a whole process group, and the parent may want to drain.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -3,8 +3,12 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterator
 
+from engines.signals import on_first_stop_signal
 from research.clock import NEVER, NS_PER_S
+
+INTERRUPTED = "the run was interrupted"  # why the requests in flight then fail
 
 
 class Clock:
@@ -39,6 +43,25 @@ class Mailbox:
             async with asyncio.timeout(timeout_s):
                 await self._rung.wait()
         self._rung.clear()
+
+
+class Interruption:
+    """Lets a signal end a run early but in good order. Whoever makes one must check `came`."""
+
+    def __init__(self) -> None:
+        self.came = False
+
+    @contextlib.contextmanager
+    def ringing(self, mailbox: Mailbox) -> Iterator[None]:
+        """During the block, a signal to stop only sets `came` and rings the mailbox."""
+        loop = asyncio.get_running_loop()
+
+        def take_note() -> None:
+            self.came = True
+            loop.call_soon_threadsafe(mailbox.ring)
+
+        with on_first_stop_signal(take_note):
+            yield
 
 
 def allow_many_sockets() -> None:

@@ -15,7 +15,10 @@ from research.workloads.client import Workload
 
 class Backend(Protocol):
     def run(self, workload: Workload, advance: Advance = ...) -> Run:
-        """Serves the workload under fresh policies. It may be called again with another."""
+        """Serves the workload under fresh policies. It may be called again with another.
+
+        In real time, a signal to stop raises `Interrupted`, which has what took place until then.
+        """
 
     def close(self) -> None:
         """Releases any model and workers."""

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from experiments.backends.interrupted import Interrupted, part_sent
 from experiments.backends.simulator import read_gpu
 from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
@@ -36,7 +37,7 @@ class EngineBackend:
     def __init__(self, setup: Setup) -> None:
         require_engine()
         self._setup = setup
-        self._profile: Profile | None = None
+        self.profile: Profile | None = None  # that gives policies their estimates
         profiled_costs: Costs | None = None
         hardware = setup.settings.hardware
         if not isinstance(hardware, LocalHardware):
@@ -44,11 +45,11 @@ class EngineBackend:
                 f"hardware={hardware.name} does not apply to the engine, which runs on this machine"
             )
         elif hardware.profile:
-            gpu, self._profile = read_gpu(hardware)
-            profiled_costs = CostModel(self._profile, gpu, setup.shape)
+            gpu, self.profile = read_gpu(hardware)
+            profiled_costs = CostModel(self.profile, gpu, setup.shape)
         self.devices = _deploy(setup)
         self.costs = profiled_costs or self.devices.roofline  # what policies estimate with
-        self._peak = self.devices.peak
+        self.peak = self.devices.peak
 
     def tokenizer(self) -> "Tokenizer | None":
         """Returns None if the model has no tokenizer and none was named: token ids need none."""
@@ -61,11 +62,13 @@ class EngineBackend:
 
     def run(self, workload: Workload, advance: Advance = no_progress_bar) -> Run:
         from engines.clients.local import play
+        from engines.runtime.realtime import Interruption
 
         settings = self._setup.settings
         tokenizer = None
         if settings.model.weights != "random" or any(job.stop_at_eos for job in workload.jobs):
             tokenizer = self.tokenizer()
+        interruption = Interruption()
         record, texts = play(
             self.devices,
             workload,
@@ -74,14 +77,26 @@ class EngineBackend:
             seed=settings.seed,
             tokenizer=tokenizer,
             progress=advance,
+            interruption=interruption,
         )
-        run = self.summarize(record, workload)
-        run.outputs = _outputs(workload, record, texts, tokenizer)
+        sent = part_sent(workload, record.jobs)
+        run = summarize_run(
+            self._setup,
+            sent,
+            Results(record, sent),
+            limits=self.devices.limits,
+            peak=self.peak,
+            about=self.about(),
+        )
+        run.profile = self.profile
+        run.outputs = _outputs(sent, record, texts, tokenizer)
+        if interruption.came:
+            raise Interrupted(run, workload)
         return run
 
-    def summarize(self, record: Record, workload: Workload) -> Run:
-        """Returns the run that these devices made, without its outputs."""
-        profile = self._profile
+    def about(self) -> dict[str, Any]:
+        """Returns this backend's own keys under a summary's `run`."""
+        profile = self.profile
         about: dict[str, Any] = {
             "simulated": False,
             "engine": self.devices.about,
@@ -90,12 +105,7 @@ class EngineBackend:
         }
         if profile:
             about["profile"] = {"name": profile.name, "calibrated": profile.calibrated}
-        results = Results(record, workload)
-        run = summarize_run(
-            self._setup, workload, results, limits=self.devices.limits, peak=self._peak, about=about
-        )
-        run.profile = profile
-        return run
+        return about
 
     def close(self) -> None:
         self.devices.close()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from experiments.backends.interrupted import Interrupted, part_sent
 from experiments.backends.summary import Advance, no_progress_bar, summarize_run
 from experiments.config import Setup
 from experiments.folder import Run
@@ -22,11 +23,16 @@ class RemoteBackend:
 
     def run(self, workload: Workload, advance: Advance = no_progress_bar) -> Run:
         from engines.clients.remote import play_remote
+        from engines.runtime.realtime import Interruption
 
         setup = self._setup
         vocab = min(setup.shape.vocab, MAX_TOKEN_ID)
-        model, responses = play_remote(self._server, workload, vocab, setup.settings.seed, advance)
-        results = ObservedResults(responses, workload)
+        interruption = Interruption()
+        model, responses = play_remote(
+            self._server, workload, vocab, setup.settings.seed, advance, interruption
+        )
+        sent = part_sent(workload, [each.sequence.job for each in responses])
+        results = ObservedResults(responses, sent)
 
         lags_s = results.requests["received_s"] - results.requests["arrival_s"]
         lag_p99_s = float(np.percentile(lags_s, 99))
@@ -42,7 +48,10 @@ class RemoteBackend:
             "profile": None,
             "remote": {"url": self._server.url, "model": model, "lag_p99_s": lag_p99_s},
         }
-        return summarize_run(setup, workload, results, limits=None, peak=None, about=about)
+        run = summarize_run(setup, sent, results, limits=None, peak=None, about=about)
+        if interruption.came:
+            raise Interrupted(run, workload)
+        return run
 
     def close(self) -> None:
         pass

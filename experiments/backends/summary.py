@@ -30,6 +30,18 @@ def summarize_run(
     about: dict[str, Any],
 ) -> Run:
     """Returns the results with their summary. `about` holds the backend's own keys under `run`."""
+    metrics = summarize(results, setup.shape, peak, open_loop=not workload.concurrency)
+    return Run(results, metrics | describe_run(setup, workload, limits, peak, about))
+
+
+def describe_run(
+    setup: Setup,
+    workload: Workload,
+    limits: Limits | None,
+    peak: Peak | None,
+    about: dict[str, Any],
+) -> dict[str, Any]:
+    """Returns the part of a summary that is known before the run: `run` and `config`."""
     settings = setup.settings
     prefill_policy = settings.prefill_policy
     description = {
@@ -45,6 +57,6 @@ def summarize_run(
         "model_shape": asdict(setup.shape),
         "peak": asdict(peak) if peak else None,
         "notices": setup.notices,
+        "interrupted": False,
     }
-    metrics = summarize(results, setup.shape, peak, open_loop=not workload.concurrency)
-    return Run(results, metrics | {"run": description | about, "config": settings.config})
+    return {"run": description | about, "config": settings.config}

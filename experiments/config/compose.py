@@ -1,5 +1,6 @@
 """Hydra's part: from presets and overrides to the plain config that is then validated."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
@@ -21,6 +22,7 @@ from research.errors import InputError
 from research.policy import Policy
 
 HYDRA_VERSION = "1.3"
+WANDB_MODE_ALIASES = {"dryrun": "offline", "run": "online", "shared": "online"}
 
 
 def _pick(key: Any, choices: DictConfig, default: Any) -> Any:
@@ -34,6 +36,15 @@ def _class_default(name: str) -> Any:
     return OmegaConf.create(list(value)) if isinstance(value, tuple) else value
 
 
+def _wandb_env(variable: str, default: str | None) -> str | None:
+    """`${wandb_env:WANDB_MODE,offline}`: one of W&B's variables, unless it is unset or empty."""
+    value = os.environ.get(variable) or default
+    if variable == "WANDB_MODE":
+        return WANDB_MODE_ALIASES.get(str(value), value)
+    return value
+
+
+OmegaConf.register_new_resolver("wandb_env", _wandb_env, replace=True)
 OmegaConf.register_new_resolver("pick", _pick, replace=True)
 OmegaConf.register_new_resolver("default", _class_default, replace=True)
 

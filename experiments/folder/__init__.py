@@ -1,6 +1,7 @@
 """A run's folder. Every report is made from these files, and none from a run in memory."""
 
 from experiments.folder.files import (
+    COMMAND_FILES,
     FORMAT_VERSION,
     RESULT_FILES,
     as_text,
@@ -10,18 +11,30 @@ from experiments.folder.files import (
     write_json,
     write_text,
 )
+from experiments.folder.lock import claim
 from experiments.folder.reading import RunFolder
-from experiments.folder.writing import Run, set_aside_results, write_error, write_run
+from experiments.folder.served import recover_served
+from experiments.folder.writing import (
+    Run,
+    set_aside_journal,
+    set_aside_results,
+    write_error,
+    write_run,
+)
 
 __all__ = [
+    "COMMAND_FILES",
     "FORMAT_VERSION",
     "RESULT_FILES",
     "Run",
     "RunFolder",
     "as_text",
     "atomic",
+    "claim",
     "from_text",
     "read_json",
+    "recover_served",
+    "set_aside_journal",
     "set_aside_results",
     "write_error",
     "write_json",

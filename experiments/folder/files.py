@@ -21,6 +21,7 @@ RUN_FILES = (
 )
 COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", "traffic.jsonl")
 RESULT_FILES = (*RUN_FILES, *COMMAND_FILES, "error.json", "report.html")
+JOURNAL = "journal.jsonl"  # what `serve` has served, until that is written as a run
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier")  # of requests.csv
 
 # A spreadsheet would run such a cell as a formula. A plain signed number is not one.

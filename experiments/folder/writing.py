@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 from experiments.folder.files import (
     FORMAT_VERSION,
+    JOURNAL,
     RESULT_FILES,
     TEXT_COLUMNS,
     as_text,
@@ -36,6 +38,12 @@ class Run:
     outputs: list[dict[str, Any]] | None = None  # the rows of outputs.jsonl
     profile: Profile | None = None  # one that gave an engine's policy its estimates
 
+    def mark_interrupted(self, cause: str) -> None:
+        """Says in the summary that this is only the start of a run, and why."""
+        about = self.summary["run"]
+        about["interrupted"] = True
+        about["notices"] = [f"{cause}. Requests in flight count as failed", *about["notices"]]
+
 
 def write_run(folder: Path, run: Run) -> None:
     """Writes the summary last, so a folder that has one is complete."""
@@ -48,9 +56,13 @@ def write_run(folder: Path, run: Run) -> None:
     if run.outputs is not None:
         write_text(folder / "outputs.jsonl", "".join(json.dumps(row) + "\n" for row in run.outputs))
     if run.profile:
-        with atomic(folder / "policy_profile.json") as path:
-            run.profile.save(path)
+        write_policy_profile(folder, run.profile)
     write_json(folder / "summary.json", run.summary)
+
+
+def write_policy_profile(folder: Path, profile: Profile) -> None:
+    with atomic(folder / "policy_profile.json") as path:
+        profile.save(path)
 
 
 def write_error(folder: Path, message: str, overrides: list[str]) -> None:
@@ -66,6 +78,23 @@ def set_aside_results(folder: Path) -> None:
         if (folder / name).exists():
             previous.mkdir(exist_ok=True)
             (folder / name).replace(previous / name)
+
+
+def set_aside_journal(folder: Path) -> Path | None:
+    """Moves a killed server's journal to a folder of its own, and returns that.
+
+    It does not go to `previous/`, where a supervisor's next restart would overwrite it.
+    """
+    journal = folder / JOURNAL
+    if not journal.exists():
+        return None
+    last_written = datetime.fromtimestamp(journal.stat().st_mtime)
+    own_folder = folder / f"killed_{last_written:%Y-%m-%d_%H-%M-%S}"
+    own_folder.mkdir(exist_ok=True)
+    for name in (JOURNAL, "policy_profile.json"):
+        with suppress(FileNotFoundError):
+            (folder / name).replace(own_folder / name)
+    return own_folder
 
 
 def _write_requests(path: Path, requests: Table) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,21 @@ import numpy as np
 from experiments.config import Setup, WandbSettings
 from experiments.folder import RunFolder
 from experiments.reports import terminal
-from experiments.reports.sweep_runs import DETAILS, flatten
+from experiments.reports.sweep_runs import flatten
 from research.results.tables import Table
 
 MAX_NAME_LENGTH = 120
 TABLE_ROWS = 10_000  # where W&B cuts a table
 LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
 TABLE_COLUMNS = ("id", "status", "tier", "arrival_s", "prompt_tokens", "output_tokens", *LATENCIES)
+NOT_LOGGED = (
+    "config",
+    "run",
+    "unfinished",
+    "tenants",
+    "replicas",
+    "format_version",
+)  # of a summary
 
 # Is given the `wandb` module, which is slow to import, and the open W&B run.
 Log = Callable[[Any, Any], None]
@@ -29,7 +38,7 @@ def log_run(setup: Setup, run: RunFolder, requests: Table, series: Table) -> Non
     def log(wandb: Any, tracked: Any) -> None:
         _log_series(tracked, series)
         tracked.log(_request_media(wandb, requests) | _page(wandb, run.path))
-        numbers = {key: value for key, value in run.summary.items() if key not in DETAILS}
+        numbers = _numbers(run.summary) | {"interrupted": run.summary["run"]["interrupted"]}
         tracked.summary.update(flatten(numbers, "/"))
 
     _track(
@@ -53,7 +62,14 @@ def log_comparison(settings: WandbSettings, sweep: Path, columns: Mapping[str, l
 
 
 def _track(
-    log: Log, settings: WandbSettings, folder: Path, sweep: Path | None, **details: Any
+    log: Log,
+    settings: WandbSettings,
+    folder: Path,
+    sweep: Path | None,
+    *,
+    name: str,
+    job_type: str,
+    config: dict[str, Any] | None = None,
 ) -> None:
     """Opens a W&B run for `log`. Whatever goes wrong is a notice, since the results are safe."""
     group = settings.group or None
@@ -64,10 +80,10 @@ def _track(
     try:
         import wandb
 
-        quiet = wandb.Settings(
-            silent=settings.mode == "offline",
-            console="off",
-            disable_git=True,
+        quiet = {"silent": settings.mode == "offline", "console": "off", "disable_git": True}
+        not_given = {key: value for key, value in quiet.items() if not _variable(key.upper())}
+        options = wandb.Settings(
+            **not_given,
             x_disable_stats=True,
             x_disable_meta=True,
             x_save_requirements=False,
@@ -77,15 +93,51 @@ def _track(
             project=settings.project,
             entity=settings.entity,
             group=group,
-            dir=folder,
-            settings=quiet,
-            **details,
+            dir=_variable("DIR") or folder,
+            id=_id(folder, sweep),
+            name=_name(name, sweep),
+            job_type=_variable("JOB_TYPE") or job_type,
+            config=config,
+            settings=options,
         ) as tracked:
             log(wandb, tracked)
     except Exception as error:
         terminal.notice(
             f"W&B logging failed ({type(error).__name__}: {error}); the results are in {folder}"
         )
+
+
+def _variable(name: str) -> str | None:
+    """Returns one of W&B's own variables, which an argument of ours would otherwise overrule."""
+    return os.environ.get(f"WANDB_{name}") or None
+
+
+def _id(folder: Path, sweep: Path | None) -> str | None:
+    """In a sweep WANDB_RUN_ID is only a prefix, since runs that share an id are one run."""
+    given = _variable("RUN_ID")
+    if not (given and sweep):
+        return given
+    job = os.path.relpath(folder, sweep)
+    if job == os.curdir:
+        return f"{given}-comparison"
+    if job.isdecimal():
+        return f"{given}-{job}"
+    digest = sha256(os.fsencode(job)).hexdigest()  # an id may not hold every character
+    return f"{given}-{digest[:8]}"
+
+
+def _name(ours: str, sweep: Path | None) -> str:
+    given = _variable("NAME")
+    if given and sweep:
+        return f"{given} {ours}"
+    return given or ours
+
+
+def _numbers(summary: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = {key: value for key, value in summary.items() if key not in NOT_LOGGED}
+    if numbers.get("steady"):
+        numbers["steady"] = _numbers(numbers["steady"])
+    return numbers
 
 
 def _run_name(setup: Setup) -> str:

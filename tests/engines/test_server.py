@@ -44,7 +44,8 @@ class Rig:
     def __init__(self, deployment, policy, file):
         self.service = Service(deployment, Fleet([policy]))
         (self.scheduler,) = self.service.cluster.schedulers
-        self.journal = journal.Journal(self.service.cluster, file)
+        self.journal = journal.Journal(self.service, file)
+        self.file = file
         self.endpoint = Endpoint(Frontend(self.service, None, self.journal), ["tiny"], "", 10_000)
         self.fault = None  # for the model to raise
         self.gate = threading.Event()
@@ -300,7 +301,9 @@ def test_hundreds_of_clients_some_leaving_each_end_once_in_bounded_memory(folder
             assert rig.free_blocks() == 120
             assert sequences_alive() - before < 100
             metrics = await rig.metrics()
-            record = rig.journal.record()
+            rig.journal.close()
+            rig.file.seek(0)
+            record, _ = journal.read_journal(rig.file)
         results = Results(record, Workload(record.jobs))
         assert sorted(map(int, results.requests["id"])) == list(range(500))
         assert Counter(results.requests["status"]) == {"finished": 400, "aborted": 100}

@@ -147,8 +147,8 @@ def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
 
 
 @contextmanager
-def other_server(handler):
-    """Yields a function that plays a workload against a server with this handler."""
+def listening(handler):
+    """Yields the overrides that aim a run at a server with this handler."""
     loop = asyncio.new_event_loop()
     app = web.Application()
     app.router.add_post("/v1/completions", handler)
@@ -157,19 +157,26 @@ def other_server(handler):
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-
-    def play(*overrides):
-        url = "backend.url=http://{}:{}".format(*runner.addresses[0])
-        burst = ["workload=fixed", "workload.arrivals=all_at_once"]
-        setup = compose_setup(["backend=remote", url, "backend.model=m", *burst, *overrides])
-        return RemoteBackend(setup).run(setup.workload())
-
+    url = "backend.url=http://{}:{}".format(*runner.addresses[0])
     try:
-        yield play
+        yield ["backend=remote", url, "backend.model=m"]
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+
+
+@contextmanager
+def other_server(handler):
+    """Yields a function that plays a workload against a server with this handler."""
+
+    def play(*overrides):
+        burst = ["workload=fixed", "workload.arrivals=all_at_once"]
+        setup = compose_setup([*remote, *burst, *overrides])
+        return RemoteBackend(setup).run(setup.workload())
+
+    with listening(handler) as remote:
+        yield play
 
 
 def events(*contents):
