@@ -143,7 +143,7 @@ def _set_aside(out: Path) -> None:
 def _minimises(sweeper: Any) -> bool:
     """A failed job gets the worst objective there is, since Optuna ends a sweep at a NaN."""
     direction = sweeper.get("direction")
-    return getattr(direction, "name", direction) == "minimize"
+    return str(direction).endswith("minimize")  # a word, or a member of the plugin's enum
 
 
 def _drop_a_failed_optimum(path: Path) -> None:

@@ -69,6 +69,9 @@ def read_runs(sweep: Path, warmup_s: float, since: float) -> list[SweepRun]:
 def _read_finished(folder: Path, sweep: Path, warmup_s: float) -> SweepRun:
     run = RunFolder(folder)
     summary = run.summary
+    if summary["run"].get("interrupted"):
+        overrides = _by_key(summary["run"]["overrides"])
+        return SweepRun(str(folder.relative_to(sweep)), overrides, error="it was interrupted")
     if warmup_s:
         summary = summary | run.summarize(Window(warmup_s))
     compared = {key: value for key, value in summary.items() if key not in DETAILS}

@@ -19,14 +19,8 @@ MAX_NAME_LENGTH = 120
 TABLE_ROWS = 10_000  # where W&B cuts a table
 LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
 TABLE_COLUMNS = ("id", "status", "tier", "arrival_s", "prompt_tokens", "output_tokens", *LATENCIES)
-NOT_LOGGED = (
-    "config",
-    "run",
-    "unfinished",
-    "tenants",
-    "replicas",
-    "format_version",
-)  # of a summary
+# The parts of a summary that are no metrics, or have too many.
+NOT_LOGGED = ("config", "run", "unfinished", "tenants", "replicas", "format_version")
 
 # Is given the `wandb` module, which is slow to import, and the open W&B run.
 Log = Callable[[Any, Any], None]
@@ -80,7 +74,11 @@ def _track(
     try:
         import wandb
 
-        quiet = {"silent": settings.mode == "offline", "console": "off", "disable_git": True}
+        quiet: dict[str, Any] = {
+            "silent": settings.mode == "offline",
+            "console": "off",
+            "disable_git": True,
+        }
         not_given = {key: value for key, value in quiet.items() if not _variable(key.upper())}
         options = wandb.Settings(
             **not_given,

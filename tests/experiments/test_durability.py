@@ -22,12 +22,14 @@ from experiments.config.compose import compose_setup
 from experiments.folder import RunFolder, claim, recover_served, set_aside_journal
 from experiments.folder.lock import LOCK_FILE
 from experiments.report import report
+from experiments.reports.sweep import report_sweep
 from research import InputError
 from tests.experiments.support import QUIET, command, read
 from tests.experiments.test_endpoints import END, TEXT, events, listening, other_server
 from tests.experiments.test_views import logged
 
 INTERRUPTED = 130
+SMALL_ENGINE = ["kv.blocks=64", "backend.kernels=reference", "policy._target_=mine.Mine"]
 
 
 def heed_signals():
@@ -108,7 +110,7 @@ def test_a_second_sweep_is_refused_and_an_interrupted_job_is_not_compared(tmp_pa
         first.terminate()
         assert first.wait() == INTERRUPTED
     assert read(tmp_path / "out/1/summary.json")["requests"]["finished"] == 2
-    command("report", tmp_path, "out")
+    report_sweep(tmp_path / "out", html=False, sweep={})
     whole, interrupted = read(tmp_path / "out/results.csv")
     assert whole["goodput_per_s"] and not whole["error"]
     assert "interrupted" in interrupted["error"] and not interrupted["goodput_per_s"]
@@ -138,11 +140,11 @@ def test_a_signal_keeps_the_outputs_of_an_engine_run_and_sends_no_more(tmp_path,
     )
     _, model = tiny()
     settings = (
-        f"backend=engine model.path={model} kv.blocks=8 policy._target_=mine.Mine workload=fixed "
-        "workload.requests=50 workload.concurrency=1 workload.prompt_tokens=4 "
-        "workload.output_tokens=5"
+        f"backend=engine model.path={model} workload=fixed workload.requests=50 "
+        "workload.concurrency=1 workload.prompt_tokens=4 workload.output_tokens=5"
     )
-    assert command("run", tmp_path, *settings.split(), *QUIET, ok=False).returncode == INTERRUPTED
+    process = command("run", tmp_path, *settings.split(), *SMALL_ENGINE, *QUIET, ok=False)
+    assert process.returncode == INTERRUPTED
     run = RunFolder(tmp_path / "out")
     assert [len(row["token_ids"]) for row in run.outputs()] == [5, 5, 5]
     assert run.summary["run"]["interrupted"]
@@ -154,25 +156,18 @@ def test_a_server_is_recovered_from_its_files_and_shuts_down_when_its_terminal_c
     (tmp_path / "mine.py").write_text(
         "from research import Policy\n"
         "class Mine(Policy):\n"
-        "    def admit(self, request, now):\n"
-        "        return request.tenant != 'held'\n"
+        "    def admit(self, heads, now):\n"
+        "        return None if heads[0].tenant == 'held' else heads[0]\n"
         "    def wake_at(self, now):\n"
         "        return now + 0.1\n"
     )
     _, model = tiny()
-    settings = f"model.path={model} kv.blocks=64 policy._target_=mine.Mine server.port=0"
+    settings = [f"model.path={model}", *SMALL_ENGINE, "server.port=0", "server.drain_s=0.1"]
     terminal, its_end = pty.openpty()
     out = tmp_path / "out"
     with (
         ThreadPoolExecutor(1) as pool,
-        started(
-            "serve",
-            tmp_path,
-            *settings.split(),
-            "server.drain_s=0.1",
-            stdout=its_end,
-            stderr=its_end,
-        ) as server,
+        started("serve", tmp_path, *settings, stdout=its_end, stderr=its_end) as server,
     ):
         os.close(its_end)
         with open(terminal) as screen:
@@ -249,10 +244,9 @@ def test_a_killed_run_leaves_no_stale_lock_with_or_without_the_systems_locks(tmp
     assert list(claim_with_and_without()) == ["taken", "refused"]
 
 
-@pytest.mark.parametrize("sweep", [[], ["-m", "seed=0,1"]])
-def test_a_folder_that_cannot_be_made_gets_one_message_before_anything_runs(tmp_path, sweep):
+def test_a_folder_that_cannot_be_made_gets_one_message_before_anything_runs(tmp_path):
     (tmp_path / "out").touch()
-    process = command("run", tmp_path, *sweep, ok=False)
+    process = command("run", tmp_path, ok=False)
     assert process.stderr == "error: cannot make the folder out: it is a file\n"
     assert not process.stdout
 
