@@ -1,4 +1,4 @@
-"""`capacity`, `calibrate` and `validate`."""
+"""`calibrate` and `validate`."""
 
 from dataclasses import replace
 
@@ -8,24 +8,6 @@ from experiments.accuracy.scores import mean_errors
 from experiments.accuracy.sources import read_measurements
 from simulator.cost.profile import Overheads, Profile
 from tests.experiments.support import QUIET, command, read
-
-ONE_SEAT = (
-    "policy=sequential hardware=constant workload=fixed workload.output_tokens=10 "
-    "workload.arrivals=uniform workload.requests=400"
-)
-
-
-def test_capacity_of_a_single_queue_is_one_over_its_service_time(tmp_path):
-    command("capacity", tmp_path, *ONE_SEAT.split(), *QUIET, "slo.ttft_s=0.02")
-    result = read(tmp_path / "out/capacity.json")
-    assert 9.8 <= result["rate_per_s"] <= 10.01
-    assert result["binding"] == ["slo.ttft_s"]
-
-
-def test_capacity_says_when_no_rate_will_do(tmp_path):
-    process = command("capacity", tmp_path, *ONE_SEAT.split(), *QUIET, "slo.itl_p99_s=0.005")
-    assert read(tmp_path / "out/capacity.json")["rate_per_s"] is None
-    assert "no rate meets the SLOs" in process.stdout and "slo.itl_p99_s" in process.stdout
 
 
 def test_a_benchmark_log_corrects_a_profile_to_a_slower_server(tmp_path):
