@@ -23,12 +23,12 @@ experiment:
   panels: {output_tokens_per_s: Output tokens/s, tpot_s.mean: Mean TPOT (s)}
   findings:
     - what: Throughput, batch 64 over 1
-      published: nearly 64x
+      published: "-"
       metric: output_tokens_per_s
       of: {workload.concurrency: 64}
       over: {workload.concurrency: 1}
     - what: Each user's TPOT, batch 64 over 1
-      published: nearly 1x
+      published: "-"
       metric: tpot_s.mean
       of: {workload.concurrency: 64}
       over: {workload.concurrency: 1}

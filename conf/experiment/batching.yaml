@@ -23,8 +23,8 @@ experiment:
   title: No batching, static and continuous batching, on the real engine
   panels: {duration_s: Time to finish (s), utilization.busy: Share of time in steps, padding_share: Share of slots padded}
   findings:
-    - {what: Time to finish, published: "12.95 s, 6.52 s and 5.02 s on a GPU", metric: duration_s}
-    - {what: No batching over static, published: 1.99x, metric: duration_s, of: {policy: sequential}, over: {policy: static}}
-    - {what: Static over continuous, published: 1.30x, metric: duration_s, of: {policy: static}, over: {policy: fcfs}}
-    - {what: Static looks busy, published: 100%, metric: utilization.busy, of: {policy: static}}
-    - {what: Its slots are empty, published: half, metric: padding_share, of: {policy: static}}
+    - {what: Time to finish, published: "-", metric: duration_s}
+    - {what: No batching over static, published: "-", metric: duration_s, of: {policy: sequential}, over: {policy: static}}
+    - {what: Static over continuous, published: "-", metric: duration_s, of: {policy: static}, over: {policy: fcfs}}
+    - {what: Static looks busy, published: "-", metric: utilization.busy, of: {policy: static}}
+    - {what: Its slots are empty, published: "-", metric: padding_share, of: {policy: static}}

@@ -32,6 +32,6 @@ experiment:
   panels: {capacity.rate_per_s: Capacity (requests/s), ratio: Over chunked_256}
   findings:
     - what: Capacity over chunked_256
-      published: No single figure
+      published: "-"
       metric: capacity.rate_per_s
       over: {experiment.variant: chunked_256}

@@ -22,8 +22,8 @@ experiment:
   panels: {output_tokens_per_s: Output tokens/s, padding_share: Share of slots padded}
   findings:
     - what: Throughput over static
-      published: 2 to 4x is typical; up to 37x (Orca)
+      published: 36.9x at equal latency (Orca, OSDI 2022)
       metric: output_tokens_per_s
       of: {policy: fcfs}
       over: {policy: static}
-    - {what: Over dynamic, published: the same, metric: output_tokens_per_s, of: {policy: fcfs}, over: {policy: dynamic}}
+    - {what: Over dynamic, published: "-", metric: output_tokens_per_s, of: {policy: fcfs}, over: {policy: dynamic}}

@@ -24,7 +24,7 @@ experiment:
   panels: {padding_share: Share of slots padded, requests_per_s: Requests/s}
   findings:
     - what: 32 lengths uniform on 100 to 4,000
-      published: about 47%
+      published: about 47%, by order statistics
       metric: padding_share
       of: {workload.prompt_sigma: 0, policy.max_batch_size: 32}
-    - {what: Skewed lengths, published: 57 to 90%, metric: padding_share, of: {workload.prompt_sigma: 1}}
+    - {what: Skewed lengths, published: "-", metric: padding_share, of: {workload.prompt_sigma: 1}}

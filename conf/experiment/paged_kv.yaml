@@ -31,7 +31,7 @@ experiment:
   panels: {capacity.rate_per_s: Capacity (requests/s), ratio: Paged over reserved}
   findings:
     - what: Capacity, paged over Orca with oracle lengths
-      published: 1.7 to 2.7x
+      published: 1.7 to 2.7x (PagedAttention, SOSP 2023)
       metric: capacity.rate_per_s
       of: {policy: fcfs}
       over: {policy: orca}

@@ -21,7 +21,7 @@ experiment:
   panels: {itl_s.max: Longest gap between tokens (s), itl_s.p50: Median gap between tokens (s), ttft_s.mean: Mean TTFT (s)}
   findings:
     - what: Longest gap
-      published: A long prompt stalls every decode; chunks flatten it
+      published: Stalls of seconds, which chunks remove (Sarathi-Serve, OSDI 2024)
       metric: itl_s.max
       of: {workload.prompt_tokens: 16384}
     - what: The price, in TTFT over inline

@@ -20,6 +20,6 @@ experiment:
   title: FCFS against SJF against priority, and who starves
   panels: {ttft_s.p50: Median TTFT (s), ttft_s.max: Longest TTFT (s), tiers.batch.ttft_s.mean: Mean TTFT of the last tier (s)}
   findings:
-    - {what: Median TTFT, published: No single figure, metric: ttft_s.p50, of: {workload.rate: 11}}
-    - {what: Longest TTFT, published: "", metric: ttft_s.max, of: {workload.rate: 11}}
-    - {what: Mean TTFT of the last tier, published: "", metric: tiers.batch.ttft_s.mean, of: {workload.rate: 11}}
+    - {what: Median TTFT, published: "-", metric: ttft_s.p50, of: {workload.rate: 11}}
+    - {what: Longest TTFT, published: "-", metric: ttft_s.max, of: {workload.rate: 11}}
+    - {what: Mean TTFT of the last tier, published: "-", metric: tiers.batch.ttft_s.mean, of: {workload.rate: 11}}

@@ -30,7 +30,7 @@ experiment:
   panels: {e2e_s.mean: Mean E2E (s), ratio: Swap over recompute}
   findings:
     - what: Mean E2E, swap over recompute
-      published: No single figure
+      published: Comparable (PagedAttention, SOSP 2023)
       metric: e2e_s.mean
       of: {policy.preemption: swap}
       over: {policy.preemption: recompute}

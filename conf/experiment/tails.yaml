@@ -22,7 +22,7 @@ experiment:
   axis: {policy.max_batch_size: Batch cap}
   panels: {tpot_s.p99: p99 TPOT (s), ttft_s.p99: p99 TTFT (s), tiers.premium.ttft_s.p99: p99 TTFT of premium (s)}
   findings:
-    - {what: "TPOT, p99 over median", published: 1.5 to 2x, metric: tpot_s.p99, per: tpot_s.p50, of: {policy: fcfs}}
+    - {what: "TPOT, p99 over median", published: "-", metric: tpot_s.p99, per: tpot_s.p50, of: {policy: fcfs}}
     - what: The same with length buckets
       published: "-"
       metric: tpot_s.p99
