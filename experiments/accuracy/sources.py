@@ -82,6 +82,8 @@ def _from_run_folder(run: RunFolder, hardware_overrides: list[str]) -> Measureme
     workload = stored.workload()
     requests = run.requests()
     if [job.id for job in workload.jobs] != requests["id"].tolist():
+        if about.get("interrupted"):
+            raise InputError(f"{run.path} was interrupted, so it is only a part of its workload")
         raise InputError(f"the workload of {run.path} has changed since it ran")
     workload = _with_real_lengths(workload, requests)
     return Measurement(str(run.path), simulated, workload, finished_only(requests))

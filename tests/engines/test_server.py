@@ -303,7 +303,16 @@ def test_hundreds_of_clients_some_leaving_each_end_once_in_bounded_memory(folder
             metrics = await rig.metrics()
             rig.journal.close()
             rig.file.seek(0)
-            record, _ = journal.read_journal(rig.file)
+            lines = rig.file.readlines()
+        # Wherever a crash cuts the file, the requests in flight are there with their tokens so far.
+        for kept in range(1, len(lines), 4):
+            record, is_whole = journal.read_journal(lines[:kept])
+            results = Results(record, Workload(record.jobs))
+            timeline = next(results.timeline())
+            assert timeline["emitted"] @ timeline["steps"] == sum(results.requests["output_tokens"])
+            assert not is_whole
+
+        record, _ = journal.read_journal(lines)
         results = Results(record, Workload(record.jobs))
         assert sorted(map(int, results.requests["id"])) == list(range(500))
         assert Counter(results.requests["status"]) == {"finished": 400, "aborted": 100}

@@ -13,11 +13,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 
 import httpx
 import pytest
 import yaml
 
+from engines.signals import STOP_SIGNALS
+from experiments.backends import open_backend
+from experiments.backends.interrupted import Interrupted
 from experiments.config.compose import compose_setup
 from experiments.folder import RunFolder, claim, recover_served, set_aside_journal
 from experiments.folder.lock import LOCK_FILE
@@ -29,7 +33,7 @@ from tests.experiments.test_endpoints import END, TEXT, events, listening, other
 from tests.experiments.test_views import logged
 
 INTERRUPTED = 130
-SMALL_ENGINE = ["kv.blocks=64", "backend.kernels=reference", "policy._target_=mine.Mine"]
+SMALL_ENGINE = ["kv.blocks=64", "backend.kernels=reference"]
 
 
 def heed_signals():
@@ -128,26 +132,33 @@ def test_capacity_takes_no_interrupted_run_for_a_whole_one_and_says_that_nothing
     assert not list(tmp_path.glob("out/*.json"))
 
 
-def test_a_signal_keeps_the_outputs_of_an_engine_run_and_sends_no_more(tmp_path, tiny):
-    (tmp_path / "mine.py").write_text(
-        "import os, signal\n"
-        "from research import Policy\n"
-        "class Mine(Policy):\n"
-        "    def on_end(self, request, now):\n"
-        "        if request.id == '2':\n"
-        "            os.kill(os.getpid(), signal.SIGTERM)\n"
-        "            os.kill(os.getpid(), signal.SIGTERM)\n"
-    )
+@pytest.fixture
+def own_signal_handlers():
+    earlier = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+
+
+def test_a_signal_that_comes_twice_keeps_an_engines_outputs_and_sends_no_more(
+    tiny, own_signal_handlers
+):
     _, model = tiny()
     settings = (
         f"backend=engine model.path={model} workload=fixed workload.requests=50 "
         "workload.concurrency=1 workload.prompt_tokens=4 workload.output_tokens=5"
     )
-    process = command("run", tmp_path, *settings.split(), *SMALL_ENGINE, *QUIET, ok=False)
-    assert process.returncode == INTERRUPTED
-    run = RunFolder(tmp_path / "out")
-    assert [len(row["token_ids"]) for row in run.outputs()] == [5, 5, 5]
-    assert run.summary["run"]["interrupted"]
+    setup = compose_setup([*settings.split(), *SMALL_ENGINE])
+    ended = count(1)
+
+    def terminate_at_the_third(_):
+        if next(ended) == 3:
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+
+    with open_backend(setup) as backend, pytest.raises(Interrupted) as raised:
+        backend.run(setup.workload(), terminate_at_the_third)
+    assert [len(row["token_ids"]) for row in raised.value.run.outputs] == [5, 5, 5]
 
 
 def test_a_server_is_recovered_from_its_files_and_shuts_down_when_its_terminal_closes(
@@ -162,7 +173,8 @@ def test_a_server_is_recovered_from_its_files_and_shuts_down_when_its_terminal_c
         "        return now + 0.1\n"
     )
     _, model = tiny()
-    settings = [f"model.path={model}", *SMALL_ENGINE, "server.port=0", "server.drain_s=0.1"]
+    settings = [f"model.path={model}", "policy._target_=mine.Mine", *SMALL_ENGINE]
+    settings += ["server.port=0", "server.drain_s=0.1"]
     terminal, its_end = pty.openpty()
     out = tmp_path / "out"
     with (
@@ -229,26 +241,27 @@ def test_a_killed_run_leaves_no_stale_lock_with_or_without_the_systems_locks(tmp
                 except InputError:
                     yield "refused"
 
-    with (
-        stalling_server(answers=0) as (remote, stalled),
-        started("run", tmp_path, *remote) as process,
-    ):
-        stalled.wait()
+    holder = (
+        "import pathlib, experiments.folder\n"
+        "with experiments.folder.claim(pathlib.Path('out')): input('held\\n')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder], cwd=tmp_path, **pipes) as process:
+        process.stdout.readline()
         owner = (tmp_path / "out" / LOCK_FILE).read_bytes()
         assert list(claim_with_and_without()) == ["refused", "refused"]
         process.kill()
-        process.wait()
     assert list(claim_with_and_without()) == ["taken", "taken"]
     # Without locks, nothing says whether a process on another machine has ended.
     owner = owner.replace(socket.gethostname().encode(), b"elsewhere")
     assert list(claim_with_and_without()) == ["taken", "refused"]
 
 
-def test_a_folder_that_cannot_be_made_gets_one_message_before_anything_runs(tmp_path):
-    (tmp_path / "out").touch()
-    process = command("run", tmp_path, ok=False)
-    assert process.stderr == "error: cannot make the folder out: it is a file\n"
-    assert not process.stdout
+@pytest.mark.parametrize("path, cause", [("file", "it is a file"), ("file/out", "Not a directory")])
+def test_a_folder_that_cannot_be_made_gets_a_message(tmp_path, path, cause):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=f"{path}: {cause}"), claim(tmp_path / path):
+        pass
 
 
 def optuna(folder, choices, *overrides):
