@@ -45,6 +45,9 @@ def _corrected(profile: Profile | None, setup: Setup, options: CalibrateSettings
     runs = read_measurements(options.runs, setup)
     if not runs:
         raise InputError("calibrate.runs has no run that fits in this hardware's memory")
+    for run in runs:
+        for notice in run.setup.notices:
+            setup.notice(notice)
     with terminal.progress("Fitting", None):
         fitted = fit_overheads(profile or runs[0].profile(), runs, options.fit)
     # Its errors on whole runs were those of the constants that it had before.

@@ -113,6 +113,7 @@ def _run_job(command: Command, config: DictConfig) -> float | None:
         overrides=list(context.overrides.task),
         presets=dict(context.runtime.choices),
         sweep=Path(context.sweep.dir) if context.mode == RunMode.MULTIRUN else None,
+        command=command.__name__,
     )
     with ExitStack() as until_done:
         is_held = invocation.folder == _process.folder
@@ -123,7 +124,8 @@ def _run_job(command: Command, config: DictConfig) -> float | None:
             _set_aside(invocation.folder)
             setup = setup_from_hydra(config, invocation, str(context.job.config_name))
             _process.ran_users_code |= _has_users_code(setup)
-            return command(setup)
+            with terminal.showing(setup.notices):
+                return command(setup)
         except Exception as error:
             # Raising would end a sweep, so the failure is recorded and the other jobs go on.
             message = _show_failure(error, invocation)

@@ -25,8 +25,17 @@ T = TypeVar("T")
 
 Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 Natural = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
-Positive = Annotated[float, Meta(gt=0, description="a number above 0")]
-NonNegative = Annotated[float, Meta(ge=0, description="a number, 0 or more")]
+# Their second bounds are far past any use, and keep products of settings from overflowing.
+Positive = Annotated[
+    float,
+    Meta(gt=0, description="a number above 0"),
+    Meta(ge=1e-30, le=1e30, description="a number from 1e-30 to 1e30"),
+]
+NonNegative = Annotated[
+    float,
+    Meta(ge=0, description="a number, 0 or more"),
+    Meta(le=1e30, description="a number from 0 to 1e30"),
+]
 Share = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 Duration = Annotated[
     float, Meta(ge=1e-9, le=1e9, description="a time in seconds, from 1e-9 to 1e9")
@@ -46,6 +55,11 @@ _CONFIG_TYPES = {
     tuple: "a tuple",
     NoneType: "null",
 }
+
+
+def count_up_to(most: int, least: int = 1) -> Meta:
+    """The bounds of a size, for `Annotated[int, count_up_to(1000)]`."""
+    return Meta(ge=least, le=most, description=f"a whole number from {least} to {most:,}")
 
 
 class Configurable:
@@ -122,7 +136,16 @@ def check(key: str, value: Any, annotation: Any) -> None:
     Numbers must be finite, and a boolean is not a number. A container's items are not checked.
     """
     if not _fits(value, annotation):
-        raise InputError(f"{key} must be {_describe(annotation)}, not {value!r}")
+        raise InputError(f"{key} must be {_describe(annotation, value)}, not {value!r}")
+
+
+def check_finite(key: str, value: Any) -> None:
+    """Raises an `InputError` for a NaN or an infinity anywhere in a value that has no type."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            check_finite(f"{key}.{name}", inner)
+    elif isinstance(value, float):
+        check(key, value, float)
 
 
 @cache
@@ -144,6 +167,8 @@ def _fits(value: Any, annotation: Any) -> bool:
         return value in get_args(annotation)
     if kind is float:
         return _converts(value, _Finite)
+    if kind is int and type(value) is int:
+        return abs(value) <= sys.float_info.max
     return kind not in _CONFIG_TYPES or _converts(value, kind)
 
 
@@ -167,15 +192,20 @@ def _converts(value: Any, annotation: Any) -> bool:
     return True
 
 
-def _describe(annotation: Any) -> str:
+def _describe(annotation: Any, value: Any) -> str:
+    """What the annotation asks for. Of several bounds, it words the first that the value breaks."""
     kind = get_origin(annotation) or annotation
     if kind in (Union, UnionType):
-        return ", or ".join(map(_describe, get_args(annotation)))
+        return ", or ".join(_describe(member, value) for member in get_args(annotation))
     if kind is Annotated:
-        base, rule, *_ = get_args(annotation)
-        if isinstance(rule, Meta):
-            return rule.description or f"{_describe(base)} within {rule}"
-        return str(rule)
+        base, *rules = get_args(annotation)
+        if not isinstance(rules[0], Meta):
+            return str(rules[0])
+        broken = rules[0]
+        if _fits(value, base):
+            bounds = (rule for rule in rules if isinstance(rule, Meta))
+            broken = next((each for each in bounds if not _obeys(value, base, each)), broken)
+        return broken.description or f"{_describe(base, value)} within {broken}"
     if kind is Literal:
         return "one of " + ", ".join(map(str, get_args(annotation)))
     return _CONFIG_TYPES.get(kind, str(annotation))

@@ -2,7 +2,10 @@
 
 import simpy
 
-from research.clock import NEVER
+from research.clock import NEVER, NS_PER_S
+from research.errors import InputError
+
+MAX_TIME_S = 4 * 10**9  # 127 years. The record holds 64-bit nanoseconds, and adds them in pairs
 
 
 class VirtualClock:
@@ -16,6 +19,7 @@ class VirtualClock:
         self.env = simpy.Environment()
         self.now = 0  # in nanoseconds
         self._turns = turns
+        self._last_tick = MAX_TIME_S * NS_PER_S * turns
         self._tick = 0  # ahead of `env.now` after a `skip_to`
         self._next_event_tick: float = 0
 
@@ -50,8 +54,13 @@ class VirtualClock:
 
     def _ring(self, event: simpy.Event) -> None:
         self._tick = int(self.env.now)
+        if self._tick > self._last_tick:
+            raise InputError(
+                f"the run would last more than {MAX_TIME_S:,} simulated seconds; "
+                "check the times and speeds in its settings, and their units"
+            )
         self.now = self._tick // self._turns
-        self._next_event_tick = self.env.peek()
+        self._next_event_tick = min(self.env.peek(), self._last_tick)
 
 
 class Actor:

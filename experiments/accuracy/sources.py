@@ -10,7 +10,8 @@ import numpy as np
 from experiments.accuracy.measurements import Measurement, finished_only, latencies
 from experiments.accuracy.public_runs import from_aiconfigurator, from_llmservingsim
 from experiments.config import Invocation, Setup, validate_config
-from experiments.config.compose import compose_setup, trace_section
+from experiments.config.compose import compose_setup, log_section
+from experiments.config.logs import LATENCY_COLUMNS, is_log
 from experiments.folder import RunFolder
 from research.errors import InputError
 from research.results.tables import Table
@@ -57,9 +58,9 @@ def _read(path: Path, setup: Setup | None) -> list[Measurement]:
             return [from_llmservingsim(folder.resolve(), hardware_overrides)]
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    if rows and "silicon_tpot_ms" in rows[0]:
-        return from_aiconfigurator(rows, hardware_overrides)
-    return [_from_log(path, rows, setup)]
+    if is_log(path):
+        return [_from_log(path, rows, setup)]
+    return from_aiconfigurator(rows, hardware_overrides)
 
 
 def _from_run_folder(run: RunFolder, hardware_overrides: list[str]) -> Measurement:
@@ -122,12 +123,14 @@ def _from_log(path: Path, rows: list[dict[str, str]], setup: Setup | None) -> Me
     times = []
     for line, row in enumerate(rows, start=2):  # the header is line 1
         try:
-            times.append([float(row[name] or "nan") for name in ("ttft_s", "e2e_s")])
+            times.append([float(row[name] or "nan") for name in LATENCY_COLUMNS])
         except ValueError as error:
             raise InputError(f"{path}, line {line}, column ttft_s or e2e_s: {error}") from error
-    replaying = setup.with_sections(workload=trace_section(path))
+    section = log_section(path, setup.settings.config["workload"])
+    replaying = setup.with_sections(workload=section)
     workload = replaying.workload()
-    in_workload = [float(row["output_tokens"]) > 0 for row in rows]
+    output_column = section["columns"].get("output_tokens", "output_tokens")
+    in_workload = [float(row[output_column]) > 0 for row in rows]
     ttft_s, e2e_s = np.array(times)[in_workload].T
     output_tokens = np.array([job.output_tokens for job in workload.jobs])
     return Measurement(str(path), replaying, workload, latencies(ttft_s, e2e_s, output_tokens))

@@ -40,11 +40,7 @@ class EngineBackend:
         self.profile: Profile | None = None  # that gives policies their estimates
         profiled_costs: Costs | None = None
         hardware = setup.settings.hardware
-        if not isinstance(hardware, LocalHardware):
-            setup.notice(
-                f"hardware={hardware.name} does not apply to the engine, which runs on this machine"
-            )
-        elif hardware.profile:
+        if isinstance(hardware, LocalHardware) and hardware.profile:
             gpu, self.profile = read_gpu(hardware)
             profiled_costs = CostModel(self.profile, gpu, setup.shape)
         self.devices = _deploy(setup)

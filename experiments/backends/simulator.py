@@ -15,7 +15,7 @@ from research.results.tables import Results
 from research.settings import check
 from research.workloads.client import Workload
 from simulator.actors import simulate
-from simulator.cost.hardware import BYTES_PER_VALUE, GPU, shard
+from simulator.cost.hardware import BYTES_PER_VALUE, GPU, DoesNotFit, shard
 from simulator.cost.profile import Profile
 from simulator.cost.step import ConstantCost, CostModel, Timing
 from simulator.link import Links
@@ -24,6 +24,7 @@ from simulator.speculation import Acceptance
 # hardware=constant has no memory to derive a pool from, so it gets an ample one.
 CONSTANT_KV_TOKENS = 1 << 24
 NOTABLE_SHARE = 0.05  # of steps outside a profile's fitted range
+FIT_MARGIN = 1.15  # a fitted curve can imply a little more than the GPU's peak
 
 
 def read_gpu(hardware: GPU | LocalHardware) -> tuple[GPU, Profile]:
@@ -68,6 +69,10 @@ class SimulatorBackend:
             device = self.profile.device or gpu
             blocks = kv.blocks or device.kv_tokens(setup.shape) // kv.block_size
             self._notice_unsuited(self.profile)
+            if gpu.profile:
+                self._compare_speeds(gpu, configured)
+            if kv.blocks and not self.profile.device:
+                self._notice_weights_too_large(gpu)
         swap_blocks = blocks if kv.swap_blocks is None else kv.swap_blocks
         self.limits = serving.limits(setup.shape, blocks, swap_blocks)
 
@@ -123,6 +128,32 @@ class SimulatorBackend:
                 f"profile {profile.name} was fitted on another model ({profile.device.model}); "
                 "set model="
             )
+
+    def _compare_speeds(self, gpu: GPU, profile: Profile) -> None:
+        """Step times come from the profile alone, so the datasheet must be that of its GPU."""
+        invocation = self._setup.invocation
+        for name, reached in profile.speeds().items():
+            key = f"hardware.{name}"
+            stated = getattr(gpu, name)
+            mismatch = (
+                f"{key} is {stated:,g}, but step times come from profile {profile.name}, "
+                f"which reaches about {reached:,.0f}"
+            )
+            if reached > stated * FIT_MARGIN and key in invocation.given:
+                raise InputError(f"{mismatch}; hardware.profile=null takes them from the datasheet")
+            if reached > stated * FIT_MARGIN:
+                self._setup.notice(f"{mismatch}; name its GPU with hardware=")
+            elif key in invocation.given and invocation.presets.get("hardware") != "datasheet":
+                self._setup.notice(
+                    f"{key} only sets the peak for utilisation: "
+                    f"step times come from profile {profile.name}"
+                )
+
+    def _notice_weights_too_large(self, gpu: GPU) -> None:
+        try:
+            gpu.kv_tokens(self._setup.shape)
+        except DoesNotFit as error:
+            self._setup.notice(f"{error}. It is simulated only because kv.blocks is set")
 
     def _notice_out_of_range(self, profile: Profile, share: float) -> None:
         fitted = ", ".join(f"{most:,.0f} {name}" for name, most in profile.fitted_range.items())

@@ -1,11 +1,13 @@
 """Builds what checked settings describe: the model, the policies and the workload."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from experiments.config import unused
+from experiments.config.logs import LATENCY_COLUMNS, measured_runs
 from experiments.config.settings import Settings
 from experiments.config.validation import validate_config
 from research.cluster.cluster import Fleet
@@ -22,8 +24,10 @@ from research.workloads.synthetic import generate
 if TYPE_CHECKING:
     from engines.models.checkpoint import Checkpoint
     from engines.models.text import Tokenizer
+    from research.workloads.traces.reader import LoadedTrace
 
 STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_COLUMNS_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Invocation:
     presets: dict[str, Any] = field(default_factory=dict)  # the one chosen in each group
     sweep: Path | None = None  # the folder of the sweep that it is part of
     policy_label: str | None = None  # None names the policy after its class
+    command: str = "run"
+    given: tuple[str, ...] = ()  # the keys and groups that the user chose, such as `kv.blocks`
 
     def sets(self, key: str) -> bool:
         """Returns whether an override gives this very key a value."""
@@ -70,7 +76,13 @@ class Setup:
         self.invocation = invocation
         self.labels = _labels(settings, invocation)
         self.notices: list[str] = []
-        self._notice_ignored_settings()
+        self.ignored: list[str] = []  # those of the notices that are about keys with no effect
+        if invocation.given:
+            rules = unused.in_settings(
+                settings, invocation.command, self.labels.policy, in_sweep=bool(invocation.sweep)
+            )
+            self._notice_unused(rules)
+        self._notice_policy_conflicts()
 
     def notice(self, text: str) -> None:
         if text not in self.notices:
@@ -84,11 +96,19 @@ class Setup:
 
     def with_sections(self, **sections: dict[str, Any]) -> "Setup":
         """Returns a new setup in which these sections are replaced whole."""
-        return Setup(validate_config(self.settings.config | sections), self.invocation)
+        return self._changed(sections)
 
     def with_seed(self, seed: int) -> "Setup":
         """Returns a new setup that differs in its seed."""
-        return Setup(validate_config(self.settings.config | {"seed": seed}), self.invocation)
+        return self._changed({"seed": seed})
+
+    def _changed(self, values: dict[str, Any]) -> "Setup":
+        # Whether the user's keys have an effect is judged by the job that they asked for.
+        invocation = replace(self.invocation, given=())
+        changed = Setup(validate_config(self.settings.config | values), invocation)
+        changed.ignored += self.ignored
+        changed.notices += self.ignored
+        return changed
 
     @cached_property
     def checkpoint(self) -> "Checkpoint":
@@ -139,11 +159,6 @@ class Setup:
         policies = []
         if settings.prefill_policy:
             policies += [settings.prefill_policy.make() for _ in range(cluster.prefill_replicas)]
-        elif any(value is not None for value in cluster.prefill_policy.values()):
-            self.notice(
-                "cluster.prefill_policy does not apply without cluster.prefill_replicas, "
-                "and is ignored"
-            )
         policies += [self.policy() for _ in range(cluster.replicas)]
         return Fleet(policies, cluster.prefill_replicas, settings.router.make(), settings.seed)
 
@@ -155,6 +170,7 @@ class Setup:
             from research.workloads.traces.reader import read_trace
 
             trace = read_trace(traffic, lambda: self.tokenizer, settings.tiers)
+            self._notice_unread(trace)
             jobs = trace.jobs
             timed = trace.timed
             source = f"{traffic.path} ({trace.source})"
@@ -191,11 +207,25 @@ class Setup:
             sampled.append(job.replace(sampling=replace(sampling, seed=seed, stop=stop)))
         return sampled
 
-    def _notice_ignored_settings(self) -> None:
+    def _notice_unused(self, rules: Iterable[unused.Unused]) -> None:
+        for text in unused.unused_notices(self.invocation.given, rules):
+            if text not in self.ignored:
+                self.ignored.append(text)
+                self.notices.append(text)
+
+    def _notice_unread(self, trace: "LoadedTrace") -> None:
+        self._notice_unused(unused.in_trace(trace))
+        columns = trace.unused_columns
+        if measured_runs(self.settings.config):
+            columns = [name for name in columns if name not in LATENCY_COLUMNS]
+        if columns:
+            names = ", ".join(columns[:MOST_COLUMNS_NAMED])
+            if len(columns) > MOST_COLUMNS_NAMED:
+                names += f" and {len(columns) - MOST_COLUMNS_NAMED:,} more"
+            self.notice(f"these columns of {self.labels.workload} are unused, and ignored: {names}")
+
+    def _notice_policy_conflicts(self) -> None:
         policy = self.policy()
-        for key in policy.ignores:
-            if getattr(policy, key) != getattr(type(policy), key):
-                self.notice(f"policy.{key} does not apply to {self.labels.policy}, and is ignored")
         has_chunk_method = callable(policy.chunk) and type(policy).chunk is not Policy.chunk
         if has_chunk_method and "chunk" not in own_hooks(policy):
             self.notice(
@@ -203,9 +233,7 @@ class Setup:
                 "so it is not used as the hook of that name"
             )
         drafts = self.settings.serving.speculation.draft_tokens > 0
-        if drafts and policy.padded:
-            self.notice("speculation.draft_tokens does not apply to padded batches, and is ignored")
-        elif drafts and policy.plan_ahead:
+        if drafts and policy.plan_ahead and not policy.padded:
             self.notice(
                 "policy.plan_ahead cannot apply with speculation.draft_tokens, "
                 "so steps are planned one at a time"

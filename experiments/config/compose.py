@@ -1,7 +1,9 @@
 """Hydra's part: from presets and overrides to the plain config that is then validated."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
@@ -11,15 +13,19 @@ from typing import Any, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from experiments.config.build import Invocation, Setup, override_key
+from experiments.config.logs import LOG_KEYS, measured_runs
 from experiments.config.plugins import is_built_in, load_class
+from experiments.config.settings import Settings
 from experiments.config.validation import LEFT_TO_THE_CLASS, validate_config
 from research import policies
 from research.errors import InputError
 from research.policy import Policy
+from simulator.cost.hardware import GPU
 
 HYDRA_VERSION = "1.3"
 WANDB_MODE_ALIASES = {"dryrun": "offline", "run": "online", "shared": "online"}
@@ -49,15 +55,17 @@ OmegaConf.register_new_resolver("pick", _pick, replace=True)
 OmegaConf.register_new_resolver("default", _class_default, replace=True)
 
 
-def compose_setup(overrides: list[str], folder: Path = Path()) -> Setup:
-    """Returns what `python -m experiments.run` would set up with these overrides."""
-    config, presets = _compose("config", overrides)
-    return setup_from_hydra(config, Invocation(folder, overrides, presets), "config")
+def compose_setup(overrides: list[str], folder: Path = Path(), command: str = "run") -> Setup:
+    """Returns what `python -m experiments.COMMAND` would set up with these overrides."""
+    config_name = "config" if command in ("run", "capacity") else command
+    config, presets = _compose(config_name, overrides)
+    invocation = Invocation(folder, overrides, presets, command=command)
+    return setup_from_hydra(config, invocation, config_name)
 
 
 def setup_from_hydra(composed: DictConfig, invocation: Invocation, config_name: str) -> Setup:
     """Resolves and validates what Hydra composed from `conf/CONFIG_NAME.yaml` and the overrides."""
-    config = _resolved(composed)
+    config = _job_config(composed)
     cls = load_class(Policy, config["policy"].get("_target_"), "policy")
     if not invocation.sets("policy._target_"):
         label = invocation.presets.get("policy") if is_built_in(cls) else None
@@ -65,10 +73,13 @@ def setup_from_hydra(composed: DictConfig, invocation: Invocation, config_name: 
         # A built-in class gets its own preset, whichever one was chosen.
         overrides = _under_preset(label, invocation.overrides)
         recomposed, _ = _compose(config_name, overrides)
-        config = _resolved(recomposed)
+        config = _job_config(recomposed)
     else:
         config["policy"] = _layered(cls, config["policy"], invocation)
-    return Setup(validate_config(config), replace(invocation, policy_label=label))
+    settings = validate_config(config)
+    given = _given_keys(invocation.overrides)
+    _refuse_other_speeds(settings, given)
+    return Setup(settings, replace(invocation, policy_label=label, given=given))
 
 
 def preset_names(group: str) -> list[str]:
@@ -90,6 +101,46 @@ def trace_section(path: Path) -> dict[str, Any]:
     return section | {"path": str(path.resolve())}
 
 
+def log_section(path: Path, workload: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `workload.*` keys that replay a log, read as `workload` says."""
+    return trace_section(path) | {key: workload[key] for key in LOG_KEYS if key in workload}
+
+
+def _job_config(composed: DictConfig) -> dict[str, Any]:
+    """Resolves a job's config. Measured runs are its workload, whichever preset was chosen."""
+    with _as_input_errors():
+        runs = measured_runs(cast(Mapping[str, Any], composed))
+        if runs:
+            composed = deepcopy(composed)
+            with open_dict(composed):
+                composed.workload = log_section(Path(runs[0]), composed.workload)
+    return _resolved(composed)
+
+
+def _given_keys(overrides: list[str]) -> tuple[str, ...]:
+    """Returns the keys that the user set. Null turns a setting off, and so never counts."""
+    swept_by_preset = HydraConfig.get().sweeper.get("params") if HydraConfig.initialized() else None
+    keys = [override_key(override) for override in overrides if not override.endswith("=null")]
+    return tuple(key for key in dict.fromkeys(keys) if key not in (swept_by_preset or {}))
+
+
+def _refuse_other_speeds(settings: Settings, given: tuple[str, ...]) -> None:
+    """A shipped profile's step times are those of its own GPU, whatever the datasheet says."""
+    gpu = settings.hardware
+    if settings.backend != "simulator" or not isinstance(gpu, GPU):
+        return
+    for key in ("memory_gb_per_s", "tflops"):
+        if f"hardware.{key}" not in given or gpu.profile not in preset_names("hardware"):
+            continue
+        measured_on = hardware_section(gpu.profile)[key]
+        if getattr(gpu, key) != measured_on:
+            raise InputError(
+                f"hardware.{key} cannot change the step times of profile {gpu.profile}, which "
+                f"were measured at {measured_on:,}; hardware.profile=null takes them from the "
+                "datasheet instead"
+            )
+
+
 def _section(name: str, overrides: list[str]) -> dict[str, Any]:
     config, _ = _compose("config", overrides)
     return _resolved(config[name])
@@ -108,14 +159,20 @@ def _compose(config_name: str, overrides: list[str]) -> tuple[DictConfig, dict[s
 
 
 def _resolved(config: DictConfig) -> dict[str, Any]:
-    try:
+    with _as_input_errors():
         plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return cast(dict[str, Any], plain)
+
+
+@contextmanager
+def _as_input_errors() -> Iterator[None]:
+    try:
+        yield
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} must be set") from error
     except OmegaConfBaseException as error:
         first_line, _, _ = str(error).partition("\n")
         raise InputError(f"{error.full_key}: {first_line}") from error
-    return cast(dict[str, Any], plain)
 
 
 @cache

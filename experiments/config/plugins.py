@@ -48,7 +48,7 @@ def load_plugin(base: type[T], values: Mapping[str, Any], section: str) -> Plugi
     """Loads the subclass of `base` that `_target_` names, and checks that it takes the values."""
     cls = load_class(base, values.get("_target_"), section)
     settings = {key: value for key, value in values.items() if key != "_target_"}
-    plugin = Plugin(cls, settings, section, _source_hash(cls))
+    plugin = Plugin(cls, settings, section, _source_hash(cls))  # type: ignore[arg-type]
     plugin.make()
     return plugin
 

@@ -29,11 +29,18 @@ from experiments.config.settings import (
 )
 from experiments.config.sweep import SweepSettings
 from research.cluster.router import Router
-from research.cluster.settings import KV, Admission, ClusterSettings, ServingSettings, Speculation
+from research.cluster.settings import (
+    KV,
+    MAX_REPLICAS_TIMES_BLOCK_SIZE,
+    Admission,
+    ClusterSettings,
+    ServingSettings,
+    Speculation,
+)
 from research.errors import InputError
 from research.policy import Policy
 from research.routers import PRESETS as ROUTERS
-from research.settings import Natural, Positive, build, check, refuse_unknown
+from research.settings import Natural, Positive, build, check, check_finite, refuse_unknown
 from research.workloads.job import Sampling, Tier
 from research.workloads.settings import Synthetic, Trace
 from simulator.cost.hardware import GPU
@@ -70,8 +77,15 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
         check(key, value, SCALARS.get(key, dict))
 
     model = build(ModelSettings, config["model"], "model")
+    check_finite("model.config", model.config)
     slo = build(SLO, config["slo"], "slo")
     cluster = build(ClusterSettings, config["cluster"], "cluster")
+    serving = _serving(config, model)
+    if cluster.size * serving.kv.block_size > MAX_REPLICAS_TIMES_BLOCK_SIZE:
+        raise InputError(
+            f"cluster.replicas times kv.block_size must be at most "
+            f"{MAX_REPLICAS_TIMES_BLOCK_SIZE:,}, not {cluster.size * serving.kv.block_size:,}"
+        )
     traffic = _traffic(config["workload"])
     backend, engine, remote = _backend(config["backend"])
     policy_section = _without_open_keys(config["policy"])
@@ -94,7 +108,7 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
         prefill_policy=_prefill_policy(cluster, policy_section),
         router=_router(cluster.router),
         cluster=cluster,
-        serving=_serving(config, model),
+        serving=serving,
         traffic=traffic,
         tiers=_tiers(config["tiers"], slo),
         sampling=build(Sampling, config["sampling"], "sampling"),
@@ -159,6 +173,7 @@ def _prefill_policy(
 ) -> Plugin[Policy] | None:
     """The prefill pool changes some keys of `policy`, unless it names a class of its own."""
     if not cluster.prefill_replicas:
+        check_finite("cluster.prefill_policy", cluster.prefill_policy)
         return None
     section = _not_null(cluster.prefill_policy)
     if "_target_" not in section:

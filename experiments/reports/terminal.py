@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from experiments.reports import wording
 
@@ -10,13 +11,32 @@ LOG_COLUMNS = 200  # the width of a table that goes to a file or a pipe
 BAR_UPDATES = 200  # over a whole bar; one update costs more than simulating a request
 MOST_GROUPS = 20  # rows in a table of tiers, tenants or replicas
 
+_shown: ContextVar[set[str]] = ContextVar("shown")  # the notices of the job that is running
+
 
 def say(text: str = "") -> None:
     print(_printable(text), flush=True)
 
 
 def notice(text: str) -> None:
-    print(f"note: {_printable(text)}", file=sys.stderr, flush=True)
+    shown = _shown.get(set())
+    if text not in shown:
+        shown.add(text)
+        print(f"note: {_printable(text)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing(notices: list[str]) -> Iterator[None]:
+    """Prints a job's notices before it starts, and those it added when it ends, each only once."""
+    outside = _shown.set(set())
+    try:
+        for text in notices:
+            notice(text)
+        yield
+        for text in notices:
+            notice(text)
+    finally:
+        _shown.reset(outside)
 
 
 def error(text: str) -> None:

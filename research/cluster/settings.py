@@ -9,16 +9,18 @@ from research.clock import to_ns
 from research.core import Limits
 from research.errors import InputError
 from research.models.shape import ModelShape
-from research.settings import Count, Duration, Natural, NonNegative, Share
+from research.settings import Count, Duration, Natural, NonNegative, Share, count_up_to
 
 MAX_REPLICAS = 10_000
+MAX_BLOCK_SIZE = 1 << 20
+MAX_BLOCKS = 10**18
+MAX_REPLICAS_TIMES_BLOCK_SIZE = 10**8  # a replica has a counter for each slot of a block
 
-ReplicaCount = Annotated[
-    int, Meta(ge=1, le=MAX_REPLICAS, description=f"a whole number from 1 to {MAX_REPLICAS:,}")
-]
-PrefillReplicaCount = Annotated[
-    int, Meta(ge=0, le=MAX_REPLICAS, description=f"a whole number from 0 to {MAX_REPLICAS:,}")
-]
+ReplicaCount = Annotated[int, count_up_to(MAX_REPLICAS)]
+PrefillReplicaCount = Annotated[int, count_up_to(MAX_REPLICAS, least=0)]
+BlockSize = Annotated[Count, count_up_to(MAX_BLOCK_SIZE)]
+BlockCount = Annotated[Count, count_up_to(MAX_BLOCKS)]
+SwapBlockCount = Annotated[Natural, count_up_to(MAX_BLOCKS, least=0)]
 LinkRate = Annotated[float, Meta(ge=1e-3, description="a number, 0.001 or more")]
 LinkLatency = Annotated[float, Meta(ge=0, le=1e3, description="a time in seconds, from 0 to 1,000")]
 
@@ -27,9 +29,9 @@ LinkLatency = Annotated[float, Meta(ge=0, le=1e3, description="a time in seconds
 class KV:
     """Each replica's KV cache."""
 
-    block_size: Count = 16
-    blocks: Count | None = None  # None: as many as the memory holds
-    swap_blocks: Natural | None = None
+    block_size: BlockSize = 16
+    blocks: BlockCount | None = None  # None: as many as the memory holds
+    swap_blocks: SwapBlockCount | None = None
     prefix_cache: bool = True
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from research.errors import InputError
-from research.settings import Count, check
+from research.settings import Count, check, count_up_to
 
 # Families, by the `model_type` of their config.
 _GATED_MLP = {
@@ -44,6 +44,11 @@ _LEARNED_POSITIONS = {"gpt2", "opt"}
 
 _UNSUPPORTED_KEYS = ("quantization_config", "num_local_experts", "num_experts", "kv_lora_rank")
 
+MAX_DIMENSION = 10**12
+
+Dimension = Annotated[Count, count_up_to(MAX_DIMENSION)]
+Flag = Annotated[Any, "true or false", lambda value: value in (True, False, None)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
@@ -68,8 +73,13 @@ class ModelShape:
             """The value under the first of these names that the config has."""
             given = [config[name] for name in names if config.get(name) is not None]
             value: Any = given[0] if given else default
-            check(f"the model config's {names[0]}", value, Count)
+            check(f"the model config's {names[0]}", value, Dimension)
             return int(value)
+
+        def flag(name: str, default: bool) -> bool:
+            value = config.get(name, default)
+            check(f"the model config's {name}", value, Flag)
+            return bool(value)
 
         hidden = read("hidden_size", "n_embd")
         heads = read("num_attention_heads", "n_head")
@@ -79,7 +89,8 @@ class ModelShape:
                 f"the model config's {heads} heads are not a multiple of its {kv_heads} KV heads"
             )
         usual_mlp = 4 * hidden if family in _PLAIN_MLP else None
-        windowed = config.get("use_sliding_window", family not in _WINDOW_OFF_BY_DEFAULT)
+        windowed = flag("use_sliding_window", family not in _WINDOW_OFF_BY_DEFAULT)
+        has_window = windowed and bool(config.get("sliding_window"))
         return cls(
             family=family,
             layers=read("num_hidden_layers", "n_layer"),
@@ -90,8 +101,8 @@ class ModelShape:
             head_dim=read("head_dim", default=hidden // heads),
             vocab=read("vocab_size"),
             context_tokens=read("max_position_embeddings", "n_positions"),
-            sliding_window=config.get("sliding_window") if windowed else None,
-            tied_head=bool(config.get("tie_word_embeddings", family in _TIED_BY_DEFAULT)),
+            sliding_window=read("sliding_window") if has_window else None,
+            tied_head=flag("tie_word_embeddings", family in _TIED_BY_DEFAULT),
         )
 
     @property

@@ -1,4 +1,5 @@
 import math
+import sys
 from bisect import bisect_right
 
 from research import Policy, Request, Shape
@@ -52,5 +53,6 @@ class EDF(Policy):
             return self.replica.costs.step_s(shape)
 
         slack_s = min(map(deadline_s, decodes)) - now
-        chunk = bisect_right(range(1, self.token_budget + 1), slack_s, key=step_s)
+        sizes = range(1, min(self.token_budget + 1, sys.maxsize))
+        chunk = bisect_right(sizes, slack_s, key=step_s)
         return min(len(decodes) + max(chunk, self.min_chunk_tokens), self.token_budget)

@@ -3,6 +3,8 @@ from dataclasses import dataclass
 from research import Policy, Progress, Request, Shape
 from research.settings import Count, Duration
 
+CLOCK_TICK_S = 1e-9
+
 
 @dataclass
 class Standing:
@@ -34,7 +36,7 @@ class MLFQ(Policy):
         self._decode_s = self.replica.costs.step_s(Shape(decodes=1, logits=1))
         self._standing: dict[Request, Standing] = {}
         if self.starvation_s and not self.rerank_every_s:
-            self.rerank_every_s = self.starvation_s / 2
+            self.rerank_every_s = max(self.starvation_s / 2, CLOCK_TICK_S)
 
     def on_arrival(self, request: Request, now: float) -> None:
         prefill_s = self.replica.costs.step_s(Shape([(request.prompt_tokens, 0)], logits=1))

@@ -3,11 +3,12 @@
 import math
 import random
 from collections import Counter
-from typing import Literal
+from typing import Annotated, Literal
 
 from research import Replica, Request
 
 PredictorName = Literal["prompt", "learned", "noisy_oracle", "oracle"]
+Noise = Annotated[float, "a number from 0 to 100", lambda noise: 0 <= noise <= 100]
 
 
 class Predictor:

@@ -1,5 +1,5 @@
 from research import Policy, Request
-from research.policies.predictors import PredictorName, make_predictor
+from research.policies.predictors import Noise, PredictorName, make_predictor
 from research.settings import NonNegative
 
 
@@ -12,8 +12,12 @@ class SJF(Policy):
     """
 
     predictor: PredictorName = "prompt"
-    predictor_noise: NonNegative = 0.5  # of `noisy_oracle`
+    predictor_noise: Noise = 0.5  # of `noisy_oracle`
     ageing_per_s: NonNegative = 0.0  # steps taken off its size for each second since arrival
+
+    @property
+    def ignores(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self.predictor == "noisy_oracle" else ("predictor_noise",)
 
     def start(self) -> None:
         self._predictor = make_predictor(self.predictor, self.replica, self.predictor_noise)

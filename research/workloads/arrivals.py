@@ -7,6 +7,8 @@ from research.errors import InputError
 from research.workloads.settings import Traffic
 from research.workloads.synthetic import stream
 
+COLLAPSED = 1e-9  # a span of arrivals, in mean gaps
+
 
 def arrival_times_s(
     count: int, traffic: Traffic, own_s: NDArray[np.float64] | None, seed: int
@@ -32,7 +34,8 @@ def arrival_times_s(
         return at_unit_rate / rate
     # With the rate linear in time, the count so far is quadratic in it: solve for the time.
     slope = (traffic.end_rate**2 - rate**2) / (2 * at_unit_rate[-1])
-    return np.asarray(2 * at_unit_rate / (rate + np.sqrt(rate**2 + 2 * slope * at_unit_rate)))
+    squared_rates = np.maximum(rate**2 + 2 * slope * at_unit_rate, 0)  # rounding can pass 0
+    return np.asarray(2 * at_unit_rate / (rate + np.sqrt(squared_rates)))
 
 
 def _at_unit_rate(count: int, traffic: Traffic, seed: int) -> NDArray[np.float64]:
@@ -42,4 +45,10 @@ def _at_unit_rate(count: int, traffic: Traffic, seed: int) -> NDArray[np.float64
         # Poisson arrivals are gamma arrivals with a variance of 1.
         variance = traffic.burstiness**2 if traffic.arrivals == "gamma" else 1.0
         gaps = stream(seed, "arrivals").gamma(1 / variance, variance, count)
-    return np.asarray(np.cumsum(gaps) - gaps[0])
+    times = np.asarray(np.cumsum(gaps) - gaps[0])
+    if count > 1 and times[-1] < COLLAPSED:
+        raise InputError(
+            f"with workload.burstiness={traffic.burstiness:g}, all {count:,} arrivals fall in one "
+            "instant, so they have no rate; lower it, or raise workload.requests"
+        )
+    return times

@@ -1,5 +1,6 @@
 """What a client asks for. A job never changes; its progress is kept in a `Sequence`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, Self
@@ -43,7 +44,7 @@ class Sampling:
 class BlockHashes(NamedTuple):
     """Content known only by a trace's hashes: equal leading values mean equal leading tokens."""
 
-    values: tuple[int, ...]  # of any size
+    values: Sequence[int]  # of any size
     block_tokens: int | Fraction  # that each value stands for; a fraction once lengths are scaled
     tokens: int  # described in all: the prompt, and the output too if a later turn repeats it
 

@@ -3,21 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
-
-from research.settings import Count, Duration, NonNegative, Positive, Share
+from research.settings import Count, Duration, NonNegative, Positive, Share, count_up_to
 
 # Far above real use, and low enough to refuse a mistake at once and not after filling the memory.
 MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 100_000_000
 MAX_SPAN_S = 1e9
+MAX_TURNS = 10_000
+MAX_SYSTEM_PROMPT_TOKENS = 10_000_000
+MAX_SHARED_PROMPT_TOKENS = 10**11  # summed over a workload with turns or a system prompt
+MAX_TENANTS = 100_000
 
-RequestCount = Annotated[
-    int, Meta(ge=1, le=MAX_REQUESTS, description=f"a whole number from 1 to {MAX_REQUESTS:,}")
-]
-TokenCount = Annotated[
-    int, Meta(ge=1, le=MAX_TOKENS, description=f"a whole number from 1 to {MAX_TOKENS:,}")
-]
+RequestCount = Annotated[int, count_up_to(MAX_REQUESTS)]
+TokenCount = Annotated[int, count_up_to(MAX_TOKENS)]
+TurnCount = Annotated[Count, count_up_to(MAX_TURNS)]
+SystemPromptTokens = Annotated[int, count_up_to(MAX_SYSTEM_PROMPT_TOKENS)]
 
 
 def _is_encoding(name: str) -> bool:
@@ -61,9 +61,9 @@ class Synthetic(Traffic):
     max_output_tokens: TokenCount | None = None
     long_share: Share = 0.0  # this share of the requests...
     long_scale: Positive = 10.0  # ...is this many times as long
-    system_prompt_tokens: TokenCount | None = None  # put before each prompt
-    system_prompts: Count = 1  # how many different ones there are
-    turns: Count = 1  # requests in each conversation
+    system_prompt_tokens: SystemPromptTokens | None = None  # put before each prompt
+    system_prompts: RequestCount = 1  # how many different ones there are
+    turns: TurnCount = 1  # requests in each conversation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from research.settings import Positive, check
 from research.workloads.arrivals import arrival_times_s
 from research.workloads.client import Workload
 from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
-from research.workloads.settings import MAX_SPAN_S, MAX_TOKENS, Traffic
+from research.workloads.settings import MAX_SPAN_S, MAX_TENANTS, MAX_TOKENS, Traffic
 from research.workloads.synthetic import stream
 
 
@@ -41,6 +41,9 @@ def shape_workload(
         if clipped:
             notes.append(f"{clipped:,} clipped to a context of {context_tokens:,}")
     _label(jobs, traffic, tiers, seed)
+    tenants = len({job.tenant for job in jobs})
+    if tenants > MAX_TENANTS:
+        raise InputError(f"{source} has {tenants:,} tenants, and the limit is {MAX_TENANTS:,}")
     if traffic.concurrency:
         pace = f"{traffic.concurrency:,} closed-loop clients"
     else:
@@ -91,7 +94,7 @@ def _label(jobs: list[Job], traffic: Traffic, tiers: Sequence[Tier], seed: int) 
     default_cancel_ns = to_ns(traffic.cancel_after_s) if traffic.cancel_after_s else None
 
     def draw(purpose: str, shares: list[float]) -> list[int]:
-        chances = np.divide(shares, sum(shares))
+        chances = np.array(shares, float) / float(sum(shares))
         picks = stream(seed, purpose).choice(len(shares), len(jobs), p=chances)
         return picks.tolist()  # type: ignore[no-any-return]
 

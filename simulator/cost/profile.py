@@ -9,7 +9,7 @@ from typing import Any
 from research.errors import InputError
 from research.models.shape import ModelShape
 from research.results.metrics import Peak
-from research.settings import Count, NonNegative, Positive, build
+from research.settings import Count, NonNegative, Positive, build, check
 from simulator.cost.hardware import BYTES_PER_VALUE, GB, GPU
 
 FORMAT_VERSION = 1
@@ -19,6 +19,8 @@ SHIPPED = Path(__file__).parent.parent / "profiles"
 TYPICAL_BANDWIDTH_SHARE = 0.85
 TYPICAL_FLOPS_SHARE = 0.75
 TYPICAL_LAUNCH_S = 3e-6
+
+MANY_ROWS = 2048  # a matrix product of so many is bound by compute, on any GPU
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,17 @@ class Profile:
     # `operators.py` and `step.py` say what each means. One that is absent is zero.
     curves: dict[str, Curve]
 
+    def speeds(self) -> dict[str, float]:
+        """What its matrix products reach, under the names of a datasheet's keys."""
+        weight_s = self.curves["gemm_weight"]
+        scale = self.overheads.kernel_scale
+        if not weight_s(1) or not weight_s(MANY_ROWS):
+            return {}
+        return {
+            "memory_gb_per_s": BYTES_PER_VALUE / weight_s(1) / scale / GB,
+            "tflops": 2 * MANY_ROWS / weight_s(MANY_ROWS) / scale / 1e12,
+        }
+
     def save(self, path: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
         path.write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
@@ -130,7 +143,7 @@ class Profile:
             shipped = ", ".join(sorted(file.stem for file in SHIPPED.glob("*.json")))
             raise InputError(f"hardware.profile: {name} is neither a file nor one of {shipped}")
         try:
-            return cls._from_fields(json.loads(path.read_text(encoding="utf-8")))
+            return cls._from_fields(json.loads(path.read_bytes()))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"hardware.profile: {path} is not a profile: {cause}") from error
@@ -146,7 +159,9 @@ class Profile:
         fields["overheads"] = build(Overheads, fields["overheads"], "overheads")
         if fields.get("device"):
             fields["device"] = build(Device, fields["device"], "device")
-        return build(cls, fields, "profile")
+        profile = build(cls, fields, "profile")
+        _check_complete(profile)
+        return profile
 
     @classmethod
     def from_datasheet(cls, gpu: GPU) -> "Profile":
@@ -168,7 +183,24 @@ class Profile:
 
 def _curve(name: str, fields: dict[str, Any]) -> Curve:
     curve = Curve(**fields)
+    for number in (*curve.x, *curve.y):
+        check(f"each number of curve {name}", number, float)
     rising = curve.x == sorted(set(curve.x))
     if not curve.x or len(curve.x) != len(curve.y) or not rising or min(curve.y) < 0:
         raise InputError(f"curve {name} needs rising knots, each with a value of 0 or more")
+    if curve.scales and curve.x[-1] <= 0:
+        raise InputError(f"curve {name} scales, so its last knot must be above 0")
     return curve
+
+
+def _check_complete(profile: Profile) -> None:
+    """Raises an `InputError` unless it has what a run reads. An absent curve counts as zero."""
+    if "gemm_weight" not in profile.curves:
+        raise InputError("it has no curve gemm_weight, so matrix products would take no time")
+    if not any(name.startswith(("decode_", "chunk_")) for name in profile.curves):
+        raise InputError("it has no decode_ or chunk_ curve, so attention would take no time")
+    if profile.fitted_range:
+        for name in ("tokens", "decodes", "context"):
+            check(f"fitted_range.{name}", profile.fitted_range.get(name), NonNegative)
+    for name, error in profile.held_out_error.items():
+        check(f"held_out_error.{name}", error, float)

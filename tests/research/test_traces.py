@@ -342,3 +342,20 @@ def test_every_public_trace_loads_and_vidurs_copy_equals_azures(data):
     loaded = {path.name: rows(load(path)) for path in (data / "traces").rglob("*.*")}
     assert len(loaded) >= 9
     assert loaded["splitwise_conv.csv"] == loaded["AzureLLMInferenceTrace_conv.csv"]
+
+
+def test_a_short_row_that_begins_like_a_comment_is_a_request_if_it_has_lengths(tmp_path):
+    content = "id,prompt_tokens,output_tokens,tenant\n#1,10,5\n# on May 3, 2024\n#2,10,5,a\n"
+    assert [job.id for job in load(tmp_path, content).jobs] == ["#1", "#2"]
+
+
+def test_a_message_in_parts_is_read_as_their_text(tmp_path):
+    def request(*parts):
+        messages = [{"role": "assistant", "content": None}, {"role": "user", "content": parts}]
+        return json.dumps({"custom_id": "a", "body": {"messages": messages, "max_tokens": 8}})
+
+    text = {"type": "text", "text": "Name a river."}
+    (job,) = load(tmp_path, request(text, text)).jobs
+    assert job.token_ids == (4, 1, 6, 4, 1, 6)
+    with pytest.raises(InputError, match=r"line 1.*only text can be measured"):
+        load(tmp_path, request(text, {"type": "image_url", "image_url": {"url": "x"}}))

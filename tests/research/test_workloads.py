@@ -1,6 +1,9 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from research import InputError
 from research.workloads.job import Tier
 from research.workloads.settings import Synthetic
 from research.workloads.shaping import shape_workload
@@ -77,3 +80,26 @@ def test_clipping_is_opt_in_and_scaling_keeps_the_ratio():
     assert lengths() == (100, 10)
     assert lengths(clip=True) == (40, 10)
     assert lengths(length_scale=0.1) == (10, 1)
+
+
+def test_a_turns_prompt_is_the_conversation_so_far_and_its_hashes_say_so():
+    jobs = make(requests=4, turns=3, system_prompt_tokens=40)
+    assert [job.prompt_tokens for job in jobs] == [140, 250, 360, 140]
+    first, second, _, other = (list(job.hashes.values) for job in jobs)
+    assert second[: len(first)] == first
+    assert other[:2] == first[:2]  # the system prompt's whole blocks
+    assert other[2] != first[2]
+
+
+def test_a_long_shared_prefix_takes_no_memory_for_each_request():
+    tracemalloc.start()
+    jobs = make(requests=500, turns=10, system_prompt_tokens=100_000)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes / len(jobs) < 5_000  # a tuple of one job's hashes would take 50,000
+
+
+def test_too_many_tenants_are_refused(monkeypatch):
+    monkeypatch.setattr("research.workloads.shaping.MAX_TENANTS", 2)
+    with pytest.raises(InputError, match="3 tenants, and the limit is 2"):
+        make(requests=99, tenants={"a": 1, "b": 1, "c": 1})

@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ from pyarrow import csv
 
 from research import InputError, Shape
 from research.models.shape import ModelShape
-from simulator.cost.profile import Profile
+from simulator.cost.profile import SHIPPED, Profile
 from simulator.cost.step import CostModel
 from simulator.fitting.curves import fit, knots
 from simulator.fitting.operators import fit_operators
@@ -147,3 +148,27 @@ def test_the_gemm_form_carries_over_to_an_unmeasured_model(data):
         rows = [row for row in table if row["tokens"] == tokens]
         layer_us = sum(row["time_us"] * calls_in_a_layer.get(row["layer"], 1) for row in rows)
         assert cost._dense(tokens) == pytest.approx(64 * layer_us / 1e6, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda fields: fields["curves"]["gemm_call"]["y"].insert(0, math.nan), "not nan"),
+        (lambda fields: fields["curves"]["sampler"]["x"].append(math.inf), "not inf"),
+        (lambda fields: fields["held_out_error"].update(gemm=math.nan), "held_out_error.gemm"),
+        (lambda fields: fields["fitted_range"].pop("tokens"), "fitted_range.tokens"),
+        (lambda fields: fields["curves"].pop("gemm_weight"), "no curve gemm_weight"),
+    ],
+)
+def test_a_damaged_profile_is_refused_by_name(damage, message, tmp_path):
+    fields = json.loads((SHIPPED / "h100.json").read_text())
+    damage(fields)
+    (tmp_path / "profile.json").write_text(json.dumps(fields))
+    with pytest.raises(InputError, match=message):
+        Profile.load(str(tmp_path / "profile.json"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_profile_is_read_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "profile.json").write_text((SHIPPED / "h100.json").read_text(), encoding)
+    assert Profile.load(str(tmp_path / "profile.json")) == Profile.load("h100")

@@ -17,6 +17,7 @@ from research.workloads.traces.rows import (
 from research.workloads.traces.text import MAX_LINE_CHARS, is_comment
 
 DELIMITERS = ",;\t|"
+LENGTH_FIELDS = ("prompt_tokens", "output_tokens")
 SUMMARY_LABELS = ("Total", "TOTAL", "total", "Totals", "Grand Total", "Sum", "SUM", "Average")
 
 
@@ -34,6 +35,7 @@ def read_delimited(
     csv.field_size_limit(MAX_LINE_CHARS)
     header_line, names, delimiter, format = _find_header(opening, recognise)
     positions = column_positions(names, format)
+    lengths_at = [positions[field] for field in LENGTH_FIELDS if field in positions]
     body = chain(opening[header_line:], rest)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     odd_starts = {"", names[0], *SUMMARY_LABELS}
@@ -46,7 +48,7 @@ def read_delimited(
         try:
             for row in reader:
                 if len(row) != width or row[0] in odd_starts:
-                    row = _mend_row(row, names, line)
+                    row = _mend_row(row, names, line, lengths_at)
                 if row:
                     rows.append(row)
                     lines.append(line)
@@ -75,11 +77,13 @@ def _find_header(opening: list[str], recognise: Recogniser) -> _Header:
     raise NoHeader(widest)
 
 
-def _mend_row(row: list[str], header: list[str], line: int) -> list[str]:
+def _mend_row(row: list[str], header: list[str], line: int, lengths_at: list[int]) -> list[str]:
     """Pads a short row, and empties one that is blank, a comment or the header again."""
     if not "".join(row).strip() or row == header:
         return []
-    if len(row) < len(header) and is_comment(row[0]):
+    # An id or a prompt may begin as a comment does, but a request has its lengths.
+    has_lengths = all(at < len(row) and row[at].strip()[:1].isdigit() for at in lengths_at)
+    if len(row) < len(header) and is_comment(row[0]) and not has_lengths:
         return []
     if row[0] in SUMMARY_LABELS:
         raise InputError(f"line {line} is a {row[0]!r} row and not a request; remove it")

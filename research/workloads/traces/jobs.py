@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from research.clock import to_ns
 from research.errors import InputError
-from research.workloads.job import BlockHashes, Job, Tier
+from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
 from research.workloads.settings import MAX_SPAN_S, Trace
 from research.workloads.traces import cells
 from research.workloads.traces.cells import BadCell, is_blank
@@ -25,6 +25,7 @@ FROM_CONTENT = -1  # in place of a length that the row's text or token ids will 
 MAX_TOKEN_ID = 2**31 - 1
 DECIMAL_MARKS = {"point": ".", "comma": ",", None: None}
 NUMBER_FIELDS = ("arrival_s", "prompt_tokens", "output_tokens")
+BOOKKEEPING = ("", "format_version")  # an unnamed index, and the mark of a file that we wrote
 TIME_WORDS = (
     "time",
     "timestamp",
@@ -112,6 +113,17 @@ class JobParser:
                 raise _error(group, given[0], at, "a prompt needs at least one token")
             if job.output_tokens > 0:
                 yield job, group.lines[at]
+
+    def unused_columns(self, group: RowGroup) -> list[str]:
+        """The names of the columns that change nothing, as the file spells them."""
+        format = group.format
+        columns = dict(format.columns)
+        if format.unnest:
+            return []  # what lies around a nested request is that format's own business
+        if list(self._tiers) == [DEFAULT_TIER.name]:
+            columns.pop("tier", None)
+        used = {normal(name) for name in (*columns.values(), *format.marks, *BOOKKEEPING)}
+        return [str(name) for name in group.header if normal(name) not in used]
 
     def _lengths(self, group: RowGroup, field: str, if_blank: int | None) -> NDArray[np.int64]:
         def read(cell: Any) -> int:
@@ -202,7 +214,9 @@ class JobParser:
         return BlockHashes(values, size, min(prompt_tokens, len(values) * size))
 
     def _encode(self, cell: Any, *, special_tokens: bool) -> list[int]:
-        if not isinstance(cell, str) and not _is_chat(cell):
+        if _is_chat(cell):
+            cell = [message | {"content": _text_of(message.get("content"))} for message in cell]
+        elif not isinstance(cell, str):
             raise BadCell("it is neither text nor a list of chat messages")
         return self._tokenizer().encode(cell, special_tokens=special_tokens)
 
@@ -211,6 +225,18 @@ def _is_chat(cell: Any) -> bool:
     if not isinstance(cell, list) or not cell:
         return False
     return all(isinstance(message, dict) for message in cell)
+
+
+def _text_of(content: Any) -> str:
+    """A message's content is text, a list of parts, or null beside a call to a tool."""
+    match content:
+        case None:
+            return ""
+        case str(text) | {"text": str(text)}:
+            return text
+        case list(parts):
+            return "\n".join(map(_text_of, parts))
+    raise BadCell(f"only text can be measured, and a message has {cells.quoted(content)}")
 
 
 def _token_ids(cell: Any, prompt_tokens: int) -> tuple[int, ...]:

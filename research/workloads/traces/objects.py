@@ -92,9 +92,13 @@ def group_objects(objects: Numbered, recognise: Recogniser) -> Iterator[RowGroup
         return
 
     keys = {field: normal(column) for field, column in format.columns.items()}
-    numbered_rows = _rows(chain([first], objects), format)
-    while group := list(islice(numbered_rows, GROUP_OBJECTS)):
-        lines, rows = zip(*group, strict=True)
+    objects = chain([first], objects)
+    while some_objects := list(islice(objects, GROUP_OBJECTS)):
+        numbered_rows = list(_rows(some_objects, format))
+        if not numbered_rows:
+            continue
+        lines, rows = zip(*numbered_rows, strict=True)
+        header = list(dict.fromkeys(chain.from_iterable(value for _, value in some_objects)))
         present = set().union(*rows)
         columns: dict[str, Sequence[Any]] = {
             field: [row.get(key) for row in rows] for field, key in keys.items() if key in present
@@ -110,7 +114,7 @@ def _wrapped_objects(wrapper: JsonObject) -> list[Any]:
     return []
 
 
-def _rows(objects: Numbered, format: Format) -> Iterator[tuple[int, JsonObject]]:
+def _rows(objects: list[tuple[int, Any]], format: Format) -> Iterator[tuple[int, JsonObject]]:
     """Yields one flat row for each request, with its keys in `normal` form."""
     for line, value in objects:
         if not isinstance(value, dict):

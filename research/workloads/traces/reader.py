@@ -27,6 +27,8 @@ class LoadedTrace:
     jobs: list[Job]  # in the file's order, the earliest arriving at 0
     timed: bool  # the file has arrival times
     source: str  # what was read, and what was left out
+    fields: set[str]  # ours, that it has a column for
+    unused_columns: list[str]
 
 
 def read_trace(
@@ -64,7 +66,13 @@ def _load(path: Path, settings: Trace, parser: JobParser) -> LoadedTrace:
         earliest_ns = selection.earliest_ns
         del selection  # so that two windows are never held at once
         selection = scan(earliest_ns)
-    return LoadedTrace(selection.finish(), parser.timed, selection.describe())
+    return LoadedTrace(
+        jobs=selection.finish(),
+        timed=parser.timed,
+        source=selection.describe(),
+        fields=selection.fields,
+        unused_columns=list(selection.unused_columns),
+    )
 
 
 class _Selection:
@@ -79,6 +87,8 @@ class _Selection:
         self.origin_ns = origin_ns
         self.earliest_ns = NEVER
         self.rows = 0
+        self.fields: set[str] = set()
+        self.unused_columns: dict[str, None] = {}  # a set that keeps the file's order
         self._settings = settings
         self._parser = parser
         self._format_name = ""
@@ -103,6 +113,8 @@ class _Selection:
         new = list(self._parser.jobs(group, numbers, chosen, self.rows))
 
         self._format_name = group.format.name
+        self.fields.update(group.columns)
+        self.unused_columns |= dict.fromkeys(self._parser.unused_columns(group))
         self.rows += len(group.lines)
         self._without_output += int((in_window & ~has_output).sum()) + len(chosen) - len(new)
         self._kept += new

@@ -1,0 +1,29 @@
+"""Which measured runs bring their own settings, and which are logs that need the user's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+# The `workload.*` keys that say how a log is read and was sent. The others would reshape it.
+LOG_KEYS = ("columns", "time_unit", "day_first", "hash_block_tokens", "concurrency")
+LATENCY_COLUMNS = ("ttft_s", "e2e_s")  # that a log has, beside those of a workload
+AICONFIGURATOR_COLUMN = b"silicon_tpot_ms"
+
+
+def measured_runs(config: Mapping[str, Any]) -> list[str]:
+    """Returns `validate.runs` or `calibrate.runs`, which is empty under any other command."""
+    section = config.get("validate") or config.get("calibrate")
+    if not isinstance(section, Mapping):
+        return []
+    runs = section.get("runs") or []
+    if isinstance(runs, str | int | float):  # a folder named by a number reaches us as one
+        return [str(runs)]
+    return [str(run) for run in runs]
+
+
+def is_log(path: Path) -> bool:
+    """Whether it is a table of request timings, and neither a run's folder nor AIConfigurator's."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return AICONFIGURATOR_COLUMN not in file.readline()
