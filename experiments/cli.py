@@ -132,6 +132,7 @@ def _run_job(command: Command, config: DictConfig) -> float | None:
             _process.failed = True
             if is_held:
                 folder.write_error(invocation.folder, message, invocation.overrides)
+                _offer_recovery(invocation.folder)
             return math.inf if _minimises(context.sweeper) else -math.inf
 
 
@@ -139,7 +140,12 @@ def _set_aside(out: Path) -> None:
     folder.set_aside_results(out)
     killed = folder.set_aside_journal(out)
     if killed:
-        terminal.notice(f"a server was killed here; {_report_command(killed)} recovers its run")
+        _offer_recovery(killed)
+
+
+def _offer_recovery(out: Path) -> None:
+    if (out / folder.JOURNAL).exists():
+        terminal.notice(f"a server left its run unwritten; {_report_command(out)} recovers it")
 
 
 def _minimises(sweeper: Any) -> bool:

@@ -3,6 +3,7 @@
 from experiments.folder.files import (
     COMMAND_FILES,
     FORMAT_VERSION,
+    JOURNAL,
     RESULT_FILES,
     as_text,
     atomic,
@@ -25,6 +26,7 @@ from experiments.folder.writing import (
 __all__ = [
     "COMMAND_FILES",
     "FORMAT_VERSION",
+    "JOURNAL",
     "RESULT_FILES",
     "Run",
     "RunFolder",

@@ -11,7 +11,7 @@ from typing import IO, Any
 from experiments.folder.files import FORMAT_VERSION, JOURNAL, RESULT_FILES
 from experiments.folder.lock import claim
 from experiments.folder.traffic import write_traffic
-from experiments.folder.writing import Run, write_run
+from experiments.folder.writing import Run, set_aside_results, write_run
 from research.errors import InputError
 from research.models.shape import ModelShape
 from research.results.metrics import Peak, summarize
@@ -47,6 +47,7 @@ def recover_served(folder: Path) -> None:
     """Writes the run of a server that was killed. In any other folder it does nothing."""
     if (folder / JOURNAL).exists() and not (folder / "summary.json").exists():
         with claim(folder):  # which a server that is still running refuses
+            set_aside_results(folder)  # such as the error that ended it
             try:
                 write_served(folder)
             except (ValueError, LookupError, TypeError, OverflowError) as error:
