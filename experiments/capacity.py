@@ -7,7 +7,7 @@ from experiments.planning import settling
 from experiments.planning.rates import Capacity, RateSearch, workload_keys
 from experiments.planning.slo import describe_limits
 from experiments.reports import terminal, wording
-from experiments.reports.run import publish, show_users_policy, show_with_warnings
+from experiments.reports.run import as_shown, publish, show_users_policy, show_with_warnings
 from research.errors import InputError
 
 
@@ -83,7 +83,7 @@ def _show(setup: Setup, found: Capacity, unit: str) -> None:
             terminal.notice(notice)
         return
     terminal.say(f"It was held to: {describe_limits(setup.settings.config)}")
-    show_with_warnings(bracket.best.summary)
+    show_with_warnings(as_shown(setup, bracket.best.summary))
     terminal.say(f"Results are in {invocation.folder}")
 
 

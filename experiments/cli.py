@@ -21,11 +21,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from engines.signals import on_first_stop_signal
 from experiments import collect_garbage_rarely, folder
-from experiments.config import Invocation, Setup
+from experiments.config import Invocation, Setup, SweepSettings
 from experiments.config.compose import HYDRA_VERSION, setup_from_hydra
 from experiments.config.plugins import is_built_in
 from experiments.reports import terminal
 from research.errors import HeadwayError
+from research.settings import build
 
 # What a command returns is the objective, for sweepers that optimise.
 Command = Callable[[Setup], float | None]
@@ -191,6 +192,15 @@ def _hold(out: str) -> None:
     _process.folder = Path(os.path.abspath(out))  # as Hydra gives it to a job
 
 
+def _check_sweep_keys(config: DictConfig) -> None:
+    """Ends the command now if they are wrong, rather than have every job say so."""
+    try:
+        build(SweepSettings, OmegaConf.to_object(config.sweep), "sweep")
+    except HeadwayError as error:
+        terminal.error(str(error))
+        sys.exit(1)
+
+
 class SweepEnd(Callback):
     """Takes a command's folder before Hydra writes to it, and reports a sweep at its end."""
 
@@ -198,6 +208,7 @@ class SweepEnd(Callback):
         _hold(str(config.hydra.run.dir))
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _check_sweep_keys(config)
         _hold(str(config.hydra.sweep.dir))
         _process.is_sweep = True
         if _minimises(config.hydra.sweeper):

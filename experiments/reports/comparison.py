@@ -1,17 +1,19 @@
-"""A sweep's runs side by side. It works out its axes from what varied."""
+"""The runs of one sweep or of several, side by side. It works out its axes from what varied."""
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from experiments.config import SweepSettings
-from experiments.config.claims import Claim
-from experiments.folder import RunFolder
-from experiments.reports.sweep_runs import SweepRun, read_runs
+from experiments.config import Claim, SweepSettings
+from experiments.reports import metric_names
+from experiments.reports.coverage import Coverage, chosen_window
+from experiments.reports.estimates import NOT_NEGATIVE, Bounds, Estimate
+from experiments.reports.metric_names import CAPACITY, DEFAULT_METRICS
+from experiments.reports.sweep_jobs import find_jobs
+from experiments.reports.sweep_merging import UNSET, merge
+from experiments.reports.sweep_runs import SweepRun, ended_without_a_run, read_run
 from research.errors import InputError
 
 # One value for each of `Comparison.keys`. The runs at a point differ only in their seeds.
@@ -19,68 +21,60 @@ Point = tuple[str, ...]
 
 LOAD_KEYS = ("workload.rate", "workload.concurrency", "workload.speedup")
 POLICY_KEYS = ("policy", "policy._target_")
-CAPACITY = "capacity.rate_per_s"
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over seeds."""
-
-    mean: float
-    half_width: float | None  # of Student's 95% interval; None from a single seed
-
-    @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Estimate | None":
-        """Estimates from the values that are not None. Returns None if there are none."""
-        known = [value for value in values if value is not None]
-        if not known:
-            return None
-        if len(known) == 1:
-            return cls(known[0], None)
-        from scipy.special import stdtrit
-
-        standard_error = np.std(known, ddof=1) / math.sqrt(len(known))
-        half_width = stdtrit(len(known) - 1, 0.975) * standard_error
-        return cls(float(np.mean(known)), float(half_width))
+TIE = 0.01  # a lead of no more than this share is no win, however sure
 
 
 class Comparison:
-    """The runs in a sweep's folder, grouped into points.
+    """The runs in sweeps' folders, grouped into points.
 
     Attributes:
-        runs: Every run, in order. Each is also in `finished` or in `failed`.
-        varied: The overridden keys whose values differ between the runs.
+        window: The user's, if there is one.
+        sweeps: The runs of each sweep, in order.
+        runs: All of those. Each is also in `finished` or has an error.
+        earlier: The jobs that an earlier sweep left in a folder. They are no part of this one.
+        runless: The jobs that ended well, but with no run to compare.
+        varied: The keys whose values differ between the runs.
         keys: The same without `seed`.
         claim: What an `experiment=` preset asks to be shown, if there was one.
         axis: The numeric key that goes across the figures, if any.
         points: Those that have a finished run. Points at the same place on the axis are adjacent.
         policy_key: The key that chooses the policy, if it varied.
-        baseline: The value of `policy_key` that the others are compared with.
+        rival_key: The key whose values compete: the policy's, or else another choice.
+        baseline: The value of `rival_key` that the others are compared with.
     """
 
-    def __init__(self, sweep: Path, options: SweepSettings, since: float = 0) -> None:
-        """`since` is a timestamp, to leave out what an earlier sweep wrote to the same folder."""
-        self.warmup_s = options.warmup_s
-        self.runs = read_runs(sweep, options.warmup_s, since)
+    def __init__(
+        self, folders: list[Path], options: SweepSettings, since: float = 0, *, sketch: bool = False
+    ) -> None:
+        """Jobs older than the timestamp `since` are left out. `sketch` reads distributions too."""
+        self.options = options
+        self.window = chosen_window(options)
+        self.earlier: list[str] = []
+        self.runless: list[str] = []
+        self.sweeps: dict[str, list[SweepRun]] = {}
+        for folder in folders:
+            self._read(folder, since, sketch, alone=len(folders) == 1)
+        if len(folders) > 1:
+            merge(self.sweeps)
+        self.runs = [run for runs in self.sweeps.values() for run in runs]
         self.finished = [run for run in self.runs if not run.error]
-        self.failed = [run for run in self.runs if run.error]
         self.varied = self._varied_keys()
         self.keys = [key for key in self.varied if key != "seed"]
-
-        self.claim: Claim | None = None
-        if self.finished:
-            self.claim = Claim.of(RunFolder(sweep / self.finished[0].folder).summary["config"])
+        self.claim = self._shared_claim()
         self.axis = self._choose_axis()
-        self.policy_key = next((key for key in POLICY_KEYS if key in self.keys), None)
-        self.baseline = self._choose_baseline(options.baseline)
 
         self.runs_at: dict[Point, list[SweepRun]] = {}
         for run in self.finished:
-            point = tuple(run.overrides.get(key, "default") for key in self.keys)
+            point = tuple(run.settings.get(key, UNSET) for key in self.keys)
             self.runs_at.setdefault(point, []).append(run)
         self.points = list(self.runs_at)
+        self.policy_key = next((key for key in POLICY_KEYS if key in self.keys), None)
+        self.rival_key = self._choose_rival_key()
+        self.baseline = options.baseline
+        if self.rival_key and not self.baseline:
+            self.baseline = self.values_of(self.rival_key)[0]
         if axis := self.axis:
-            self.points.sort(key=lambda point: float(self.overrides(point)[axis]))
+            self.points.sort(key=lambda point: float(self.settings(point)[axis]))
 
     @property
     def has_capacity(self) -> bool:
@@ -88,57 +82,114 @@ class Comparison:
         return all(CAPACITY in run.results for run in self.finished)
 
     @property
-    def any_overloaded(self) -> bool:
-        return any(self.overloaded(point) for point in self.points)
+    def metrics(self) -> list[str]:
+        """The metrics to tabulate: those that the user chose and some run has, or the usual."""
+        chosen = [metric for metric in self.options.metrics or [] if self.has(metric)]
+        if chosen:
+            return list(dict.fromkeys(chosen))
+        if self.has_capacity:
+            return [CAPACITY, *DEFAULT_METRICS]
+        return list(DEFAULT_METRICS)
 
-    def overloaded(self, point: Point) -> bool:
-        return any(run.results["overloaded"] for run in self.runs_at[point])
+    @property
+    def has_intervals(self) -> bool:
+        return any(len({run.seed for run in runs}) > 1 for runs in self.runs_at.values())
 
-    def overrides(self, point: Point) -> dict[str, str]:
+    def has(self, metric: str) -> bool:
+        return any(run.results.get(metric) is not None for run in self.finished)
+
+    def settings(self, point: Point) -> dict[str, str]:
         """Returns the point's value for each of `keys`, in a new dict."""
         return dict(zip(self.keys, point, strict=True))
 
-    def estimate(self, point: Point, metric: str) -> Estimate | None:
-        return Estimate.of(run.results.get(metric) for run in self.runs_at[point])
+    def values_of(self, key: str) -> list[str]:
+        return list(dict.fromkeys(self.settings(point)[key] for point in self.points))
+
+    def coverage(self, points: Iterable[Point]) -> Coverage:
+        """Returns the best that every run at these points has, so that like is set beside like."""
+        return min(max(run.figures) for point in points for run in self.runs_at[point])
+
+    def estimate(
+        self, point: Point, metric: str, coverage: Coverage | None = None
+    ) -> Estimate | None:
+        """Returns the mean over seeds, by default with the best coverage that the point has."""
+        if coverage is None:
+            coverage = self.coverage([point])
+        values = self._by_seed(point, metric, coverage).values()
+        return Estimate.of(values, metric_names.bounds(metric))
 
     def ratio(
         self, point: Point, metric: str, over: Mapping[str, Any], per: str | None = None
     ) -> Estimate | None:
-        """Divides a metric by its value at the point that differs by the overrides in `over`.
+        """Divides a metric by its value at the point that differs by the settings in `over`.
 
-        `per` names another metric to divide by. Runs are paired by seed: both saw the same
-        arrivals, so their luck cancels. Returns None if there is nothing else to divide by.
+        `per` names another metric to divide by. Runs are paired by seed. Returns None if there is
+        nothing else to divide by.
         """
-        other = tuple(str(over.get(key, value)) for key, value in self.overrides(point).items())
-        if other not in self.runs_at:
+        other = tuple(str(over.get(key, value)) for key, value in self.settings(point).items())
+        if other not in self.runs_at or (other == point and not per):
             return None
-        if other == point and not per:
-            return None
-        divisors = {run.seed: run.results.get(per or metric) for run in self.runs_at[other]}
-        ratios = []
-        for run in self.runs_at[point]:
-            value = run.results.get(metric)
-            divisor = divisors.get(run.seed)
-            if value is not None and divisor:
-                ratios.append(value / divisor)
-        return Estimate.of(ratios)
+        pairs = self._pairs(point, metric, other, per or metric)
+        return Estimate.of([value / divisor for value, divisor in pairs if divisor], NOT_NEGATIVE)
 
-    def against_baseline(self, point: Point, metric: str) -> Estimate | None:
-        """Returns the relative difference from the baseline: -0.1 is 10% less."""
-        if self.policy_key is None:
+    def change(self, point: Point, other: Point, metric: str) -> Estimate | None:
+        """Returns how far a metric is above its value at the other point, paired by seed.
+
+        For a share that is the plain difference. Otherwise it is relative to the other's mean:
+        -0.1 is 10% less. Returns None if they have no seed in common, or that mean is 0.
+        """
+        pairs = self._pairs(point, metric, other, metric)
+        differences = [value - theirs for value, theirs in pairs]
+        if metric_names.is_share(metric):
+            return Estimate.of(differences, Bounds(-1, 1))
+        scale = fmean(theirs for _, theirs in pairs) if pairs else 0
+        if not scale:
             return None
-        ratio = self.ratio(point, metric, {self.policy_key: self.baseline})
-        if ratio is None:
-            return None
-        return Estimate(ratio.mean - 1, ratio.half_width)
+        return Estimate.of([each / scale for each in differences], Bounds(-1, math.inf))
+
+    def beats(self, point: Point, other: Point, metric: str) -> bool:
+        """Whether a point is better than the other by more than `TIE`, and beyond its interval.
+
+        Only where there are no intervals at all is a lead on a single seed enough.
+        """
+        pairs = self._pairs(point, metric, other, metric)
+        direction = metric_names.direction(metric)
+        lead = Estimate.of(direction * (value - theirs) for value, theirs in pairs)
+        if lead is None or lead.mean <= TIE * fmean(value for value, _ in pairs):
+            return False
+        return lead.excludes_zero or not self.has_intervals
+
+    def contests(self) -> dict[tuple[str, ...], dict[str, Point]]:
+        """Groups the points that differ only as rivals. Each is under its value of `rival_key`."""
+        contests: dict[tuple[str, ...], dict[str, Point]] = {}
+        if self.rival_key is None:
+            return contests
+        conditions = self.condition_keys()
+        for point in self.points:
+            settings = self.settings(point)
+            shared = tuple(settings[key] for key in conditions)
+            contests.setdefault(shared, {})[settings[self.rival_key]] = point
+        return contests
+
+    def condition_keys(self) -> list[str]:
+        """Returns the keys that rivals must share. One that follows the rival is part of it."""
+        if self.rival_key is None:
+            return self.keys
+        rows = [self.settings(point) for point in self.points]
+        rivals = len(self.values_of(self.rival_key))
+        return [
+            key
+            for key in self.keys
+            if key == self.axis or len({(row[self.rival_key], row[key]) for row in rows}) > rivals
+        ]
 
     def series_name(self, point: Point) -> str:
         """Names a point by all that sets it apart, but for its place on the axis."""
         parts = []
-        for key, value in self.overrides(point).items():
+        for key, value in self.settings(point).items():
             if key == self.axis:
                 continue
-            if "." in key and _is_number(value):  # a bare number would not say what it is
+            if "." in key and _is_bare(value):
                 parts.append(short_override(key, value))
             else:
                 parts.append(value)
@@ -148,42 +199,94 @@ class Comparison:
         """Returns the columns of `results.csv`, which has a row for each run, failed ones too."""
         rows = []
         for run in self.runs:
-            overrides = {key: run.overrides.get(key) for key in self.varied}
-            rows.append({"run": run.folder, **overrides, **run.results})
+            settings = {key: run.settings.get(key) for key in self.varied}
+            rows.append({"run": run.name, **settings, **run.results})
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [row.get(name) for row in rows] for name in names}
         return columns | {"error": [run.error for run in self.runs]}
 
+    def _read(self, folder: Path, since: float, sketch: bool, *, alone: bool) -> None:
+        def name(job: Path) -> str:
+            return str(job.relative_to(folder) if alone else job)
+
+        jobs, earlier = find_jobs(folder, since)
+        self.earlier += map(name, earlier)
+        runs = self.sweeps[str(folder)] = []
+        for job in jobs:
+            if ended_without_a_run(job):
+                self.runless.append(name(job))
+            else:
+                runs.append(read_run(job, name(job), self.window, sketch=sketch))
+
+    def _by_seed(self, point: Point, metric: str, coverage: Coverage) -> dict[int, float]:
+        """Runs of one seed are not independent, so they count once, as their mean."""
+        values: dict[int, list[float]] = {}
+        for run in self.runs_at[point]:
+            value = run.figures[coverage].get(metric)
+            if value is not None:
+                values.setdefault(run.seed, []).append(value)
+        return {seed: fmean(repeats) for seed, repeats in values.items()}
+
+    def _pairs(
+        self, point: Point, metric: str, other: Point, their_metric: str
+    ) -> list[tuple[float, float]]:
+        """Runs of one seed saw the same arrivals, so their luck cancels."""
+        coverage = self.coverage([point, other])
+        ours = self._by_seed(point, metric, coverage)
+        theirs = self._by_seed(other, their_metric, coverage)
+        return [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+
     def _varied_keys(self) -> list[str]:
-        keys = dict.fromkeys(key for run in self.runs for key in run.overrides)
-        return [key for key in keys if len({run.overrides.get(key) for run in self.runs}) > 1]
+        known = [run.settings for run in self.runs if run.settings or not run.error]
+        keys = dict.fromkeys(key for settings in known for key in settings)
+        return [key for key in keys if len({settings.get(key) for settings in known}) > 1]
+
+    def _shared_claim(self) -> Claim | None:
+        titles = {(run.config.get("experiment") or {}).get("title") for run in self.finished}
+        if len(titles) != 1:
+            return None
+        return Claim.of(self.finished[0].config)
 
     def _choose_axis(self) -> str | None:
         """Prefers the claim's axis, then a measure of load, then any other numeric key."""
         claimed = list(self.claim.axis) if self.claim else []
         for key in (*claimed, *LOAD_KEYS, *self.keys):
-            values = [run.overrides.get(key, "") for run in self.finished]
-            if key in self.keys and all(map(_is_number, values)):
+            values = [run.settings.get(key, "") for run in self.finished]
+            if key in self.keys and all(map(_is_number, values)) and self._was_swept(key):
                 return key
         return None
 
-    def _choose_baseline(self, wanted: str | None) -> str | None:
-        if self.policy_key is None:
+    def _was_swept(self, key: str) -> bool:
+        """False of a key that differs only between sweeps, of which none draws a curve."""
+        return any(
+            len({run.settings.get(key) for run in runs}) > 1 for runs in self.sweeps.values()
+        )
+
+    def _choose_rival_key(self) -> str | None:
+        """Prefers the key that has the user's baseline. Workloads compete only if it is one."""
+        if not self.points:
             return None
-        policies = [run.overrides.get(self.policy_key) for run in self.finished]
-        if not wanted:
-            return policies[0] if policies else None
-        if wanted not in policies:
-            raise InputError(
-                f"sweep.baseline is {wanted}, which is not among the sweep's finished policies"
-            )
-        return wanted
+        choices = [key for key in self.keys if key != self.axis]
+        choices.sort(key=lambda key: key not in POLICY_KEYS)
+        wanted = self.options.baseline
+        if not wanted or not choices:
+            return next((key for key in choices if not key.startswith("workload")), None)
+        for key in choices:
+            if wanted in self.values_of(key):
+                return key
+        known = ", ".join(value for key in choices for value in self.values_of(key))
+        raise InputError(f"sweep.baseline is {wanted}, which is not among what finished: {known}")
 
 
 def short_override(key: str, value: str) -> str:
     """Writes an override without its section: "rate=8" for `workload.rate`."""
     _, _, name = key.rpartition(".")
     return f"{name}={value}"
+
+
+def _is_bare(value: str) -> bool:
+    """Whether a value would not say by itself what it is the value of."""
+    return _is_number(value) or value.lower() in ("true", "false", "null", UNSET)
 
 
 def _is_number(text: str) -> bool:

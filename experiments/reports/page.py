@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +32,19 @@ def write_page(
     """Writes the page. All text is escaped, so it may come from a user's file."""
     template = jinja2.Environment(autoescape=True).from_string(TEMPLATE.read_text(encoding="utf-8"))
     page = template.render(
-        title=title, lead=lead, warnings=warnings, sections=sections, data_url=_data_url
+        title=title,
+        lead=lead,
+        warnings=warnings,
+        sections=sections,
+        data_url=_data_url,
+        pieces=_pieces,
     )
     write_text(path, page)
+
+
+def _pieces(cell: str) -> list[str]:
+    """Splits a number from its interval, and that at its ends: a wide table wraps only there."""
+    return re.split(r" (?=±|\(|to )", str(cell))
 
 
 def _data_url(figure: Figure) -> str:

@@ -2,13 +2,18 @@
 
 import gc
 import json
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from experiments.config import Setup
 from experiments.config.plugins import is_built_in
 from experiments.folder import RunFolder, write_text
-from experiments.reports import terminal, wording
+from experiments.reports import coverage, terminal, wording
 from experiments.reports.series import time_series
+from experiments.reports.wording import Summary
+from research.errors import InputError
 from research.policy import Policy
 from research.results.tables import Table
 
@@ -42,9 +47,23 @@ def conclude(setup: Setup, summary: dict[str, Any]) -> None:
             terminal.notice(notice)
         publish(setup)
     else:
-        show_with_warnings(summary)
+        show_with_warnings(as_shown(setup, summary))
         publish(setup)
         terminal.say(f"Results are in {invocation.folder}")
+
+
+def as_shown(setup: Setup, summary: Summary) -> Summary:
+    """Returns the summary of a run that has been written, over the user's window if there is one.
+
+    If that cannot be done, it is the whole run's, with a notice that says why.
+    """
+    window = coverage.chosen_window(setup.settings.sweep)
+    if window is None:
+        return summary
+    try:
+        return coverage.narrowed(RunFolder(setup.invocation.folder), window)
+    except InputError as error:
+        return coverage.with_notice(summary, f"{error}, so the whole run is shown")
 
 
 def show_with_warnings(summary: dict[str, Any]) -> None:
@@ -64,7 +83,7 @@ def publish(setup: Setup) -> None:
     requests = run.requests()
     series = time_series(run, requests)
     if settings.report:
-        write_report(run, requests, series)
+        write_report(run, as_shown(setup, run.summary), requests, series, run.path)
     if settings.perfetto:
         write_perfetto(run, requests)
     if tracked:
@@ -73,32 +92,38 @@ def publish(setup: Setup) -> None:
         log_run(setup, run, requests, series)
 
 
-def write_report(run: RunFolder, requests: Table, series: Table) -> None:
+def write_report(
+    run: RunFolder, summary: Summary, requests: Table, series: Table, out: Path
+) -> None:
+    """Writes `report.html` in the folder `out`. It covers the window of `summary`, if any."""
     from experiments.reports import run_figures as figures
     from experiments.reports.page import PageSection, write_page
 
-    summary = run.summary
+    rows = np.flatnonzero(coverage.window_of(summary).holds(requests["arrival_s"]))
     headlines = [list(line) for line in wording.headlines(summary)]
+    if "capacity" in summary:
+        headlines.insert(0, ["Capacity", wording.capacity(summary)])
     latencies = wording.latency_table(summary)
+    distributions = figures.distributions(summary, requests)
     seats = "What each request was doing at each moment."
-    if len(requests["id"]) > figures.SEATS:
+    if len(rows) > figures.SEATS:
         seats += (
-            f" These are the {figures.SEATS} of {len(requests['id']):,} "
+            f" These are the {figures.SEATS} of {len(rows):,} "
             "that arrived around the one with the worst TTFT."
         )
     sections = [
         PageSection("Headline numbers", table=([], headlines), labels=2),
-        PageSection("Latency", "Of finished requests.", latencies, figures.distributions(requests)),
-        PageSection("Seat chart", seats, figure=figures.seat_chart(run, requests)),
+        PageSection("Latency", "Of finished requests.", latencies, distributions),
+        PageSection("Seat chart", seats, figure=figures.seat_chart(run, summary, requests, rows)),
     ]
 
     if summary["steps"] is None:
         text = "A client sees no steps, so in the seat chart a request waits until its first token."
-        sections.append(PageSection("Over time", text, figure=figures.in_flight(series)))
+        sections.append(PageSection("Over time", text, figure=figures.in_flight(summary, series)))
     else:
         text = "Busy is time in steps. Useful is needed work over the device's peak."
-        sections.append(PageSection("Over time", text, figure=figures.over_time(series)))
-        breakdown = figures.where_it_went(summary, requests)
+        sections.append(PageSection("Over time", text, figure=figures.over_time(summary, series)))
+        breakdown = figures.where_it_went(run, summary, requests, rows)
         sections.append(PageSection("Where latency and compute went", figure=breakdown))
 
     for kind in wording.GROUPS:
@@ -106,8 +131,9 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
             table = wording.group_table(summary, kind, most=MOST_GROUP_ROWS)
             sections.append(PageSection(kind.title(), table=table, labels=2))
     sections.append(PageSection("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
+    sections.append(PageSection("Made by", _made_by(summary["run"])))
     write_page(
-        run.path / "report.html",
+        out / "report.html",
         wording.title(summary),
         summary["run"]["workload"],
         wording.warnings(summary),
@@ -115,14 +141,23 @@ def write_report(run: RunFolder, requests: Table, series: Table) -> None:
     )
 
 
+def _made_by(about: dict[str, Any]) -> str:
+    text = f"Headway {wording.version(about)}."
+    if about.get("policy_hash"):
+        text += f" The hash of the policy's code is {about['policy_hash']}."
+    return text
+
+
 def write_perfetto(run: RunFolder, requests: Table) -> None:
     """Writes Chrome's trace event format, with one track for each request."""
     events = []
+    # A client sees no queue, so to it a request waits until its first token, or else its end.
+    waited_until_s = np.fmin(requests["scheduled_s"], requests["first_token_s"])
+    waited_until_s = np.fmin(waited_until_s, requests["ended_s"])
     for row, request_id in enumerate(requests["id"]):
         title = {"name": f"request {request_id}"}
         events.append({"name": "thread_name", "ph": "M", **_track(row), "args": title})
-        arrival_s = requests["arrival_s"][row]
-        events.append(_span("waiting", row, arrival_s, arrival_s + requests["queue_s"][row]))
+        events.append(_span("waiting", row, requests["arrival_s"][row], waited_until_s[row]))
 
     timeline = run.timeline()
     names = ("activity", "request", "start_s", "end_s", "steps", "tokens")

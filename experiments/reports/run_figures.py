@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 
 from experiments.folder import RunFolder
 from experiments.reports import style, wording
+from experiments.reports.coverage import window_of
+from experiments.reports.sketches import PERCENTS, SKETCHED
 from experiments.reports.style import panels
+from experiments.reports.wording import Summary
 from research.results.tables import Table
 
 SEATS = 40  # the most requests in a seat chart
@@ -59,11 +62,11 @@ class _Bar:
         return [(self.start_s, low), (self.end_s, low), (self.end_s, high), (self.start_s, high)]
 
 
-def seat_chart(run: RunFolder, requests: Table) -> Figure:
-    """Draws what each of at most `SEATS` requests was doing at each moment."""
-    rows = _seated_rows(requests)
+def seat_chart(run: RunFolder, summary: Summary, requests: Table, rows: NDArray[Any]) -> Figure:
+    """Draws what each of at most `SEATS` of the requests in these rows was doing at each moment."""
+    rows = _seated_rows(requests, rows)
     bars = _seat_bars(run, requests, rows)
-    figure, (axis,) = panels(1, height=1.4 + 0.1 * max(len(rows), 10))
+    figure, (axis,) = panels(1, height=1.4 + 0.1 * max(len(rows), 10), caption=_caption(summary))
     for activity, its_bars in bars.items():
         boxes = PolyCollection(
             [bar.corners() for bar in its_bars],
@@ -90,9 +93,9 @@ def seat_chart(run: RunFolder, requests: Table) -> Figure:
     return figure
 
 
-def _seated_rows(requests: Table) -> NDArray[Any]:
+def _seated_rows(requests: Table, rows: NDArray[Any]) -> NDArray[Any]:
     """Returns the rows of the requests that arrived around the one with the worst TTFT."""
-    by_arrival = np.argsort(requests["arrival_s"], kind="stable")
+    by_arrival = rows[np.argsort(requests["arrival_s"][rows], kind="stable")]
     slowest = int(np.argmax(np.nan_to_num(requests["ttft_s"][by_arrival])))
     first = max(0, min(slowest - SEATS // 2, len(by_arrival) - SEATS))
     return by_arrival[first : first + SEATS]
@@ -126,24 +129,30 @@ def plot_distribution(axis: Axes, values: NDArray[Any], name: str, **line: Any) 
     """Plots the cumulative distribution of a latency, without its NaNs. `line` styles it."""
     known = values[~np.isnan(values)]
     if len(known):
-        percents = np.linspace(0, 100, 401)
-        axis.plot(np.percentile(known, percents), percents, **line)
+        axis.plot(np.percentile(known, PERCENTS), PERCENTS, **line)
     axis.set(xlabel=f"{name} (s)", ylabel="Requests within it (%)", ylim=(0, 102))
 
 
-def distributions(requests: Table) -> Figure:
-    """Draws the distributions of the finished requests' latencies."""
-    figure, axes = panels(3, top=0.15, height=2.4)
+def distributions(summary: Summary, requests: Table) -> Figure:
+    """Draws the distributions of the finished requests' latencies, and of the steady window's."""
+    figure, axes = panels(3, top=0.3, height=2.55, caption=_caption(summary))
+    curves = [(summary, "whole run", style.BLUE)]
+    if steady := wording.steady_of(summary):
+        curves.append((steady, "steady window", style.ORANGE))
     finished = requests["status"] == "finished"
-    for axis, key in zip(axes, ("ttft_s", "tpot_s", "e2e_s"), strict=True):
-        plot_distribution(axis, requests[key][finished], wording.LATENCIES[key], color=style.BLUE)
+    for axis, key in zip(axes, SKETCHED, strict=True):
+        for covered, label, colour in curves:
+            values = requests[key][finished & window_of(covered).holds(requests["arrival_s"])]
+            plot_distribution(axis, values, wording.LATENCIES[key], color=colour, label=label)
         axis.set_xlim(left=0)
+    if steady and axes[0].lines:
+        _legend_above(axes[0], columns=2)
     return figure
 
 
-def over_time(series: Table) -> Figure:
+def over_time(summary: Summary, series: Table) -> Figure:
     """Draws the time series of a run that has steps."""
-    figure, axes = panels(2, 2, height=5.0)
+    figure, axes = panels(2, 2, height=5.0, caption=_shading_caption(summary))
     requests, pool, utilisation, tokens = axes
     time_s = series["time_s"]
 
@@ -166,29 +175,67 @@ def over_time(series: Table) -> Figure:
 
     for axis in axes:
         axis.set_xlabel("Time (s)")
+        _shade_window(axis, summary)
         _legend_above(axis, columns=3)
     return figure
 
 
-def in_flight(series: Table) -> Figure:
+def in_flight(summary: Summary, series: Table) -> Figure:
     """Draws the only time series that the client of a remote server has."""
-    figure, (axis,) = panels(1, top=0.15, height=2.4)
+    figure, (axis,) = panels(1, top=0.15, height=2.4, caption=_shading_caption(summary))
     axis.plot(series["time_s"], series["in_flight"], color=style.BLUE)
     axis.set(xlabel="Time (s)", ylabel="Requests in flight", ylim=(0, None))
+    _shade_window(axis, summary)
     return figure
 
 
-def where_it_went(summary: wording.Summary, requests: Table) -> Figure:
-    """Draws what the finished requests' time was spent on, and what the computed tokens were."""
-    figure, (latency, compute) = panels(2, height=2.3, left=0.1, top=0.65)
-    finished = np.flatnonzero(requests["status"] == "finished")
+def _shade_window(axis: Axes, summary: Summary) -> None:
+    covered = wording.steady_of(summary) or summary
+    if "window_s" in covered:
+        start_s, end_s = covered["window_s"]
+        axis.axvspan(start_s, end_s, color=style.SKY, alpha=0.15, linewidth=0, zorder=0)
+
+
+def _shading_caption(summary: Summary) -> str:
+    if steady := wording.steady_of(summary):
+        return (
+            f"{_origin(summary)}. The steady window is shaded: {wording.span(steady['window_s'])}."
+        )
+    if "window_s" in summary:
+        return f"{_origin(summary)}. The window is shaded: {wording.span(summary['window_s'])}."
+    return f"{_origin(summary)}."
+
+
+def _caption(summary: Summary) -> str:
+    if "window_s" in summary:
+        return (
+            f"{_origin(summary)}. Requests that arrived from {wording.span(summary['window_s'])}."
+        )
+    return f"{_origin(summary)}."
+
+
+def _origin(summary: Summary) -> str:
+    return "Simulated" if summary["run"]["simulated"] else "Measured"
+
+
+def where_it_went(run: RunFolder, summary: Summary, requests: Table, rows: NDArray[Any]) -> Figure:
+    """Draws what the requests in these rows spent their time on, and what their tokens were."""
+    figure, (latency, compute) = panels(
+        2, height=2.3, left=0.1, top=0.65, caption=_caption(summary)
+    )
+    finished = rows[requests["status"][rows] == "finished"]
     _plot_latency_parts(latency, summary, requests, finished)
-    _plot_token_shares(compute, summary, requests, finished)
+    computed = summary["tokens"]["computed"]
+    if "window_s" in summary:  # it counts the window's steps, which also serve other requests
+        timeline = run.timeline(rows)
+        is_work = timeline["activity"] != "padding"
+        computed = int(timeline["tokens"][is_work] @ timeline["steps"][is_work])
+    _plot_token_shares(compute, requests, finished, computed, summary["padding_share"])
     return figure
 
 
 def _plot_latency_parts(
-    axis: Axes, summary: wording.Summary, requests: Table, finished: NDArray[Any]
+    axis: Axes, summary: Summary, requests: Table, finished: NDArray[Any]
 ) -> None:
     by_latency = finished[np.argsort(requests["e2e_s"][finished])]
     one_percent = max(1, len(finished) // 100)
@@ -205,16 +252,15 @@ def _plot_latency_parts(
 
 
 def _plot_token_shares(
-    axis: Axes, summary: wording.Summary, requests: Table, finished: NDArray[Any]
+    axis: Axes, requests: Table, finished: NDArray[Any], computed: int, padding_share: float
 ) -> None:
-    tokens = summary["tokens"]
-    prefill = tokens["prompt"] - int(requests["cached_tokens"][finished].sum())
-    decode = tokens["output"] - len(finished)  # a request's first token comes of its prefill
+    prefill = (requests["prompt_tokens"] - requests["cached_tokens"])[finished].sum()
+    decode = (requests["output_tokens"][finished] - 1).sum()  # a first token comes of the prefill
     counts = {
         "prefill": prefill,
         "decode": decode,
-        "recompute": tokens["computed"] - prefill - decode,
-        "padding": tokens["padding"],
+        "recompute": computed - prefill - decode,
+        "padding": computed * padding_share / (1 - padding_share),
     }
     total = max(sum(counts.values()), 1)
     so_far = 0.0

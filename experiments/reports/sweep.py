@@ -3,14 +3,20 @@
 import csv
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from experiments.config import SweepSettings, WandbSettings
 from experiments.folder import as_text, write_text
+from experiments.reports import sweep_notes as notes
 from experiments.reports import sweep_tables as tables
 from experiments.reports import terminal
-from experiments.reports.comparison import Comparison
+from experiments.reports.comparison import TIE, Comparison
+from experiments.reports.coverage import describe
+from research.errors import InputError
 from research.settings import build
+
+if TYPE_CHECKING:
+    from experiments.reports.page import PageSection
 
 
 def report_sweep(
@@ -26,24 +32,44 @@ def report_sweep(
     `sweep` and `wandb` are those sections of the config. Runs from before the timestamp `since`
     are left out.
     """
-    comparison = Comparison(path, build(SweepSettings, sweep, "sweep"), since)
-    columns = comparison.columns()
-    results = path / "results.csv"
+    comparison = Comparison([path], build(SweepSettings, sweep, "sweep"), since, sketch=html)
+    publish_comparison(comparison, path, html=html)
+    if comparison.finished and wandb and wandb["mode"] != "disabled":
+        from experiments.reports.tracking import log_comparison
+
+        log_comparison(build(WandbSettings, wandb, "wandb"), path, comparison.columns())
+    return not _failures(comparison)
+
+
+def publish_comparison(comparison: Comparison, out: Path, *, html: bool) -> None:
+    """Prints a comparison, and writes its files to the folder `out`.
+
+    Raises an `InputError`, and writes nothing, if the user's window leaves no run to compare.
+    """
+    missed = any(run.misses_window for run in comparison.runs)
+    if comparison.window and missed and not comparison.finished:
+        raise InputError(
+            f"no request of any run arrived {describe(comparison.window)}; "
+            "give `python -m experiments.report` an earlier window"
+        )
     if comparison.runs:
-        _write_csv(results, columns)
+        out.mkdir(parents=True, exist_ok=True)
+        _write_csv(out / "results.csv", comparison.columns())
     if comparison.finished:
         _show(comparison)
         if html:
-            _write_report(path, comparison)
-        if wandb and wandb["mode"] != "disabled":
-            from experiments.reports.tracking import log_comparison
+            _write_report(out, comparison)
+        terminal.say(f"Results are in {out}")
+    if failures := _failures(comparison):
+        count = f"{len(failures)} of {len(comparison.runs)}"
+        terminal.error(f"{count} jobs failed; the reasons are in {out / 'results.csv'}")
+        for failure in failures[: notes.MOST_NAMED]:
+            terminal.notice(failure)
 
-            log_comparison(build(WandbSettings, wandb, "wandb"), path, columns)
-        terminal.say(f"Results are in {path}")
-    if comparison.failed:
-        count = f"{len(comparison.failed)} of {len(comparison.runs)}"
-        terminal.error(f"{count} jobs failed; the reasons are in {results}")
-    return not comparison.failed
+
+def _failures(comparison: Comparison) -> list[str]:
+    failed = [run for run in comparison.runs if run.error and not run.misses_window]
+    return [f"job {run.name} failed: {run.error}" for run in failed]
 
 
 def _write_csv(path: Path, columns: dict[str, list[Any]]) -> None:
@@ -57,48 +83,80 @@ def _write_csv(path: Path, columns: dict[str, list[Any]]) -> None:
 
 def _show(comparison: Comparison) -> None:
     terminal.table(*tables.metrics(comparison, intervals=False), labels=len(comparison.keys))
+    terminal.say(notes.covered(comparison))
+    if comparison.rival_key and not comparison.has_intervals:
+        terminal.say(notes.ONE_SEED)
     if comparison.claim:
         terminal.say(comparison.claim.title)
         findings = tables.findings(comparison, comparison.claim)
         terminal.table(*findings, labels=tables.FINDING_LABELS)
-    for warning in tables.warnings(comparison):
+    for warning in notes.warnings(comparison):
         terminal.notice(warning)
 
 
-def _write_report(path: Path, comparison: Comparison) -> None:
+def _write_report(out: Path, comparison: Comparison) -> None:
     """Writes `report.html`, and each of its figures as a PDF in `figures/`."""
     from experiments.reports.page import PageSection, write_page
-    from experiments.reports.sweep_figures import draw
 
     sections = []
-    (path / "figures").mkdir(exist_ok=True)
+    title = f"Sweep over {', '.join(comparison.varied) or 'one setting'}"
+    if len(comparison.sweeps) > 1:
+        title = f"{len(comparison.sweeps)} sweeps, over {', '.join(comparison.varied)}"
+        header, rows = tables.sweeps(comparison)
+        sections.append(PageSection("The sweeps", table=(header, rows), labels=len(header)))
+    sections += _figure_sections(out / "figures", comparison)
+    sections += _table_sections(comparison)
+
+    versions = " and ".join(notes.versions(comparison.finished))
+    runs = f"{len(comparison.runs)} runs, {notes.origin(comparison)} with Headway {versions}"
+    lead = f"{runs}. {notes.covered(comparison)} results.csv has every number."
+    warnings = _failures(comparison) + notes.warnings(comparison)
+    write_page(out / "report.html", title, lead, warnings, sections)
+
+
+def _figure_sections(folder: Path, comparison: Comparison) -> "list[PageSection]":
+    from experiments.reports.page import PageSection
+    from experiments.reports.sweep_figures import FIGURE_NAMES, draw
+
+    folder.mkdir(exist_ok=True)
+    for name in FIGURE_NAMES:  # an earlier report's figure would pass for one of these
+        (folder / f"{name}.pdf").unlink(missing_ok=True)
+    sections = []
     for name, title, figure in draw(comparison):
-        figure.savefig(path / "figures" / f"{name}.pdf")
+        figure.savefig(folder / f"{name}.pdf")
         section = PageSection(title, figure=figure)
         if name == "claim" and comparison.claim:
             section.table = tables.findings(comparison, comparison.claim)
             section.labels = tables.FINDING_LABELS
         sections.append(section)
+    return sections
 
-    if comparison.policy_key and comparison.baseline:
-        text = f"The best, and any within {tables.TIE:.0%}."
-        header, rows = tables.winners(comparison, comparison.policy_key)
+
+def _table_sections(comparison: Comparison) -> "list[PageSection]":
+    from experiments.reports.page import PageSection
+
+    sections = []
+    header, rows = tables.winners(comparison)
+    if rows and comparison.has_intervals:
+        text = (
+            f"A winner leads every other by more than {TIE:.0%}, and beyond the 95% interval of "
+            "their difference, paired by seed. Otherwise those that nobody beats tie."
+        )
         sections.append(PageSection("Who wins where", text, (header, rows), labels=len(header)))
+    elif rows:
+        text = f"{notes.ONE_SEED} A lead of up to {TIE:.0%} is a tie."
+        title = "Who leads on this seed"
+        sections.append(PageSection(title, text, (header, rows), labels=len(header)))
 
-    text = "TTFT, TPOT and E2E are means over finished requests."
-    if "seed" in comparison.varied:
+    text = "A latency with no percentile is the mean over finished requests."
+    if comparison.has_intervals:
         text = f"Means over seeds, with 95% intervals. {text}"
     metrics = tables.metrics(comparison, intervals=True)
     sections.append(PageSection("Comparison", text, metrics, labels=len(comparison.keys)))
 
-    if comparison.baseline:
+    header, rows = tables.changes(comparison)
+    if rows:
         title = f"Against {comparison.baseline}"
-        text = "The change in each latency, paired by seed. Negative is faster."
-        changes = tables.changes(comparison)
-        sections.append(PageSection(title, text, changes, labels=len(comparison.keys)))
-
-    title = f"Sweep over {', '.join(comparison.varied) or 'one setting'}"
-    runs = f"{len(comparison.runs)} runs, {tables.origin(comparison)}"
-    lead = f"{runs}. results.csv has every number."
-    failures = [f"job {run.folder} failed: {run.error}" for run in comparison.failed]
-    write_page(path / "report.html", title, lead, failures + tables.warnings(comparison), sections)
+        text = "The change in each metric, paired by seed, with both runs covered alike."
+        sections.append(PageSection(title, text, (header, rows), labels=len(comparison.keys)))
+    return sections

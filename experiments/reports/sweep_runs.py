@@ -1,31 +1,56 @@
 """Reads what the runs of a sweep left in their folders, whether they finished or not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from experiments.folder import RESULT_FILES, RunFolder, read_json
-from research.results.window import Window
+from experiments.reports import coverage
+from experiments.reports.coverage import Coverage
+from experiments.reports.metric_names import CAPACITY, is_rate, is_total
+from experiments.reports.sketches import Sketches, sketch_latencies
+from experiments.reports.sweep_jobs import by_key, overrides_at_start
+from experiments.reports.wording import Summary
+from research.errors import InputError
+from research.results.window import WHOLE_RUN, Window
 
 # The parts of a summary that are not compared between runs.
 DETAILS = ("config", "run", "unfinished", "tenants", "replicas", "format_version")
+UNSETTLED = ("overloaded", "too_short")
+# Every summary has these, and the tables cannot do without them.
+REQUIRED = ("requests.submitted", "requests.finished", "overloaded", "used_oracle")
 
 
-@dataclass(frozen=True)
+@dataclass
 class SweepRun:
-    """One run of a sweep. It has either results or an error."""
+    """One run of a sweep. It has either results or an error.
 
-    folder: str  # relative to the sweep's
-    overrides: dict[str, str]
-    results: dict[str, Any] = field(default_factory=dict)  # its summary, under dotted keys
+    Attributes:
+        name: Its folder, relative to the sweep's.
+        settings: What it is told apart by, as text: at first, its overrides.
+        results: Its summary under dotted keys, which are the columns of `results.csv`.
+        figures: The same metrics for each `Coverage` that the run has.
+        sketches: Its latencies' distributions for each of those, if they were asked for.
+        about, config: The sections `run` and `config` of its summary.
+        misses_window: Its error is only that it has nothing in the user's window.
+        damage: Why a file other than its summary could not be read.
+    """
+
+    name: str
+    settings: dict[str, str]
+    results: dict[str, Any] = field(default_factory=dict)
+    figures: dict[Coverage, dict[str, Any]] = field(default_factory=dict)
+    sketches: dict[Coverage, Sketches] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
     error: str = ""
+    misses_window: bool = False
+    damage: str = ""
 
     @property
-    def seed(self) -> str | None:
-        return self.overrides.get("seed")
+    def seed(self) -> int:
+        return int(self.config["seed"])
 
 
 def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
@@ -40,48 +65,92 @@ def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     return leaves
 
 
-def read_runs(sweep: Path, warmup_s: float, since: float) -> list[SweepRun]:
-    """Returns the sweep's runs in order, without the requests that arrived before `warmup_s`.
-
-    Files older than the timestamp `since` are those of an earlier sweep, and are left out.
-    """
-
-    def current(paths: Iterable[Path]) -> list[Path]:
-        not_set_aside = [path for path in paths if path.parent.name != "previous"]
-        return [path for path in not_set_aside if path.stat().st_mtime >= since]
-
-    runs = []
-    for path in current(sweep.rglob("summary.json")):
-        runs.append(_read_finished(path.parent, sweep, warmup_s))
-    for path in current(sweep.rglob("error.json")):
-        failure = read_json(path)
-        name = str(path.parent.relative_to(sweep))
-        runs.append(SweepRun(name, _by_key(failure["overrides"]), error=failure["error"]))
-    # A run that was killed left only what Hydra wrote as it started.
-    for path in current(sweep.glob("*/.hydra/overrides.yaml")):
-        folder = path.parent.parent
-        if not any((folder / name).exists() for name in RESULT_FILES):
-            overrides = _by_key(OmegaConf.load(path))
-            runs.append(SweepRun(folder.name, overrides, error="it was stopped before it ended"))
-    return sorted(runs, key=lambda run: (len(run.folder), run.folder))  # 9 comes before 10
+def compared(summary: Summary) -> Summary:
+    """Returns a summary without its `DETAILS`, and without those of its steady window."""
+    kept = {key: value for key, value in summary.items() if key not in DETAILS}
+    if steady := kept.pop("steady", None):
+        kept["steady"] = compared(steady)
+    return kept
 
 
-def _read_finished(folder: Path, sweep: Path, warmup_s: float) -> SweepRun:
-    run = RunFolder(folder)
-    summary = run.summary
-    if summary["run"].get("interrupted"):
-        overrides = _by_key(summary["run"]["overrides"])
-        return SweepRun(str(folder.relative_to(sweep)), overrides, error="it was interrupted")
-    if warmup_s:
-        summary = summary | run.summarize(Window(warmup_s))
-    compared = {key: value for key, value in summary.items() if key not in DETAILS}
-    results = {"simulated": summary["run"]["simulated"]} | flatten(compared)
-    return SweepRun(str(folder.relative_to(sweep)), _by_key(summary["run"]["overrides"]), results)
+def read_run(job: Path, name: str, window: Window | None, *, sketch: bool) -> SweepRun:
+    """Reads a job's folder. Whatever is wrong with it becomes the run's `error` or `damage`."""
+    try:
+        if (job / "summary.json").exists():
+            return _read_finished(RunFolder(job), name, window, sketch)
+        if (job / "error.json").exists():
+            failure = read_json(job / "error.json")
+            return SweepRun(name, by_key(failure["overrides"]), error=failure["error"])
+        error = "it was stopped before it ended"
+    except InputError as unreadable:
+        error = str(unreadable)
+    except (LookupError, TypeError, AttributeError) as malformed:
+        error = f"its summary is damaged: {malformed!r}"
+    return SweepRun(name, overrides_at_start(job), error=error)
 
 
-def _by_key(overrides: Iterable[Any]) -> dict[str, str]:
-    values = {}
-    for override in overrides:
-        key, _, value = override.partition("=")
-        values[key.lstrip("+")] = value
-    return values
+def ended_without_a_run(job: Path) -> bool:
+    """Whether a job has results but no run, as when a search finds that no rate will do."""
+    present = {name for name in RESULT_FILES if (job / name).exists()}
+    return bool(present) and not present & {"summary.json", "error.json", "requests.csv"}
+
+
+def _read_finished(folder: RunFolder, name: str, window: Window | None, sketch: bool) -> SweepRun:
+    about = folder.summary["run"]
+    run = SweepRun(name, by_key(about["overrides"]), about=about, config=folder.summary["config"])
+    if about.get("interrupted"):
+        run.error = "it was interrupted"
+        return run
+    if window and not window.holds(folder.requests()["arrival_s"]).any():
+        run.error = f"no request arrived {coverage.describe(window)}"
+        run.misses_window = True
+        return run
+
+    summary = coverage.narrowed(folder, window)
+    run.results = {"simulated": about["simulated"]} | flatten(compared(summary))
+    for key in REQUIRED:
+        if key not in run.results:
+            raise KeyError(key)
+    run.figures[Coverage.WHOLE] = run.results
+
+    windows = {Coverage.WHOLE: window or WHOLE_RUN}
+    if not window and summary.get("steady"):
+        steady = flatten(compared(summary["steady"]))
+        run.figures[Coverage.STEADY] = _replaced(run.results, steady, _has_steady_value)
+        run.figures[Coverage.UNDER_LOAD] = _replaced(run.results, steady, is_rate)
+        windows[Coverage.STEADY] = coverage.window_of(summary["steady"])
+
+    unsettled = not window and summary.get("regime") in UNSETTLED
+    try:
+        if unsettled or sketch:
+            requests = folder.requests()
+        if unsettled:
+            _add_rates_under_load(run, coverage.under_load(folder, requests))
+        if sketch:
+            run.sketches = {kind: sketch_latencies(requests, windows[kind]) for kind in windows}
+            run.sketches[Coverage.UNDER_LOAD] = run.sketches[Coverage.WHOLE]
+    except InputError as error:
+        run.damage = str(error)
+    return run
+
+
+def _add_rates_under_load(run: SweepRun, summary: Summary | None) -> None:
+    if summary is None:
+        return
+    metrics = flatten(compared(summary))
+    for name, value in metrics.items():
+        if is_rate(name) or name == "window_s":
+            run.results[f"under_load.{name}"] = value
+    run.figures[Coverage.UNDER_LOAD] = _replaced(run.results, metrics, is_rate)
+
+
+def _has_steady_value(metric: str) -> bool:
+    return not is_total(metric) and metric != CAPACITY
+
+
+def _replaced(
+    results: dict[str, Any], other: dict[str, Any], wanted: Callable[[str], bool]
+) -> dict[str, Any]:
+    """Returns the results with the wanted metrics from `other`, in which a tier may have none."""
+    names = [name for name in results if wanted(name) and not name.startswith("steady.")]
+    return results | {name: other.get(name) for name in names}

@@ -1,51 +1,57 @@
-"""A sweep in words and small tables, the same for the terminal and the report."""
+"""A sweep in small tables, the same for the terminal and the report."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from experiments.config.claims import Claim, Finding
-from experiments.reports import wording
-from experiments.reports.comparison import CAPACITY, Comparison, Estimate, Point, short_override
+from experiments.reports import metric_names, sweep_notes, wording
+from experiments.reports.comparison import Comparison, Point, short_override
+from experiments.reports.estimates import Estimate
+from experiments.reports.metric_names import CAPACITY
+from experiments.reports.sweep_notes import marked
 from experiments.reports.wording import UNKNOWN, Formatter, Grid
 
-LATENCY_COLUMNS = {
-    "ttft_s.mean": "TTFT",
-    "ttft_s.p99": "TTFT p99",
-    "tpot_s.mean": "TPOT",
-    "itl_s.p99": "ITL p99",
-    "e2e_s.mean": "E2E",
-}
-METRIC_COLUMNS = LATENCY_COLUMNS | {"output_tokens_per_s": "Tokens/s", "slo_attainment": "SLO met"}
 FINDING_LABELS = 3  # leading columns of `findings` that are text
-TIE = 0.01  # a mean this close to the best, as a share of it, also wins
 
 
 def metrics(comparison: Comparison, *, intervals: bool) -> Grid:
-    """Tabulates the main metrics of each point. A star marks the points that were overloaded."""
-    columns = METRIC_COLUMNS
-    if comparison.has_capacity:
-        columns = {CAPACITY: "Capacity (requests/s)"} | columns
+    """Tabulates the metrics of each point, and what they cover if that differs between points."""
+    shown = comparison.metrics
+    header = [*_short_keys(comparison.keys), *_headings(comparison, shown), "Finished"]
+    says_coverage = len(sweep_notes.coverages(comparison)) > 1
+    if says_coverage:
+        header.append("Over")
     rows = []
     for point in comparison.points:
         row = list(point)
-        for metric in columns:
+        for metric in shown:
             estimate = comparison.estimate(point, metric)
-            formatter = wording.format_of(metric)
-            if intervals:
-                row.append(_with_interval(estimate, formatter))
-            else:
-                row.append(formatter(estimate.mean) if estimate else UNKNOWN)
-        rows.append([*row, _finished_of_submitted(comparison, point)])
-    keys = [key.removeprefix("workload.").removeprefix("policy.") for key in comparison.keys]
-    return [*keys, *columns.values(), "Finished"], rows
+            if estimate and not intervals:
+                estimate = Estimate(estimate.mean)
+            row.append(with_interval(estimate, metric_names.formatter(metric)))
+        row.append(marked(comparison, point, _finished_of_submitted(comparison, point)))
+        if says_coverage:
+            row.append(sweep_notes.COVERAGE_NAMES[comparison.coverage([point])])
+        rows.append(row)
+    return header, rows
 
 
 def _finished_of_submitted(comparison: Comparison, point: Point) -> str:
     runs = comparison.runs_at[point]
     finished = sum(run.results["requests.finished"] for run in runs)
     submitted = sum(run.results["requests.submitted"] for run in runs)
-    star = " *" if comparison.overloaded(point) else ""
-    return f"{finished:,}/{submitted:,}{star}"
+    return f"{finished:,}/{submitted:,}"
+
+
+def sweeps(comparison: Comparison) -> Grid:
+    """Tabulates the values that each of several sweeps had for the keys that vary."""
+    rows = []
+    for name, runs in comparison.sweeps.items():
+        row = [name]
+        for key in comparison.varied:
+            row.append(", ".join(dict.fromkeys(run.settings[key] for run in runs)))
+        rows.append([*row, ", ".join(sweep_notes.versions(runs))])
+    return ["Folder", *comparison.varied, "Headway"], rows
 
 
 def findings(comparison: Comparison, claim: Claim) -> Grid:
@@ -54,100 +60,105 @@ def findings(comparison: Comparison, claim: Claim) -> Grid:
     for finding in claim.findings:
         lead = [finding.what, finding.published]
         for point in comparison.points:
-            overrides = comparison.overrides(point)
-            if not _agrees(overrides, finding.of):
+            settings = comparison.settings(point)
+            if not _agrees(settings, finding.of):
                 continue
             ours = _our_number(comparison, point, finding)
             if ours == UNKNOWN:  # such as the point that the others are divided by
                 continue
-            free_keys = [key for key in overrides if key not in finding.of]
-            where = ", ".join(short_override(key, overrides[key]) for key in free_keys)
-            rows.append([*lead, where, ours])
+            free_keys = [key for key in settings if key not in finding.of]
+            where = ", ".join(short_override(key, settings[key]) for key in free_keys)
+            rows.append([*lead, where, marked(comparison, point, ours)])
             lead = ["", ""]  # only a finding's first row names it
-    return ["", "Published", "At", f"Ours ({origin(comparison)})"], rows
+    return ["", "Published", "At", f"Ours ({sweep_notes.origin(comparison)})"], rows
 
 
-def _agrees(overrides: dict[str, str], wanted: Mapping[str, Any]) -> bool:
+def _agrees(settings: dict[str, str], wanted: Mapping[str, Any]) -> bool:
     """A key that was not swept agrees with any value."""
-    return all(overrides[key] == str(wanted[key]) for key in wanted if key in overrides)
+    return all(settings[key] == str(wanted[key]) for key in wanted if key in settings)
 
 
 def _our_number(comparison: Comparison, point: Point, finding: Finding) -> str:
     if finding.over or finding.per:
         ratio = comparison.ratio(point, finding.metric, finding.over, finding.per)
-        return _with_interval(ratio, wording.times)
+        return with_interval(ratio, wording.times)
     estimate = comparison.estimate(point, finding.metric)
-    return _with_interval(estimate, wording.format_of(finding.metric))
+    return with_interval(estimate, metric_names.formatter(finding.metric))
 
 
-def winners(comparison: Comparison, policy_key: str) -> Grid:
-    """Tabulates the best policy by each metric, among the points that differ in nothing else."""
-    contests: dict[tuple[str, ...], dict[str, Point]] = {}
-    for point in comparison.points:
-        overrides = comparison.overrides(point)
-        policy = overrides.pop(policy_key)
-        contests.setdefault(tuple(overrides.values()), {})[policy] = point
+def winners(comparison: Comparison) -> Grid:
+    """Tabulates the best rival by each metric that has a better direction, or those that tie."""
+    judged = [metric for metric in comparison.metrics if metric_names.direction(metric)]
     rows = []
-    for shared_values, entrants in contests.items():
-        best = [_best(comparison, entrants, metric) for metric in METRIC_COLUMNS]
-        rows.append([*shared_values, *best])
-    shared_keys = [key for key in comparison.keys if key != policy_key]
-    return [*shared_keys, *METRIC_COLUMNS.values()], rows
+    for shared, rivals in comparison.contests().items():
+        if judged and len(rivals) > 1:
+            rows.append([*shared, *(_best(comparison, rivals, metric) for metric in judged)])
+    return [*_short_keys(comparison.condition_keys()), *_headings(comparison, judged)], rows
 
 
-def _best(comparison: Comparison, entrants: dict[str, Point], metric: str) -> str:
-    lower_is_better = metric in LATENCY_COLUMNS
-    costs = {}
-    for policy, point in entrants.items():
-        estimate = comparison.estimate(point, metric)
-        if estimate:
-            costs[policy] = estimate.mean if lower_is_better else -estimate.mean
-    if not costs:
+def _best(comparison: Comparison, rivals: dict[str, Point], metric: str) -> str:
+    entrants = [point for point in rivals.values() if comparison.estimate(point, metric)]
+    if len(entrants) < 2:
         return UNKNOWN
-    least = min(costs.values())
-    return ", ".join(policy for policy, cost in costs.items() if cost <= least + TIE * abs(least))
+    unbeaten = [
+        marked(comparison, point, name)
+        for name, point in rivals.items()
+        if point in entrants and not any(comparison.beats(each, point, metric) for each in entrants)
+    ]
+    if len(unbeaten) == 1:
+        return unbeaten[0]
+    if len(unbeaten) in (0, len(entrants)):
+        return "tie"
+    return f"tie: {', '.join(unbeaten)}"
 
 
 def changes(comparison: Comparison) -> Grid:
-    """Tabulates how each latency differs from the baseline's."""
+    """Tabulates how each metric differs from the baseline's: in percent, or a share in points."""
+    shown = comparison.metrics
     rows = []
-    for point in comparison.points:
-        estimates = [comparison.against_baseline(point, metric) for metric in LATENCY_COLUMNS]
-        if any(estimates):
-            rows.append([*point, *(_with_interval(each, wording.percent) for each in estimates)])
-    return [*comparison.keys, *LATENCY_COLUMNS.values()], rows
+    for rivals in comparison.contests().values():
+        baseline = rivals.get(comparison.baseline or "")
+        for point in rivals.values():
+            if baseline is None or point == baseline:
+                continue
+            cells = [_change(comparison, point, baseline, metric) for metric in shown]
+            coverage = sweep_notes.coverage_name(comparison, comparison.coverage([point, baseline]))
+            rows.append([*point, *cells, marked(comparison, point, coverage)])
+    headings = [
+        f"{heading} (points)" if metric_names.is_share(metric) else heading
+        for metric, heading in zip(shown, _headings(comparison, shown), strict=True)
+    ]
+    return [*_short_keys(comparison.keys), *headings, "Over"], rows
 
 
-def origin(comparison: Comparison) -> str:
-    """Says whether the runs were simulated, measured, or both."""
-    words = {"simulated" if run.results["simulated"] else "measured" for run in comparison.finished}
-    return " and ".join(sorted(words))
+def _change(comparison: Comparison, point: Point, baseline: Point, metric: str) -> str:
+    change = comparison.change(point, baseline, metric)
+    text = with_interval(change, wording.percent)
+    if change is None or not metric_names.is_share(metric):
+        return text
+    return text.replace("%", "")
 
 
-def warnings(comparison: Comparison) -> list[str]:
-    """Returns what a reader must know before trusting the comparison."""
-    notes = []
-    if comparison.any_overloaded:
-        notes.append(f"* {wording.OVERLOADED}")
-    oracles = set()
-    for point, runs in comparison.runs_at.items():
-        if runs[0].results["used_oracle"]:
-            oracles.add(comparison.series_name(point))
-    if oracles:
-        notes.append(f"{wording.TOLD_LENGTHS}: {'; '.join(sorted(oracles))}")
-    if comparison.warmup_s:
-        early = f"requests that arrived in the first {comparison.warmup_s:g} s"
-        notes.append(f"{early} are left out, except from ITL")
-    return notes
-
-
-def _with_interval(estimate: Estimate | None, formatter: Formatter) -> str:
+def with_interval(estimate: Estimate | None, formatter: Formatter) -> str:
+    """Writes a mean with its half-width, or with its interval's ends if they had to be cut."""
     if estimate is None:
         return UNKNOWN
     mean = formatter(estimate.mean)
     if not estimate.half_width:
         return mean
+    if estimate.is_cut:
+        low = formatter(estimate.low).rstrip("%x")
+        return f"{mean} ({low} to {formatter(estimate.high)})"
     if formatter in (wording.seconds, wording.amount):  # a share is shorter than a second unit
         return f"{mean} ±{estimate.half_width / estimate.mean:.0%}"
     without_unit = formatter(estimate.half_width).rstrip("%x")
     return f"{mean} ±{without_unit}"
+
+
+def _headings(comparison: Comparison, shown: list[str]) -> list[str]:
+    capacity = sweep_notes.capacity_label(comparison)
+    return [capacity if each == CAPACITY else metric_names.heading(each) for each in shown]
+
+
+def _short_keys(keys: list[str]) -> list[str]:
+    return [key.removeprefix("workload.").removeprefix("policy.") for key in keys]

@@ -12,15 +12,13 @@ import numpy as np
 from experiments.config import Setup, WandbSettings
 from experiments.folder import RunFolder
 from experiments.reports import terminal
-from experiments.reports.sweep_runs import flatten
+from experiments.reports.sweep_runs import compared, flatten
 from research.results.tables import Table
 
 MAX_NAME_LENGTH = 120
 TABLE_ROWS = 10_000  # where W&B cuts a table
 LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
 TABLE_COLUMNS = ("id", "status", "tier", "arrival_s", "prompt_tokens", "output_tokens", *LATENCIES)
-# The parts of a summary that are no metrics, or have too many.
-NOT_LOGGED = ("config", "run", "unfinished", "tenants", "replicas", "format_version")
 
 # Is given the `wandb` module, which is slow to import, and the open W&B run.
 Log = Callable[[Any, Any], None]
@@ -32,7 +30,7 @@ def log_run(setup: Setup, run: RunFolder, requests: Table, series: Table) -> Non
     def log(wandb: Any, tracked: Any) -> None:
         _log_series(tracked, series)
         tracked.log(_request_media(wandb, requests) | _page(wandb, run.path))
-        numbers = _numbers(run.summary) | {"interrupted": run.summary["run"]["interrupted"]}
+        numbers = compared(run.summary) | {"interrupted": run.summary["run"]["interrupted"]}
         tracked.summary.update(flatten(numbers, "/"))
 
     _track(
@@ -129,13 +127,6 @@ def _name(ours: str, sweep: Path | None) -> str:
     if given and sweep:
         return f"{given} {ours}"
     return given or ours
-
-
-def _numbers(summary: Mapping[str, Any]) -> dict[str, Any]:
-    numbers = {key: value for key, value in summary.items() if key not in NOT_LOGGED}
-    if numbers.get("steady"):
-        numbers["steady"] = _numbers(numbers["steady"])
-    return numbers
 
 
 def _run_name(setup: Setup) -> str:

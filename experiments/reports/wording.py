@@ -26,7 +26,15 @@ GROUP_LATENCIES = [
     ("tpot_s", "p99"),
     ("e2e_s", "mean"),
 ]
-OVERLOADED = "overloaded: the queue kept growing, so latencies depend on how long the run was"
+STEADY_STATISTICS = ("mean", "p99")  # that stand beside the whole run's
+OVERLOADED = (
+    "overloaded: the work in the system kept growing, so latencies depend on how long the run was"
+)
+TOO_SHORT = (
+    "too short to tell whether this load can be sustained: no steady window was found. "
+    "Run more requests"
+)
+NOT_SETTLED = "not settled: the search for capacity would have needed a longer workload"
 TOLD_LENGTHS = "told true output lengths, which no real server knows"
 
 
@@ -107,11 +115,34 @@ def layout(replicas: int, prefill_replicas: int) -> str:
 
 
 def latency_table(summary: Summary) -> Grid:
+    columns = {statistic: (summary, statistic) for statistic in STATISTICS}
+    if steady := steady_of(summary):
+        columns |= {f"steady {each}": (steady, each) for each in STEADY_STATISTICS}
     rows = []
     for key, name in LATENCIES.items():
-        values = [seconds(summary[key][statistic]) for statistic in STATISTICS]
+        values = [seconds(source[key][statistic]) for source, statistic in columns.values()]
         rows.append([name, *values])
-    return ["", *STATISTICS], rows
+    return ["", *columns], rows
+
+
+def steady_of(summary: Summary) -> Summary | None:
+    """Returns the steady figures to show. A window that the user chose stands in their place."""
+    return None if "window_s" in summary else summary.get("steady")
+
+
+def span(window_s: list[float]) -> str:
+    start_s, end_s = window_s
+    return f"{amount(start_s)} s to {amount(end_s)} s"
+
+
+def version(about: dict[str, Any]) -> str:
+    """Returns the version in a summary's `run`, which the first release did not record."""
+    return str(about.get("version", "(version not recorded)"))
+
+
+def arrival_unit(config: dict[str, Any]) -> str:
+    """Returns what `workload.rate` counts."""
+    return "conversations/s" if config["workload"].get("turns", 1) > 1 else "requests/s"
 
 
 def outcomes(requests: dict[str, int]) -> str:
@@ -128,7 +159,8 @@ def limits(config: dict[str, Any]) -> str:
     if config["tiers"]:
         return "each tier's limits"
     slo = config["slo"]
-    return f"TTFT {seconds(slo['ttft_s'])}, TPOT {seconds(slo['tpot_s'])}"
+    given = [f"{name} {seconds(slo[key])}" for key, name in LATENCIES.items() if slo.get(key)]
+    return ", ".join(given) or "no limits"
 
 
 def headlines(summary: Summary) -> list[tuple[str, str]]:
@@ -141,14 +173,33 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
         ("Requests", f"{outcomes(summary['requests'])}, in {seconds(summary['duration_s'])}"),
         ("Throughput", f"{tokens_per_s} output tokens/s, {requests_per_s} requests/s"),
         ("SLO", f"{within}; goodput {amount(summary['goodput_per_s'])}/s"),
-        ("Tokens", ", ".join(tokens)),
     ]
+    if "window_s" in summary:
+        lines.insert(0, ("Window", f"{span(summary['window_s'])}, for every figure"))
+    if steady := steady_of(summary):
+        lines.append(("Steady", _steady(steady)))
+    lines.append(("Tokens", ", ".join(tokens)))
     if summary["steps"] is not None:  # the client of a remote server sees no steps
         lines.append(("Steps", _steps(summary)))
         lines.append(("Utilisation", _utilisation(summary["utilization"])))
     if summary["fairness"] is not None:
         lines.append(("Fairness", f"{summary['fairness']:.3f} (Jain's index over tenants)"))
     return lines
+
+
+def _steady(steady: Summary) -> str:
+    tokens = f"{amount(steady['output_tokens_per_s'])} output tokens/s"
+    within = f"{percent(steady['slo_attainment'])} within SLO"
+    goodput = f"goodput {amount(steady['goodput_per_s'])}/s"
+    return f"{span(steady['window_s'])}: {tokens}, {within}, {goodput}"
+
+
+def capacity(summary: Summary) -> str:
+    """Words the result of a search for capacity."""
+    found = summary["capacity"]
+    unit = found.get("unit") or arrival_unit(summary["config"])
+    text = f"{amount(found['rate_per_s'])} {unit}; any more fails on {found['binding']}"
+    return text if found.get("settled", True) else f"{text} (not settled)"
 
 
 def _steps(summary: Summary) -> str:
@@ -209,6 +260,8 @@ def warnings(summary: Summary) -> list[str]:
         notes.append(f"{count:,} did not finish. The first: {reason}")
     if summary["overloaded"]:
         notes.append(OVERLOADED)
+    if summary.get("regime") == "too_short":
+        notes.append(TOO_SHORT)
     if summary["used_oracle"]:
         notes.append(f"the policy was {TOLD_LENGTHS}")
     return notes

@@ -84,7 +84,7 @@ def sweep(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page, figures", [("report.html", 2), ("0/report.html", 4), ("7/report.html", 4)]
+    "page, figures", [("report.html", 3), ("0/report.html", 4), ("7/report.html", 4)]
 )
 def test_figures_load_and_no_text_overlaps_or_is_cut_off(browser, sweep, page, figures):
     browser.get((sweep / page).as_uri())

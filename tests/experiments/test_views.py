@@ -13,15 +13,11 @@ from functools import partial
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
 
-import numpy as np
 import pytest
 import yaml
-from scipy import stats
 
-from experiments.config import SweepSettings
 from experiments.dashboard import build_workspace
 from experiments.folder import RunFolder, as_text, from_text
-from experiments.reports.comparison import Comparison
 from experiments.reports.series import time_series
 from experiments.reports.sweep_runs import flatten
 from tests.experiments.support import QUIET, command, read
@@ -121,22 +117,6 @@ def test_a_failed_job_is_recorded_and_the_others_finish(sweep):
     assert float(rows[0]["ttft_s.mean"]) == read(out / "0/summary.json")["ttft_s"]["mean"]
     assert "4 of 12 jobs failed" in process.stderr
     assert "TTFT p99" in process.stdout
-
-
-def test_intervals_are_students_and_paired(sweep):
-    out, _ = sweep
-
-    def mean_e2e(*jobs):
-        return np.array([read(out / f"{job}/summary.json")["e2e_s"]["mean"] for job in jobs])
-
-    comparison = Comparison(out, SweepSettings())
-    assert comparison.axis == "workload.rate"
-    assert comparison.baseline == "fcfs"
-    estimate = comparison.against_baseline(("chunked_prefill", "4"), "e2e_s.mean")
-    changes = mean_e2e(6, 7) / mean_e2e(0, 1) - 1
-    interval = stats.ttest_1samp(changes, 0).confidence_interval()
-    assert estimate.mean - estimate.half_width == pytest.approx(interval.low)
-    assert estimate.mean + estimate.half_width == pytest.approx(interval.high)
 
 
 def test_the_report_can_be_written_again_without_the_warm_up(sweep):

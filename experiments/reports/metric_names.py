@@ -1,0 +1,102 @@
+"""What the name of a column of `results.csv` says: its unit, its range and its better direction."""
+
+from functools import cache
+
+from experiments.config.sweep import RATES, RUN_METRICS, TIER_METRICS
+from experiments.reports import wording
+from experiments.reports.estimates import NOT_NEGATIVE, SHARE, Bounds
+
+CAPACITY = "capacity.rate_per_s"
+DEFAULT_METRICS = (
+    "ttft_s.mean",
+    "ttft_s.p99",
+    "tpot_s.mean",
+    "itl_s.p99",
+    "e2e_s.mean",
+    "output_tokens_per_s",
+    "goodput_per_s",
+    "slo_attainment",
+)
+
+_HEADINGS = {
+    "output_tokens_per_s": "Tokens/s",
+    "requests_per_s": "Requests/s",
+    "goodput_per_s": "Goodput",
+    "slo_attainment": "SLO met",
+}
+_LABELS = {
+    "output_tokens_per_s": "Output tokens/s",
+    "requests_per_s": "Requests/s",
+    "goodput_per_s": "Goodput (requests/s)",
+    "slo_attainment": "Share within SLO",
+    "itl_s.p99": "p99 gap between tokens (s)",
+}
+_TOTALS = ("requests", "tokens", "duration_s", "steps", "preemptions", "swaps", "kv_transfers")
+_MORE_IS_BETTER = (*RATES, CAPACITY, "slo_attainment", "cache_hit_rate", "fairness")
+_LESS_IS_BETTER = ("padding_share", "preemptions", "swaps")
+
+
+def heading(metric: str) -> str:
+    """Names a metric above a table's column, whose cells carry the unit."""
+    latency, _, statistic = metric.partition(".")
+    if latency not in wording.LATENCIES:
+        return _HEADINGS.get(metric, metric)
+    if statistic == "mean":
+        return wording.LATENCIES[latency]
+    return f"{wording.LATENCIES[latency]} {statistic}"
+
+
+def label(metric: str) -> str:
+    """Names a metric on a figure's axis, with its unit. A tier's name is left to the title."""
+    if tier_of(metric):
+        metric = _plain(metric)
+    latency, _, statistic = metric.partition(".")
+    if metric in _LABELS or latency not in wording.LATENCIES:
+        return _LABELS.get(metric, metric)
+    if statistic in ("mean", "max"):
+        statistic = statistic.title()
+    return f"{statistic} {wording.LATENCIES[latency]} (s)"
+
+
+def formatter(metric: str) -> wording.Formatter:
+    return wording.format_of(_plain(metric))
+
+
+def is_share(metric: str) -> bool:
+    return formatter(metric) is wording.percent or _plain(metric) == "fairness"
+
+
+def is_rate(metric: str) -> bool:
+    return _plain(metric) in RATES
+
+
+def is_total(metric: str) -> bool:
+    """Whether it grows with the time covered, so that windows of two lengths do not compare."""
+    kind, _, _ = _plain(metric).partition(".")
+    return kind in _TOTALS
+
+
+def tier_of(metric: str) -> str | None:
+    """Returns the name of the tier that a metric is of, if any."""
+    if not metric.startswith("tiers.") or _plain(metric) not in TIER_METRICS:
+        return None
+    return metric.removeprefix("tiers.").removesuffix(f".{_plain(metric)}")
+
+
+def bounds(metric: str) -> Bounds:
+    return SHARE if is_share(metric) else NOT_NEGATIVE
+
+
+def direction(metric: str) -> int:
+    """Returns 1 if more is better, -1 if less is, and 0 if neither, as for a count of steps."""
+    if _plain(metric) in _MORE_IS_BETTER:
+        return 1
+    if _plain(metric) in _LESS_IS_BETTER or formatter(metric) is wording.seconds:
+        return -1
+    return 0
+
+
+@cache
+def _plain(metric: str) -> str:
+    """Drops `steady.` and a tier's name, which is the user's and says nothing of the unit."""
+    return next((name for name in RUN_METRICS if f".{metric}".endswith(f".{name}")), metric)

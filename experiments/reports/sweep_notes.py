@@ -1,0 +1,206 @@
+"""What a reader must be told about a comparison: what it covers, and where not to trust it."""
+
+import textwrap
+from typing import NamedTuple
+
+from experiments.config.sweep import suggest_metric
+from experiments.reports import wording
+from experiments.reports.comparison import Comparison, Point
+from experiments.reports.coverage import Coverage, describe, is_cut_short
+from experiments.reports.metric_names import is_total
+from experiments.reports.sweep_runs import SweepRun
+
+MOST_NAMED = 8  # jobs in one notice
+TITLE_CHARACTERS = 110  # that fit across a figure
+ONE_SEED = "With one seed there are no intervals, and nothing can be concluded beyond that seed."
+COVERAGE_NAMES = {
+    Coverage.STEADY: "steady",
+    Coverage.UNDER_LOAD: "under load",
+    Coverage.WHOLE: "whole run",
+}
+COVERAGE_MEANINGS = {
+    Coverage.STEADY: "each run's steady window",
+    Coverage.UNDER_LOAD: "whole runs, with rates that leave out warm-up and drain",
+    Coverage.WHOLE: "whole runs, warm-up and drain included",
+}
+
+
+class Mark(NamedTuple):
+    """A doubt about a point."""
+
+    sign: str  # in tables
+    name: str  # in legends
+    meaning: str
+
+
+OVERLOADED = Mark("*", "overloaded", wording.OVERLOADED)
+NOT_SETTLED = Mark("~", "not settled", wording.NOT_SETTLED)
+TOO_SHORT = Mark("?", "too short to tell", wording.TOO_SHORT)
+
+
+def mark(comparison: Comparison, point: Point) -> Mark | None:
+    """Returns the gravest doubt about any of a point's runs."""
+    results = [run.results for run in comparison.runs_at[point]]
+    if any(each["overloaded"] for each in results):
+        return OVERLOADED
+    if any(each.get("capacity.settled") is False for each in results):
+        return NOT_SETTLED
+    if any(each.get("regime") == "too_short" for each in results):
+        return TOO_SHORT
+    return None
+
+
+def marked(comparison: Comparison, point: Point, text: str) -> str:
+    doubt = mark(comparison, point)
+    return f"{text} {doubt.sign}" if doubt else text
+
+
+def marks(comparison: Comparison) -> list[Mark]:
+    """Returns the marks that some point has."""
+    used = {mark(comparison, point) for point in comparison.points}
+    return [each for each in (OVERLOADED, NOT_SETTLED, TOO_SHORT) if each in used]
+
+
+def coverages(comparison: Comparison) -> list[Coverage]:
+    """Returns those that some point has, with the best first."""
+    return sorted({comparison.coverage([point]) for point in comparison.points}, reverse=True)
+
+
+def coverage_name(comparison: Comparison, coverage: Coverage) -> str:
+    return "window" if comparison.window else COVERAGE_NAMES[coverage]
+
+
+def covered(comparison: Comparison) -> str:
+    """Says what the tables' figures cover."""
+    if comparison.window:
+        return f"Figures cover each run {describe(comparison.window)}."
+    used = coverages(comparison)
+    meanings = [COVERAGE_MEANINGS[each] for each in used]
+    if len(used) > 1:
+        meanings = [f'{COVERAGE_MEANINGS[each]} ("{COVERAGE_NAMES[each]}")' for each in used]
+    text = f"Figures cover {'; or '.join(meanings)}."
+    if Coverage.STEADY in used and any(map(is_total, comparison.metrics)):
+        text += " Totals are of whole runs."
+    return text
+
+
+def caption(comparison: Comparison) -> str:
+    """Says in one line what a figure shows, since it may be taken out of the page."""
+    used = coverages(comparison)
+    if comparison.window:
+        over = f"each run {describe(comparison.window)}"
+    elif used[0] is Coverage.STEADY and len(used) > 1:
+        over = "steady windows, or whole runs where there is none"
+    else:
+        over = "steady windows" if used[0] is Coverage.STEADY else "whole runs"
+    if Coverage.UNDER_LOAD in used:
+        over += " (with rates under load)"
+    spread = "Means over seeds, with 95% intervals." if comparison.has_intervals else "One seed."
+    return f"{origin(comparison).capitalize()}, over {over}. {spread}"
+
+
+def row_title(comparison: Comparison, place: str, points: list[Point]) -> str:
+    """Says what a row of distributions covers, and which of its curves are in doubt."""
+    over = "steady windows" if comparison.coverage(points) is Coverage.STEADY else "whole runs"
+    if comparison.window:
+        over = describe(comparison.window)
+    parts = [f"{place}, {over}" if place else over.capitalize()]
+    for doubt in marks(comparison):
+        names = [comparison.series_name(each) for each in points if mark(comparison, each) == doubt]
+        if len(names) == len(points):
+            parts.append(doubt.name)
+        elif names:
+            parts.append(f"{doubt.name}: {', '.join(names)}")
+    return textwrap.shorten("; ".join(parts), TITLE_CHARACTERS)
+
+
+def origin(comparison: Comparison) -> str:
+    """Says whether the runs were simulated, measured, or both."""
+    words = {"simulated" if run.results["simulated"] else "measured" for run in comparison.finished}
+    return " and ".join(sorted(words))
+
+
+def arrival_unit(comparison: Comparison) -> str:
+    """Returns the unit of `workload.rate`, which is also that of a capacity."""
+    units = {
+        run.results.get("capacity.unit") or wording.arrival_unit(run.config)
+        for run in comparison.finished
+    }
+    return " or ".join(sorted(units))
+
+
+def capacity_label(comparison: Comparison) -> str:
+    return f"Capacity ({arrival_unit(comparison)})"
+
+
+def versions(runs: list[SweepRun]) -> list[str]:
+    return sorted({wording.version(run.about) for run in runs if run.about})
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    """Returns what a reader must know before trusting the comparison."""
+    notes = [f"{each.sign} {each.meaning}" for each in marks(comparison)]
+    oracles = set()
+    for point, runs in comparison.runs_at.items():
+        if runs[0].results["used_oracle"]:
+            oracles.add(comparison.series_name(point))
+    if oracles:
+        notes.append(f"{wording.TOLD_LENGTHS}: {'; '.join(sorted(oracles))}")
+    return notes + _mixed_code(comparison) + _left_out(comparison) + _unused(comparison)
+
+
+def _mixed_code(comparison: Comparison) -> list[str]:
+    notes = []
+    used = versions(comparison.finished)
+    if len(used) > 1:
+        notes.append(f"the runs were made by different versions of Headway: {', '.join(used)}")
+    hashes: dict[str, set[str]] = {}
+    for run in comparison.finished:
+        if run.about.get("policy_hash"):
+            hashes.setdefault(run.config["policy"]["_target_"], set()).add(run.about["policy_hash"])
+    for policy, its_hashes in hashes.items():
+        if len(its_hashes) > 1:
+            listed = ", ".join(sorted(its_hashes))
+            notes.append(f"the code of {policy} differs between the runs: its hashes are {listed}")
+    return notes
+
+
+def _left_out(comparison: Comparison) -> list[str]:
+    notes = []
+    if comparison.earlier:
+        notes.append(f"left out, as an earlier sweep's: {_jobs(comparison.earlier)}")
+    if comparison.runless:
+        notes.append(f"left out, with no run to compare: {_jobs(comparison.runless)}")
+    damaged = [run for run in comparison.finished if run.damage]
+    if damaged:
+        jobs = _jobs([run.name for run in damaged])
+        notes.append(f"only the summary is used of {jobs}: {damaged[0].damage}")
+
+    window = comparison.window
+    if window is None:
+        return notes
+    missing = [run.name for run in comparison.runs if run.misses_window]
+    if missing:
+        notes.append(f"left out, since no request arrived {describe(window)}: {_jobs(missing)}")
+    cut = [run.name for run in comparison.finished if is_cut_short(window, run.results["window_s"])]
+    if cut:
+        notes.append(f"the window is cut short by the end of {_jobs(cut)}")
+    return notes
+
+
+def _unused(comparison: Comparison) -> list[str]:
+    notes = []
+    known = [name for name in comparison.columns() if comparison.has(name)]
+    for metric in comparison.options.metrics or []:
+        if metric not in known:
+            notes.append(f"sweep.metrics: no run has {metric}; {suggest_metric(metric, known)}")
+    if comparison.options.baseline and comparison.rival_key is None:
+        notes.append("sweep.baseline has no effect, since no policy or other choice varies")
+    return notes
+
+
+def _jobs(names: list[str]) -> str:
+    listed = ", ".join(names[:MOST_NAMED])
+    if len(names) > MOST_NAMED:
+        listed += f" and {len(names) - MOST_NAMED:,} more"
+    return f"job {listed}" if len(names) == 1 else f"jobs {listed}"

@@ -1,0 +1,235 @@
+"""Draws a sweep's panels: lines along its axis, bars where it has none, and distributions."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import NDArray
+
+from experiments.reports import metric_names, sweep_notes, wording
+from experiments.reports.comparison import LOAD_KEYS, Comparison, Point
+from experiments.reports.coverage import Coverage
+from experiments.reports.estimates import Estimate
+from experiments.reports.sketches import PERCENTS, SKETCHED, pooled
+from experiments.reports.style import GREY, logarithmic, panels
+from experiments.reports.sweep_series import Series, make_series
+
+PANELS_PER_ROW = 3
+ROW_INCHES = 2.6
+LOG_SPAN = 20  # a scale is logarithmic if its values span more than this factor
+LEGEND_CHARACTERS = 125  # that fit across a figure
+HANDLE_CHARACTERS = 8  # the room that a legend's entry takes besides its name
+MAX_NAME = 40  # characters beside a bar or above a panel
+
+HALF_FULL = {"fillstyle": "left", "markerfacecoloralt": "white"}
+MARKER_FILLS: dict[sweep_notes.Mark | None, dict[str, Any]] = {
+    None: {},
+    sweep_notes.OVERLOADED: {"markerfacecolor": "white"},
+    sweep_notes.NOT_SETTLED: HALF_FULL | {"fillstyle": "bottom"},
+    sweep_notes.TOO_SHORT: HALF_FULL,
+}
+
+
+class Painter:
+    """Draws one comparison's figures, with the same series in each."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        self._series = make_series(comparison)
+        self._labels = {
+            metric_names.CAPACITY: sweep_notes.capacity_label(comparison),
+            "workload.rate": f"Arrival rate ({sweep_notes.arrival_unit(comparison)})",
+            "workload.concurrency": "Closed-loop clients",
+        }
+        if comparison.claim:
+            self._labels |= comparison.claim.panels | comparison.claim.axis
+
+    def metrics(self, metrics: list[str], group: int | None = None) -> Figure:
+        """Draws a panel for each metric. A new row starts after every `group` of them."""
+        key = self._comparison.axis
+        if key:
+            return self.lines([(key, metric) for metric in metrics], group)
+        return self._bars(metrics, group)
+
+    def lines(self, pairs: list[tuple[str, str]], group: int | None = None) -> Figure:
+        """Draws a panel for each pair of what goes across and what goes up."""
+        entries = [_legend_entry(series, marker=series.marker) for series in self._series]
+        for mark in sweep_notes.marks(self._comparison):
+            fill = MARKER_FILLS[mark]
+            entries.append(Line2D([], [], ls="", marker="o", color=GREY, label=mark.name, **fill))
+        caption = sweep_notes.caption(self._comparison)
+        figure, axes = _with_legend(entries, _Layout(len(pairs), group), caption)
+
+        for axis, (across, up) in zip(axes, pairs, strict=True):
+            for series in self._series:
+                self._plot(axis, series, across, up)
+            axis.set(xlabel=self._label(across), ylabel=self._label(up))
+            self._name_tier(axis, up)
+            self._scale(axis, across, up)
+        return figure
+
+    def distributions(self, rows: dict[str, list[Point]]) -> Figure:
+        """Overlays the distributions of the points in each row, which its key names."""
+        entries = [_legend_entry(series, marker="") for series in self._series]
+        origin = sweep_notes.origin(self._comparison).capitalize()
+        caption = f"{origin}. The finished requests of all seeds together."
+        layout = _Layout(len(rows) * len(SKETCHED), len(SKETCHED))
+        figure, axes = _with_legend(entries, layout, caption)
+
+        for index, (place, points) in enumerate(rows.items()):
+            coverage = self._comparison.coverage(points)
+            its_axes = axes[index * len(SKETCHED) :]
+            its_axes[0].set_title(sweep_notes.row_title(self._comparison, place, points))
+            for axis, latency in zip(its_axes, SKETCHED, strict=False):
+                self._overlay(axis, points, latency, coverage)
+        return figure
+
+    def _overlay(self, axis: Axes, points: list[Point], latency: str, coverage: Coverage) -> None:
+        for series in self._series:
+            shown = [point for point in series.points if point in points]
+            runs = [run for point in shown for run in self._comparison.runs_at[point]]
+            by_run = [run.sketches.get(coverage, {}) for run in runs]
+            sketches = [each[latency] for each in by_run if latency in each]
+            if sketches:
+                axis.plot(pooled(sketches), PERCENTS, color=series.colour, ls=series.line_style)
+        name = wording.LATENCIES[latency]
+        axis.set(xlabel=f"{name} (s)", ylabel="Requests within it (%)", ylim=(0, 102))
+        left, right = axis.dataLim.intervalx
+        if 0 < LOG_SPAN * left < right:
+            logarithmic(axis, "x")
+        else:
+            axis.set_xlim(left=0)
+
+    def _plot(self, axis: Axes, series: Series, across: str, up: str) -> None:
+        x, _, _ = self._values(series.points, across)
+        y, low, high = self._values(series.points, up)
+        marks = [sweep_notes.mark(self._comparison, point) for point in series.points]
+        joined = len(marks)
+        if across not in self._comparison.keys and self._comparison.axis in LOAD_KEYS:
+            joined = _up_to_overload(marks)
+        axis.plot(x[:joined], y[:joined], color=series.colour, linestyle=series.line_style)
+
+        # An interval may reach zero, which must not stretch a logarithmic scale.
+        axis.update_datalim(np.column_stack([x, high]))
+        intervals = LineCollection(list(np.stack([np.c_[x, low], np.c_[x, high]], axis=1)))
+        intervals.set(color=series.colour, linewidth=1)
+        axis.add_collection(intervals, autolim=False)
+
+        look: dict[str, Any] = {"color": series.colour, "marker": series.marker, "markersize": 5}
+        for mark in dict.fromkeys(marks):
+            chosen = np.array([each == mark for each in marks])
+            axis.plot(x[chosen], y[chosen], linestyle="", **look | MARKER_FILLS[mark])
+
+    def _scale(self, axis: Axes, across: str, up: str) -> None:
+        left, right = axis.dataLim.intervalx
+        low, high = axis.dataLim.intervaly
+        if across in self._comparison.keys and 0 < LOG_SPAN * left < right:
+            logarithmic(axis, "x")
+        falls_to_zero = metric_names.is_share(up) or up.endswith("goodput_per_s")
+        if up == "ratio":
+            axis.axhline(1, color="grey", linewidth=0.8)
+        elif not falls_to_zero and 0 < LOG_SPAN * low < high:
+            logarithmic(axis, "y")
+        else:
+            axis.set_ylim(0, 1.05 * high if high > 0 else 1)
+
+    def _bars(self, metrics: list[str], group: int | None) -> Figure:
+        points = [series.points[0] for series in self._series]  # without an axis, each has one
+        names = []
+        for series, point in zip(self._series, points, strict=True):
+            names.append(sweep_notes.marked(self._comparison, point, series.name[-MAX_NAME:]))
+        colours = [series.colour for series in self._series]
+        signs = [f"{mark.sign} {mark.name}." for mark in sweep_notes.marks(self._comparison)]
+        layout = _Layout(len(metrics), group)
+        figure, grid = panels(
+            layout.columns,
+            layout.rows,
+            height=layout.rows * (1.2 + 0.24 * len(names)),
+            left=0.03 + 0.0072 * max(map(len, names)),
+            top=0.3,
+            caption=" ".join([sweep_notes.caption(self._comparison), *signs]),
+        )
+
+        places = range(len(points))
+        for axis, metric in zip(layout.place(grid), metrics, strict=True):
+            means, low, high = self._values(points, metric)
+            axis.barh(places, means, color=colours)
+            axis.hlines(places, low, high, color="black")
+            starts_a_row = axis.get_subplotspec().is_first_col()
+            axis.set_yticks(places, names if starts_a_row else [""] * len(names))
+            axis.set(xlabel=self._label(metric), ylim=(len(points) - 0.4, -0.6), xlim=(0, None))
+            axis.locator_params("x", nbins=4)
+            self._name_tier(axis, metric)
+        return figure
+
+    def _label(self, name: str) -> str:
+        return self._labels.get(name) or metric_names.label(name)
+
+    def _name_tier(self, axis: Axes, metric: str) -> None:
+        tier = metric_names.tier_of(metric)
+        if tier and metric not in self._labels:
+            axis.set_title(tier[:MAX_NAME])
+
+    def _values(self, points: list[Point], name: str) -> NDArray[Any]:
+        """Returns three rows: the means at these points, and their intervals' ends. Or NaN."""
+        unknown = Estimate(math.nan)
+        estimates = [self._estimate(point, name) or unknown for point in points]
+        return np.array([(each.mean, each.low, each.high) for each in estimates]).T
+
+    def _estimate(self, point: Point, name: str) -> Estimate | None:
+        """`name` is a swept key, a metric, or "ratio" for that of the claim's first finding."""
+        comparison = self._comparison
+        if name in comparison.keys:
+            return Estimate(float(comparison.settings(point)[name]))
+        if name == "ratio" and comparison.claim:
+            finding = comparison.claim.findings[0]
+            return comparison.ratio(point, finding.metric, finding.over, finding.per)
+        return comparison.estimate(point, name)
+
+
+class _Layout:
+    """Places panels in rows, and starts a new row after each group of them."""
+
+    def __init__(self, count: int, group: int | None) -> None:
+        group = group or count
+        self.columns = min(group, PANELS_PER_ROW)
+        rows_per_group = math.ceil(group / self.columns)
+        self.rows = count // group * rows_per_group
+        cells_per_group = rows_per_group * self.columns
+        self._cells = [index // group * cells_per_group + index % group for index in range(count)]
+
+    def place(self, grid: Any) -> list[Any]:
+        """Returns the axes of the panels in order, and removes those of the empty cells."""
+        for cell, axis in enumerate(grid):
+            if cell not in self._cells:
+                axis.remove()
+        return [grid[cell] for cell in self._cells]
+
+
+def _up_to_overload(marks: list[sweep_notes.Mark | None]) -> int:
+    """Counts the points up to the first overloaded one. More load adds no throughput."""
+    if sweep_notes.OVERLOADED in marks:
+        return marks.index(sweep_notes.OVERLOADED) + 1
+    return len(marks)
+
+
+def _with_legend(entries: list[Line2D], layout: _Layout, caption: str) -> tuple[Figure, list[Axes]]:
+    widths = [len(str(entry.get_label())) + HANDLE_CHARACTERS for entry in entries]
+    columns = len(entries)
+    if sum(widths) > LEGEND_CHARACTERS:
+        columns = max(1, LEGEND_CHARACTERS // max(widths))
+    legend_inches = 0.4 + 0.2 * math.ceil(len(entries) / columns)
+    height = ROW_INCHES * layout.rows + legend_inches
+    figure, grid = panels(layout.columns, layout.rows, height, top=legend_inches, caption=caption)
+    if len(entries) > 1:
+        figure.legend(handles=entries, ncols=columns, loc="upper center")
+    return figure, layout.place(grid)
+
+
+def _legend_entry(series: Series, marker: str) -> Line2D:
+    look: dict[str, Any] = {"color": series.colour, "ls": series.line_style, "markersize": 5}
+    return Line2D([], [], marker=marker, label=series.name, **look)

@@ -1,0 +1,58 @@
+"""How a sweep's points are joined and told apart in figures.
+
+A policy keeps its colour in all of them, and its variants differ in marker and line.
+"""
+
+from dataclasses import dataclass
+from itertools import chain, cycle
+
+from experiments.reports.comparison import Comparison, Point
+from experiments.reports.style import PALETTE
+
+USUAL_POLICIES = ("chunked_prefill", "fcfs", "sjf", "static", "priority", "prefill_first", "vllm")
+USUAL_COLOURS = dict(zip(USUAL_POLICIES, PALETTE, strict=False))
+LINE_STYLES = ("-", "--", ":", "-.")
+MARKERS = "osD^vP<"
+
+
+@dataclass(frozen=True)
+class Series:
+    """The points that differ only in their place on the axis, and how they are drawn."""
+
+    name: str
+    points: list[Point]
+    colour: str
+    line_style: str
+    marker: str
+
+
+def make_series(comparison: Comparison) -> list[Series]:
+    points_of: dict[str, list[Point]] = {}
+    owner_of: dict[str, str] = {}  # whose colour a series has: its policy's, or else its own
+    for point in comparison.points:
+        name = comparison.series_name(point)
+        points_of.setdefault(name, []).append(point)
+        if comparison.policy_key:
+            owner_of[name] = comparison.settings(point)[comparison.policy_key]
+        else:
+            owner_of[name] = name
+
+    colours = _assign_colours(list(owner_of.values()))
+    line_styles = {colour: cycle(LINE_STYLES) for colour in PALETTE}
+    markers = cycle(MARKERS)
+    series = []
+    for name, points in points_of.items():
+        colour = colours[owner_of[name]]
+        series.append(Series(name, points, colour, next(line_styles[colour]), next(markers)))
+    return series
+
+
+def _assign_colours(owners: list[str]) -> dict[str, str]:
+    """Gives the usual policies their own colours, and the rest those that are left over first."""
+    colours = {owner: USUAL_COLOURS[owner] for owner in owners if owner in USUAL_COLOURS}
+    unused = [colour for colour in PALETTE if colour not in colours.values()]
+    spare = chain(unused, cycle(PALETTE))
+    for owner in owners:
+        if owner not in colours:
+            colours[owner] = next(spare)
+    return colours
