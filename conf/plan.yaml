@@ -15,5 +15,7 @@ plan:
   max_batch_sizes: [64, 256]
   disaggregated: true     # also try separate prefill and decode pools
   max_gpus: 128
-  sample_requests: 1500   # candidates are screened on about this many
+  spare_replicas: 0       # to add to each pool, in count and cost; the SLOs are met without them
+  sample_requests: 1500   # a candidate is screened on at least this many
   window_s: 60.0          # of the busiest window
+  period_s: null          # a load that varies is also sized for each period; null makes about twelve

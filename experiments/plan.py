@@ -6,14 +6,20 @@ from experiments.config import Setup
 from experiments.config.commands import PlanSettings
 from experiments.config.compose import preset_names
 from experiments.planning.advice import advise, verdict
+from experiments.planning.layouts import candidates
+from experiments.planning.load import Load
+from experiments.planning.periods import check_period, has_periods, scale
 from experiments.planning.search import Search
-from experiments.planning.trials import Trial, Trials, sample_of
+from experiments.planning.settling import rate_unit
+from experiments.planning.slo import describe_limits
+from experiments.planning.trial import Trial
+from experiments.planning.trials import Trials
 from experiments.planning.views import Plan, show_plan, write_plan_report
 from experiments.reports import terminal, wording
 from experiments.reports.run import show_users_policy
 from research.errors import InputError
+from research.routers import RoundRobin
 from research.settings import refuse_unknown
-from research.workloads.client import Workload
 
 NOT_GPUS = {"constant", "datasheet", "local"}
 SEARCHED = (
@@ -30,36 +36,40 @@ def plan(setup: Setup) -> None:
     options = settings.plan
     assert options, "conf/plan.yaml has the section"
     _check(setup, options)
-    _notice_ignored_overrides(setup, options)
-    workload = setup.workload()
-    terminal.say(workload.description)
+    load = Load(setup)
+    check_period(options, load)
+    _notice_ignored_overrides(setup, options, load)
+    terminal.say(load.description)
     show_users_policy(setup)
 
-    found = _search(setup, options, workload)
+    found = _search(setup, options, load)
+    unit = rate_unit(setup)
     out = setup.invocation.folder
     result = {
         "simulated": True,
+        "rate_per_s": load.rate,
+        "rate_unit": unit,
         "setups": [advice.as_row() for advice in found.advice],
         "none": found.hopeless,
         "config": settings.config,
     }
     folder.write_json(out / "plan.json", result)
 
-    terms = (
-        f"Simulated. {settings.slo.attainment:.1%} of requests must be within "
-        f"{wording.limits(settings.config)}. Costs are in the unit of plan.prices. "
-        f"The busiest window is {options.window_s:g} s long."
-    )
+    terms = _terms(setup, options, load.rate, unit)
     show_plan(found, terms)
     if settings.report:
-        model = setup.labels.model
-        write_plan_report(out, found, terms, model=model, workload=workload.description)
+        write_plan_report(out, found, terms, setup=setup, workload=load.description)
     terminal.say(f"Results are in {out}")
 
 
 def _check(setup: Setup, options: PlanSettings) -> None:
     """Refuses what would fail every candidate, so that it is not taken for a GPU's fault."""
     own_gpu = setup.settings.hardware.name
+    if own_gpu == "datasheet":
+        raise InputError(
+            "to plan for a GPU of your own, name it and price it: "
+            "hardware.name=NAME +plan.prices.NAME=PRICE"
+        )
     if setup.settings.backend != "simulator" or own_gpu in NOT_GPUS:
         raise InputError("plan needs backend=simulator, and takes its GPUs from plan.prices")
     if setup.policy().padded and options.disaggregated:
@@ -73,7 +83,7 @@ def _check(setup: Setup, options: PlanSettings) -> None:
     SimulatorBackend(setup.with_keys(kv={"blocks": 1}))
 
 
-def _notice_ignored_overrides(setup: Setup, options: PlanSettings) -> None:
+def _notice_ignored_overrides(setup: Setup, options: PlanSettings, load: Load) -> None:
     searched = [key for key in SEARCHED if setup.invocation.sets(key)]
     if searched:
         terminal.notice(
@@ -86,45 +96,57 @@ def _notice_ignored_overrides(setup: Setup, options: PlanSettings) -> None:
         terminal.notice(
             f"hardware.* overrides apply only to {own_gpu}, the GPU that hardware= names"
         )
+    if options.period_s and not has_periods(load):
+        terminal.notice("plan.period_s: ignored, since only a trace or a ramp varies over time")
 
 
-def _search(setup: Setup, options: PlanSettings, workload: Workload) -> Plan:
+def _terms(setup: Setup, options: PlanSettings, rate: float | None, unit: str) -> str:
+    """Says what the fleets were held to."""
+    pace = f", at {wording.amount(rate)} {unit}" if rate else ""
+    return (
+        f"Simulated{pace}: {describe_limits(setup.settings.config)}. "
+        f"Costs are in the unit of plan.prices. The busiest window is {options.window_s:g} s long."
+    )
+
+
+def _search(setup: Setup, options: PlanSettings, load: Load) -> Plan:
     """Sizes a fleet of each GPU that has a price, and prints each answer as it is found."""
     advice = []
     hopeless = []
-    with terminal.progress("Set-ups simulated", None) as advance:
-        whole = Trials(setup, workload, options.window_s, advance)
-        part = sample_of(workload, options.sample_requests)
-        sample = whole if part is workload else Trials(setup, part, options.window_s, advance)
-        search = Search(options, sample, whole)
-        for gpu, price in options.prices.items():
-            confirmed = search.cheapest(gpu)
-            for trial in confirmed:
-                advice.append(advise(setup, trial, search.one_fewer(trial.layout), price))
-            if confirmed:
-                terminal.say(f"{gpu}: {min(trial.layout.gpus for trial in confirmed)} needed")
-            else:
-                reason = _why_none(gpu, options, _tried(whole, gpu) or _tried(sample, gpu))
-                hopeless.append(reason)
-                terminal.say(reason)
+    tried: list[Trial] = []
+    choose_router = load.may_share_prefixes and not _names_a_router(setup)
+    for gpu, price in options.prices.items():
+        offered = candidates(setup, options, gpu, load.longest_tokens)
+        trials = Trials(setup, options, load)
+        found = None
+        if offered.layouts:
+            search = Search(trials, offered.layouts, choose_router=choose_router)
+            found = search.cheapest(options.max_gpus)
+        tried += trials.tried()
+        if found:
+            terminal.say(f"{gpu}: {found.trial.layout.gpus} needed")
+            scaling = scale(setup, options, load, found.trial)
+            advice.append(advise(setup, load, found, scaling, price))
+        else:
+            reason = _why_none(gpu, options, trials.tried(), offered.why_no_more)
+            hopeless.append(reason)
+            terminal.say(reason)
     advice.sort(key=lambda each: (each.cost_per_hour, -each.slo_attainment))
-    return Plan(advice, hopeless, list(sample.done.values()), options.prices)
+    return Plan(advice, hopeless, tried, options.prices)
 
 
-def _tried(trials: Trials, gpu: str) -> list[Trial]:
-    return [trial for trial in trials.done.values() if trial.layout.gpu == gpu]
+def _names_a_router(setup: Setup) -> bool:
+    given = any(map(setup.invocation.sets, ["cluster.router", "cluster.router._target_"]))
+    return given or setup.settings.router.cls is not RoundRobin
 
 
-def _why_none(gpu: str, options: PlanSettings, tried: list[Trial]) -> str:
+def _why_none(gpu: str, options: PlanSettings, tried: list[Trial], why_no_more: str) -> str:
     text = f"{gpu}: nothing within plan.max_gpus={options.max_gpus} meets the SLOs"
-    if not tried:
-        return text
-
-    def nearness(trial: Trial) -> tuple[bool, float, int]:
-        fits = bool(trial.summary)
-        return fits, trial.summary.get("slo_attainment", 0.0), trial.layout.gpus
-
-    return f"{text}; {verdict(max(tried, key=nearness))}"
+    failures = [trial for trial in tried if trial.broken]
+    if failures:
+        nearest = max(failures, key=lambda trial: (trial.attainment, trial.layout.gpus))
+        return f"{text}; {verdict(nearest)}"
+    return f"{text}; {why_no_more}" if why_no_more else text
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from research.settings import Count, Duration, Positive
+from research.settings import Count, Duration, Natural, Positive
 from research.workloads.settings import Synthetic
 
 Counts = Annotated[
@@ -54,6 +54,8 @@ class PlanSettings:
     max_gpus: Count
     sample_requests: Count
     window_s: Duration
+    spare_replicas: Natural = 0
+    period_s: Duration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

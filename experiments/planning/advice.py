@@ -1,19 +1,28 @@
 """What a plan tells its user about one layout: its cost, its margins and how to run it."""
 
-import json
-import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from experiments.backends.simulator import read_gpu
 from experiments.config import Setup
-from experiments.planning.trials import Layout, Trial, setup_of
+from experiments.planning.deployment import left_out_of_vllm, run_overrides, vllm_command
+from experiments.planning.layouts import SAFE_POOL_SHARE, Layout, kv_pool_tokens, setup_of
+from experiments.planning.load import Load
+from experiments.planning.periods import Scaling
+from experiments.planning.search import PLAIN_ROUTER, Found
+from experiments.planning.settling import why_unsettled
+from experiments.planning.trial import Trial
+from experiments.planning.trials import STEADY_S, is_long_enough
 from experiments.reports import wording
-from research.cluster.settings import Admission
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 
-KV_TRANSFER = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+LEAST_TRACE_REQUESTS = 1000
+LEAST_TRACE_STAYS = 4
+ROUTER_NEEDS = {
+    "prefix": "sends each request to the replica that has its prefix cached",
+    "least_loaded": "sends each request to the replica with the fewest unfinished ones",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +32,23 @@ class Advice:
     cost_per_million_tokens: float
     cost_per_million_output_tokens: float
     slo_attainment: float
+    fresh_seed_attainment: float | None  # None for a trace
     busiest_window_attainment: float
-    ttft_s: dict[str, Any]  # these three are as in summary.json
+    ttft_s: dict[str, Any]  # these four are as in summary.json, and of the part that was judged
     tpot_s: dict[str, Any]
+    itl_s: dict[str, Any]
     e2e_s: dict[str, Any]
+    requests: int  # of the run that this rests on
+    window_s: list[float] | None  # the steady part of it that was judged; None is all of it
+    settled: bool
+    warning: str | None  # why it has not settled
     one_fewer: list[str]  # what happens with fewer GPUs
+    scaling: Scaling | None
     profile_error: str
     notices: list[str]
-    vllm: str  # the command that starts each replica
-    overrides: list[str]  # of the run that simulates it
+    vllm: str  # the command that starts each replica, or each that decodes
+    vllm_prefill: str | None  # and each of the prefill pool
+    overrides: list[str]  # of the run that this rests on
 
     def as_row(self) -> dict[str, Any]:
         """Returns it as plan.json has it, with the layout's fields among its own."""
@@ -40,114 +57,132 @@ class Advice:
         return {**layout, "gpus": self.layout.gpus, **fields}
 
 
-def advise(setup: Setup, trial: Trial, fewer: list[Trial], price: float) -> Advice:
-    """`fewer` are the trials of the next smaller layouts, and `price` is of one GPU for an hour."""
+def advise(setup: Setup, load: Load, found: Found, scaling: Scaling | None, price: float) -> Advice:
+    """`price` is of one GPU for an hour."""
+    trial = found.trial
     layout = trial.layout
-    summary = trial.summary
+    metrics = trial.metrics
     chosen = setup_of(setup, layout)
     assert isinstance(chosen.settings.hardware, GPU)  # `plan` takes nothing else
     gpu, profile = read_gpu(chosen.settings.hardware)
     cost_per_hour = price * layout.gpus
-    cost = cost_per_hour * summary["duration_s"] / 3600
-    tokens = summary["tokens"]
+    cost = cost_per_hour * metrics["duration_s"] / 3600
+    tokens = metrics["tokens"]
+    settled = _has_settled(load, trial)
+    of_run = {"workload.requests": trial.requests} if load.endless else {}
+    vllm_prefill = None
+    if layout.prefill_replicas:
+        vllm_prefill = vllm_command(chosen, "prefill_replicas", gpu)
     return Advice(
         layout=layout,
         cost_per_hour=cost_per_hour,
         cost_per_million_tokens=1e6 * cost / max(tokens["prompt"] + tokens["output"], 1),
         cost_per_million_output_tokens=1e6 * cost / max(tokens["output"], 1),
-        slo_attainment=summary["slo_attainment"],
+        slo_attainment=trial.attainment,
+        fresh_seed_attainment=found.confirmation.attainment if found.confirmation else None,
         busiest_window_attainment=trial.busiest_attainment,
-        ttft_s=summary["ttft_s"],
-        tpot_s=summary["tpot_s"],
-        e2e_s=summary["e2e_s"],
-        one_fewer=[verdict(each) for each in fewer] or ["it is already the smallest"],
+        ttft_s=metrics["ttft_s"],
+        tpot_s=metrics["tpot_s"],
+        itl_s=metrics["itl_s"],
+        e2e_s=metrics["e2e_s"],
+        requests=trial.requests,
+        window_s=metrics.get("window_s"),
+        settled=settled,
+        warning=None if settled else why_unsettled(setup, trial.requests),
+        one_fewer=_one_fewer(setup, found),
+        scaling=scaling,
         profile_error=_profile_error(profile),
-        notices=summary["run"]["notices"] + _left_out_of_vllm_command(chosen),
-        vllm=_vllm_command(chosen, layout, gpu),
-        overrides=_run_overrides(setup, layout),
+        notices=trial.notices + _margin(load, found) + _what_deployment_needs(chosen, found),
+        vllm=vllm_command(chosen, "replicas", gpu),
+        vllm_prefill=vllm_prefill,
+        overrides=run_overrides(setup, layout, of_run),
     )
-
-
-def describe(layout: Layout) -> str:
-    pools = wording.layout(layout.replicas, layout.prefill_replicas)
-    text = f"{layout.gpus} x {layout.gpu} as {pools}"
-    if layout.tensor_parallel > 1:
-        text += f" of {layout.tensor_parallel} GPUs"
-    return text
 
 
 def verdict(trial: Trial) -> str:
     """Returns a sentence on how a layout did."""
-    name = describe(trial.layout)
-    broken = " and ".join(trial.broken)
-    if not trial.summary:
-        return f"{name}: {broken}"
-    outcome = f"fails on {broken}" if broken else "passes too"
-    attainment = wording.percent(trial.summary["slo_attainment"])
-    return f"{name} {outcome}, with {attainment} within the SLOs"
+    outcome = f"fails on {' and '.join(trial.broken)}" if trial.broken else "passes"
+    attainment = wording.percent(trial.attainment)
+    return f"{trial.layout.describe()} {outcome}, with {attainment} within the SLOs"
 
 
-def _vllm_command(setup: Setup, layout: Layout, gpu: GPU) -> str:
-    kv = setup.settings.serving.kv
-    words: list[object] = ["vllm", "serve", setup.settings.model.source]
-    words += ["--tensor-parallel-size", layout.tensor_parallel]
-    words += ["--max-num-batched-tokens", layout.token_budget]
-    words += ["--max-num-seqs", layout.max_batch_size]
-    words += ["--gpu-memory-utilization", gpu.memory_utilization]
-    words += ["--block-size", kv.block_size]
-    if not kv.prefix_cache:
-        words += ["--no-enable-prefix-caching"]
+def _one_fewer(setup: Setup, found: Found) -> list[str]:
+    sentences = []
+    for trial in found.fewer:
+        on_fresh_seed = trial.seed != setup.settings.seed
+        sentences.append(verdict(trial) + (" on a fresh seed" if on_fresh_seed else ""))
+    if sentences:
+        return sentences
+    if found.trial.layout.tensor_parallel == 1:
+        return ["it is already the smallest"]
+    return [
+        "it has no replica to spare, and no fleet of smaller replicas was found with fewer GPUs"
+    ]
+
+
+def _has_settled(load: Load, trial: Trial) -> bool:
+    if load.endless:
+        return is_long_enough(trial)
+    if not load.is_trace or trial.regime == "burst":
+        return True  # it was asked about this very ramp or burst, and there is no more of it
+    # A trace that varies has no steady state, but a long one shows what the fleet sustains.
+    least_span_s = max(STEADY_S, LEAST_TRACE_STAYS * trial.stay_s)
+    return trial.requests >= LEAST_TRACE_REQUESTS and trial.span_s >= least_span_s
+
+
+def _margin(load: Load, found: Found) -> list[str]:
+    if not load.endless:
+        return []
+    if found.trial.close:
+        return ["this is a close call: on other traffic of the same kind it may miss the SLOs"]
+    if any(trial.close for trial in found.fewer):
+        return ["one replica fewer is a close call: on some traffic of the same kind it will do"]
+    return []
+
+
+def _what_deployment_needs(chosen: Setup, found: Found) -> list[str]:
+    layout = found.trial.layout
+    needs = [
+        f"the vllm command leaves out {name}, which was simulated"
+        for name in left_out_of_vllm(chosen, layout)
+    ]
+    if found.under_plain_router and layout.router:
+        needs.append(
+            f"the deployment needs a router that {ROUTER_NEEDS[layout.router]}, as "
+            f"cluster.router={layout.router} does. Under {PLAIN_ROUTER}, "
+            + verdict(found.under_plain_router)
+        )
     if layout.prefill_replicas:
-        words += ["--kv-transfer-config", json.dumps(KV_TRANSFER, separators=(",", ":"))]
-    if kv.blocks:
-        words += ["--num-gpu-blocks-override", kv.blocks + 1]  # vLLM reserves one
-    return shlex.join(map(str, words))
-
-
-def _left_out_of_vllm_command(setup: Setup) -> list[str]:
-    serving = setup.settings.serving
-    left_out = []
-    if setup.labels.policy != "vllm":
-        left_out.append(f"policy={setup.labels.policy}")
-    if serving.speculation.draft_tokens:
-        left_out.append("speculation")
-    if serving.admission != Admission():
-        left_out.append("admission control")
-    return [f"the vllm command leaves out {name}, which was simulated" for name in left_out]
+        needs.append(
+            "the pools need the nixl package, and a proxy that sends each request to both. "
+            "Replicas on one host need their own --port and VLLM_NIXL_SIDE_CHANNEL_PORT"
+        )
+    pool_tokens = kv_pool_tokens(chosen)
+    pool_is_estimated = not chosen.settings.serving.kv.blocks
+    if pool_is_estimated and layout.max_context_tokens > SAFE_POOL_SHARE * pool_tokens:
+        needs.append(
+            f"one full context takes {layout.max_context_tokens:,} of an estimated "
+            f"{pool_tokens:,} tokens of KV, and vLLM will not start if its own pool is smaller"
+        )
+    return needs
 
 
 def _profile_error(profile: Profile) -> str:
-    """Describes the profile's worst error on anything that it was not fitted to."""
+    """Describes the profile's error on anything that it was not fitted to."""
     errors = profile.held_out_error
-    worst = []
+    means = []
     for metric, label in wording.LATENCIES.items():
         of_metric = [error for name, error in errors.items() if name.startswith(f"mean_{metric}")]
         if of_metric:
-            worst.append(f"{label} {max(of_metric):.1%}")
-    if worst:
-        return f"up to {', '.join(worst)} on the means of real runs that it was not fitted to"
+            means.append(f"{label} {max(of_metric):.1%}")
+    if means:
+        return (
+            f"a mean error of {', '.join(means)} on the mean latencies of real runs "
+            "that it was not fitted to; single runs and tails can be further off"
+        )
     if errors:
         return (
-            f"up to {max(errors.values()):.1%} on held-out operator timings; "
-            "never scored on a whole run"
+            f"a mean error of {max(errors.values()):.1%} on the held-out timings that it fits "
+            "worst; single timings are further off, and it was never scored on a whole run"
         )
     return "unknown: it has not been scored on any measurement"
-
-
-def _run_overrides(setup: Setup, layout: Layout) -> list[str]:
-    """Returns the user's overrides that still apply, followed by what the plan chose."""
-    chosen: dict[str, object] = {"policy": setup.invocation.presets["policy"]}
-    chosen["hardware"] = layout.gpu
-    for section, keys in layout.sections().items():
-        for key, value in keys.items():
-            chosen[f"{section}.{key}"] = value
-
-    stale = ["plan."]
-    if layout.gpu != setup.settings.hardware.name:
-        stale.append("hardware.")
-    kept = []
-    for override in setup.invocation.overrides:
-        key, _, _ = override.partition("=")
-        if key not in chosen and not key.lstrip("+").startswith(tuple(stale)):
-            kept.append(override)
-    return kept + [f"{key}={value}" for key, value in chosen.items()]

@@ -1,145 +1,191 @@
-"""One candidate fleet, simulated and held to the SLOs."""
+"""Simulates candidate fleets, each for as long as it takes to tell whether it meets the SLOs."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
-
-import numpy as np
+import math
+from collections.abc import Callable
 
 from experiments.backends.simulator import SimulatorBackend
-from experiments.backends.summary import Advance
+from experiments.backends.summary import Advance, no_progress_bar
 from experiments.config import Setup
-from experiments.config.compose import hardware_section
-from experiments.planning.slo import broken_limits
-from research.results.tables import Table
+from experiments.config.commands import PlanSettings
+from experiments.planning.layouts import Layout, Pool, setup_of
+from experiments.planning.load import Load
+from experiments.planning.settling import with_fresh_seed
+from experiments.planning.trial import Trial, judge
+from experiments.reports import terminal
 from research.workloads.client import Workload
-from research.workloads.job import Job
-from simulator.cost.hardware import DoesNotFit
 
-SAMPLE_WINDOWS = 5
-MIN_SAMPLE_GAIN = 1.5  # a workload under this many times the sample's size is used whole
+# A fleet passes on a steady window this long, or of so many requests that it need not be.
+STEADY_S = 300.0
+AMPLE_REQUESTS = 40_000
+CLOSE_CALL_REQUESTS = 12_000  # what a close call is given, however long they take to arrive
 
-Pool = Literal["prefill_replicas", "replicas"]  # the field of a `Layout` that holds its size
+# These only save time, by guessing the length that will be needed.
+WITH_WARM_UP = 1.4  # a run's usual length, over that of its steady window
+STAYS_TO_SETTLE = 6
+FIRST_REQUESTS_PER_REPLICA = 400
+DOUBTFUL_GROWTH = 3  # a run that may yet fail clearly is lengthened by no more than this
 
-
-@dataclass(frozen=True)
-class Layout:
-    """Everything that a plan chooses."""
-
-    gpu: str
-    tensor_parallel: int
-    replicas: int
-    prefill_replicas: int
-    token_budget: int
-    max_batch_size: int
-
-    @property
-    def gpus(self) -> int:
-        return self.tensor_parallel * (self.replicas + self.prefill_replicas)
-
-    @property
-    def pools(self) -> list[Pool]:
-        return ["prefill_replicas", "replicas"] if self.prefill_replicas else ["replicas"]
-
-    def size(self, pool: Pool) -> int:
-        return self.replicas if pool == "replicas" else self.prefill_replicas
-
-    def resized(self, change: int, *pools: Pool) -> "Layout":
-        """Returns it with `change` more replicas in each of these pools, by default in all."""
-        sizes: dict[str, Any] = {pool: self.size(pool) + change for pool in pools or self.pools}
-        return replace(self, **sizes)
-
-    def sections(self) -> dict[str, dict[str, int]]:
-        """Returns the config keys that describe it, but for the GPU."""
-        return {
-            "hardware": {"tensor_parallel": self.tensor_parallel},
-            "cluster": {"replicas": self.replicas, "prefill_replicas": self.prefill_replicas},
-            "policy": {"token_budget": self.token_budget, "max_batch_size": self.max_batch_size},
-        }
-
-
-@dataclass(frozen=True)
-class Trial:
-    layout: Layout
-    broken: list[str]  # the limits that it misses, or why the model does not fit
-    summary: dict[str, Any]  # empty if the model does not fit
-    busiest_attainment: float = 0.0
+SLOWING = 1.25  # a stay that grows by this factor with the run's length is in a backlog
+STAYS_TO_SCREEN = 3
+MOST_SCREENING_GROWTH = 8
 
 
 class Trials:
-    """Tries layouts on one workload, and simulates each only once."""
+    """Tries layouts on one load, and each in each way only once."""
 
-    def __init__(self, setup: Setup, workload: Workload, window_s: float, advance: Advance) -> None:
-        self.done: dict[Layout, Trial] = {}
+    def __init__(self, setup: Setup, options: PlanSettings, load: Load) -> None:
         self._setup = setup
-        self._workload = workload
-        self._window_s = window_s
-        self._advance = advance
+        self._options = options
+        self._load = load
+        self._screened: dict[tuple[Layout, Pool], Trial] = {}
+        self._whole: dict[Layout, Trial] = {}
+        self._confirmations: dict[Layout, Trial] = {}
 
-    def of(self, layout: Layout) -> Trial:
-        if layout not in self.done:
-            self.done[layout] = self._simulate(layout)
-            self._advance(1)
-        return self.done[layout]
+    def tried(self) -> list[Trial]:
+        """Returns the best evidence on each layout that was tried."""
+        # A prefill pool is screened beside an ample decode pool, which nobody would pay for.
+        fair = {
+            layout: each for (layout, pool), each in self._screened.items() if pool == "replicas"
+        }
+        return list((fair | self._whole).values())
 
-    def passes(self, layout: Layout) -> bool:
-        return not self.of(layout).broken
+    def screen(self, layout: Layout, pool: Pool = "replicas") -> Trial:
+        """Tries as few replicas of a pool as will do, under their share of the load.
 
-    def _simulate(self, layout: Layout) -> Trial:
-        setup = setup_of(self._setup, layout)
-        try:
-            backend = SimulatorBackend(setup)
-        except DoesNotFit as error:
-            return Trial(layout, broken=[str(error)], summary={})
-        run = backend.run(self._workload)
-        return Trial(
-            layout,
-            broken=broken_limits(run, setup.settings.slo),
-            summary=run.summary | {"replicas": {}},  # the largest part, and not needed
-            busiest_attainment=_busiest_attainment(run.results.requests, self._window_s),
-        )
+        Behind a round-robin router they fare as all of them would, at a fraction of the cost.
+        """
+        if (layout, pool) not in self._screened:
+            if self._load.endless:
+                trial = self._screen_one_replica(layout, pool)
+            else:
+                trial = self._screen_some_replicas(layout, pool)
+            self._screened[layout, pool] = trial
+        return self._screened[layout, pool]
+
+    def whole(self, layout: Layout) -> Trial:
+        """Tries the whole fleet under the whole load."""
+        if layout not in self._whole:
+            passed = [each.requests for each in self._whole.values() if not each.broken]
+            first = max(
+                len(self._load.given.jobs),
+                FIRST_REQUESTS_PER_REPLICA * layout.replicas,
+                min(passed, default=0) // DOUBTFUL_GROWTH,
+            )
+            self._whole[layout] = self._settle(self._setup, layout, first, _wanted_for_verdict)
+        return self._whole[layout]
+
+    def confirmation(self, layout: Layout) -> Trial | None:
+        """Repeats the whole trial on a fresh seed. A trace has none, and gets None."""
+        if self._load.is_trace:
+            return None
+        if layout not in self._confirmations:
+            fresh = with_fresh_seed(self._setup)
+            first = self.whole(layout).requests
+            self._confirmations[layout] = self._settle(fresh, layout, first, _wanted_to_confirm)
+        return self._confirmations[layout]
+
+    def _settle(
+        self, setup: Setup, layout: Layout, first: int, wanted: Callable[[Trial], int]
+    ) -> Trial:
+        chosen = setup_of(setup, layout)
+        description = f"{layout.describe()}, seed {setup.settings.seed}"
+
+        def attempt(requests: int) -> Trial:
+            with terminal.progress(description, requests) as advance:
+                return self._run(chosen, layout, self._load.whole(chosen, requests), advance)
+
+        return _lengthen(attempt, first, self._load.most_requests, wanted)
+
+    def _screen_one_replica(self, layout: Layout, pool: Pool) -> Trial:
+        chosen = setup_of(self._setup, _part_of(layout, pool, 1))
+
+        def attempt(requests: int) -> Trial:
+            workload = self._load.one_replicas_share(layout.size(pool), requests)
+            return self._run(chosen, layout, workload)
+
+        first = self._options.sample_requests
+        most = min(MOST_SCREENING_GROWTH * first, self._load.most_requests)
+        return _lengthen(attempt, first, most, _wanted_for_screening)
+
+    def _screen_some_replicas(self, layout: Layout, pool: Pool) -> Trial:
+        replicas = layout.size(pool)
+        kept = math.ceil(replicas * self._options.sample_requests / len(self._load.given.jobs))
+        if kept >= replicas:
+            return self.whole(layout)
+        chosen = setup_of(self._setup, _part_of(layout, pool, kept))
+        return self._run(chosen, layout, self._load.dealt(kept, replicas))
+
+    def _run(
+        self, chosen: Setup, layout: Layout, workload: Workload, advance: Advance = no_progress_bar
+    ) -> Trial:
+        run = SimulatorBackend(chosen).run(workload, advance)
+        return judge(run, layout, chosen.settings, whole=not self._load.endless)
 
 
-def setup_of(setup: Setup, layout: Layout) -> Setup:
-    """The GPU that `hardware=` names keeps its overrides, such as a profile of one's own."""
-    sections: dict[str, dict[str, Any]] = layout.sections()
-    if layout.gpu != setup.settings.hardware.name:
-        sections["hardware"] = hardware_section(layout.gpu) | sections["hardware"]
-    return setup.with_keys(**sections)
+def is_long_enough(trial: Trial) -> bool:
+    """Returns whether a fleet may pass on this run of an endless load."""
+    return trial.regime == "steady" and trial.judged_requests >= _enough_requests(trial)
 
 
-def sample_of(workload: Workload, requests: int) -> Workload:
-    """Returns about so many requests: evenly spaced windows, joined end to end.
-
-    Each window keeps its pace and its whole conversations. A small workload is returned itself.
-    """
-    jobs = workload.jobs
-    if len(jobs) < MIN_SAMPLE_GAIN * requests:
-        return workload
-    openers = sorted((job for job in jobs if job.follows is None), key=lambda job: job.arrival_ns)
-    window_length = max(2, len(openers) * requests // len(jobs) // SAMPLE_WINDOWS)
-    kept: dict[str, Job] = {}
-    end_ns = 0
-    for stretch in np.array_split(np.arange(len(openers)), min(SAMPLE_WINDOWS, len(openers))):
-        margin = max(len(stretch) - window_length, 0) // 2
-        window = [openers[index] for index in stretch[margin : margin + window_length]]
-        shift_ns = end_ns - window[0].arrival_ns
-        for job in window:
-            end_ns = job.arrival_ns + shift_ns
-            kept[job.id] = job.replace(arrival_ns=end_ns)
-    for job in jobs:
-        if job.follows in kept:
-            kept[job.id] = job
-    return Workload(list(kept.values()), workload.concurrency)
+def _enough_requests(trial: Trial) -> int:
+    return min(trial.requests_in(STEADY_S), AMPLE_REQUESTS)
 
 
-def _busiest_attainment(requests: Table, window_s: float) -> float:
-    """Returns the SLO attainment of the window in which the most tokens arrive."""
-    order = np.argsort(requests["arrival_s"], kind="stable")
-    arrival_s = requests["arrival_s"][order]
-    tokens = (requests["prompt_tokens"] + requests["output_tokens"])[order]
-    tokens_before = np.concatenate([[0], np.cumsum(tokens)])
-    # One window starts at each arrival.
-    starts = np.arange(len(order))
-    ends = np.searchsorted(arrival_s, arrival_s + window_s, "right")
-    busiest = int(np.argmax(tokens_before[ends] - tokens_before[starts]))
-    return float(requests["met_slo"][order[busiest : ends[busiest]]].mean())
+def _lengthen(
+    attempt: Callable[[int], Trial], first: int, most: int, wanted: Callable[[Trial], int]
+) -> Trial:
+    """Runs ever more requests, until a run clearly fails or no more are `wanted` after it."""
+    trial = attempt(min(first, most))
+    while not trial.clearly_fails:
+        requests = min(wanted(trial), most)
+        if trial.broken:
+            requests = min(requests, DOUBTFUL_GROWTH * trial.requests)
+        if requests <= trial.requests:
+            break
+        shorter = trial
+        trial = attempt(requests)
+        if _is_overloaded_again(shorter, trial):
+            break
+    return trial
+
+
+def _is_overloaded_again(shorter: Trial, longer: Trial) -> bool:
+    """Whether a backlog grew in both runs, and not because conversations were still starting."""
+    if not shorter.regime == longer.regime == "overloaded":
+        return False
+    return longer.span_s > 2 * longer.stay_s or longer.stay_s > SLOWING * shorter.stay_s
+
+
+def _wanted_for_screening(trial: Trial) -> int:
+    is_past_warm_up = trial.span_s >= STAYS_TO_SCREEN * trial.stay_s
+    if trial.regime == "steady" or (trial.clearly_passes and is_past_warm_up):
+        return trial.requests
+    return 2 * trial.requests
+
+
+def _wanted_to_confirm(trial: Trial) -> int:
+    """It starts at a length that was steady on the user's seed."""
+    if trial.regime == "steady" or trial.clearly_passes:
+        return trial.requests
+    return 2 * trial.requests
+
+
+def _wanted_for_verdict(trial: Trial) -> int:
+    in_window = _enough_requests(trial)
+    if trial.regime != "steady":
+        to_settle = trial.requests_in(STAYS_TO_SETTLE * trial.stay_s)
+        return max(2 * trial.requests, to_settle, math.ceil(WITH_WARM_UP * in_window))
+    if trial.close:
+        in_window = max(in_window, CLOSE_CALL_REQUESTS)
+    if trial.judged_requests >= in_window:
+        return trial.requests
+    return math.ceil(WITH_WARM_UP * max(in_window, trial.requests))
+
+
+def _part_of(layout: Layout, pool: Pool, kept: int) -> Layout:
+    """Returns it with `kept` replicas in a pool, and any other pool cut to match, rounding up."""
+    part = layout
+    for each in layout.pools:
+        replicas = math.ceil(layout.size(each) * kept / layout.size(pool))
+        part = part.resized(replicas - layout.size(each), each)
+    return part

@@ -1,17 +1,17 @@
 """A plan in the terminal and as a page."""
 
-import math
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from experiments.planning.advice import Advice, describe
-from experiments.planning.trials import Trial
+from experiments.config import Setup
+from experiments.planning.advice import Advice
+from experiments.planning.periods import Scaling
+from experiments.planning.trial import Trial
 from experiments.reports import terminal, wording
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+LATENCIES = ("ttft_s", "tpot_s", "itl_s", "e2e_s")
+MOST_PRINTED_PERIODS = 48
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Plan:
 
     advice: list[Advice]  # the cheapest first
     hopeless: list[str]  # for each GPU that will not do, why not
-    screened: list[Trial]  # all that were tried on the sample
+    tried: list[Trial]
     prices: dict[str, float]
 
 
@@ -30,26 +30,44 @@ def show_plan(plan: Plan, terms: str) -> None:
     if plan.advice:
         terminal.table(*_table(plan.advice))
     for advice in plan.advice:
-        terminal.say(describe(advice.layout))
+        terminal.say(advice.layout.describe())
         for name, text in _details(advice):
-            terminal.say(f"  {name:<15}{text}")
+            terminal.say(f"  {name:<16}{text}")
+        if advice.scaling and len(advice.scaling.periods) <= MOST_PRINTED_PERIODS:
+            terminal.table(*_periods_table(advice.scaling))
 
 
-def write_plan_report(folder: Path, plan: Plan, terms: str, *, model: str, workload: str) -> None:
-    """Writes report.html, and its figure as plan.pdf."""
+def write_plan_report(folder: Path, plan: Plan, terms: str, *, setup: Setup, workload: str) -> None:
+    """Writes report.html, and its first figure as plan.pdf."""
+    from experiments.planning.figures import cost_figure, periods_figure
     from experiments.reports.page import PageSection, write_page
 
-    figure = _figure(plan)
+    figure = cost_figure(plan.tried, plan.advice, plan.prices, setup.settings)
     figure.savefig(folder / "plan.pdf")
+    caption = (
+        "Stars are the fleets above. Dots are the others that were tried, most of them on a few "
+        "replicas, and each only until its verdict was plain. A p99 may be above its limit "
+        "when the SLO lets more than 1% of requests miss it."
+    )
     sections = [
         PageSection("The cheapest of each GPU", terms, _table(plan.advice)),
-        PageSection("Cost against latency", "Stars are from the whole workload.", figure=figure),
+        PageSection("Cost against the SLOs", caption, figure=figure),
     ]
+    warnings = list(plan.hopeless)
     for advice in plan.advice:
-        sections.append(
-            PageSection(describe(advice.layout), table=([], _details(advice)), labels=2)
-        )
-    write_page(folder / "report.html", f"A plan for {model}", workload, plan.hopeless, sections)
+        name = advice.layout.describe()
+        sections.append(PageSection(name, table=([], _details(advice)), labels=2))
+        if advice.warning:
+            warnings.append(f"{name}: {advice.warning}")
+        if advice.scaling:
+            section = PageSection(
+                f"What each period needs of {advice.layout.gpu}",
+                table=_periods_table(advice.scaling),
+                figure=periods_figure(advice.scaling, advice.layout),
+            )
+            sections.append(section)
+    title = f"A plan for {setup.labels.model}"
+    write_page(folder / "report.html", title, workload, warnings, sections)
 
 
 def _table(ranked: list[Advice]) -> wording.Grid:
@@ -60,11 +78,11 @@ def _table(ranked: list[Advice]) -> wording.Grid:
 
 def _row(advice: Advice) -> list[str]:
     layout = advice.layout
-    replicas = str(layout.replicas)
-    if layout.prefill_replicas:
-        replicas = f"{layout.prefill_replicas}P + {layout.replicas}D"
+    replicas = _replicas(layout.replicas, layout.prefill_replicas)
+    if layout.spare_replicas:
+        replicas += f" + {layout.spare_replicas * len(layout.pools)} spare"
     return [
-        layout.gpu,
+        layout.gpu if advice.settled else f"{layout.gpu} (unsettled)",
         str(layout.gpus),
         str(layout.tensor_parallel),
         replicas,
@@ -78,44 +96,74 @@ def _row(advice: Advice) -> list[str]:
     ]
 
 
+def _replicas(replicas: int, prefill_replicas: int) -> str:
+    return f"{prefill_replicas}P + {replicas}D" if prefill_replicas else str(replicas)
+
+
 def _details(advice: Advice) -> list[list[str]]:
-    return [
-        *(["One fewer", reason] for reason in advice.one_fewer),
-        ["Profile error", advice.profile_error],
-        *(["Note", notice] for notice in advice.notices),
-        ["Each replica", advice.vllm],
-        ["Simulate it", shlex.join(["python", "-m", "experiments.run", *advice.overrides])],
-    ]
+    rows = []
+    if advice.warning:
+        rows.append(["Warning", advice.warning])
+    rows.append(["p99", _tails(advice)])
+    rows.append(["Rests on", _evidence(advice)])
+    rows += [["One fewer", reason] for reason in advice.one_fewer]
+    if advice.scaling:
+        rows.append(["Scaling", _saving(advice.scaling, advice.layout.gpus)])
+    rows.append(["Profile error", advice.profile_error])
+    rows += [["Note", notice] for notice in advice.notices]
+    if advice.vllm_prefill:
+        rows.append(["Each prefill", advice.vllm_prefill])
+        rows.append(["Each decode", advice.vllm])
+    else:
+        rows.append(["Each replica", advice.vllm])
+    rows.append(["Simulate it", shlex.join(["python", "-m", "experiments.run", *advice.overrides])])
+    return rows
 
 
-def _figure(plan: Plan) -> "Figure":
-    from experiments.reports.style import GREY, PALETTE, logarithmic, panels
-
-    figure, axes = panels(2, height=3.8)
-    for axis, metric in zip(axes, ("ttft_s", "tpot_s"), strict=True):
-        for index, gpu in enumerate(plan.prices):
-            _plot_gpu(axis, plan, gpu, metric, PALETTE[index % len(PALETTE)])
-        label = wording.LATENCIES[metric]
-        axis.set(xlabel="Cost per hour", ylabel=f"p99 {label} (s)", xlim=(0, None))
-        if 0 < axis.dataLim.y0 < math.inf:
-            logarithmic(axis, "y")
-    left, _ = axes
-    left.plot([], [], "o", color=GREY, label="met the SLOs in screening")
-    left.plot([], [], "o", color=GREY, markerfacecolor="none", label="missed them")
-    figure.legend(*left.get_legend_handles_labels(), ncols=7, loc="upper center")
-    return figure
+def _tails(advice: Advice) -> str:
+    tails = {wording.LATENCIES[key]: getattr(advice, key)["p99"] for key in LATENCIES}
+    return ", ".join(f"{name} {wording.seconds(p99_s)}" for name, p99_s in tails.items())
 
 
-def _plot_gpu(axis: Any, plan: Plan, gpu: str, metric: str, colour: str) -> None:
-    """Draws a dot for each layout that was screened, and a star for each that is advised."""
-    for trial in plan.screened:
-        if trial.layout.gpu == gpu and trial.summary:
-            cost = plan.prices[gpu] * trial.layout.gpus
-            p99_s = trial.summary[metric]["p99"] or math.nan
-            fill = "none" if trial.broken else colour
-            axis.plot(cost, p99_s, "o", color=colour, markerfacecolor=fill, markersize=5)
-    advised = [advice for advice in plan.advice if advice.layout.gpu == gpu]
-    costs = [advice.cost_per_hour for advice in advised]
-    p99s_s = [getattr(advice, metric)["p99"] or math.nan for advice in advised]
-    star = {"markeredgecolor": "black", "markersize": 15, "zorder": 3}
-    axis.plot(costs, p99s_s, "*", color=colour, label=gpu, **star)
+def _evidence(advice: Advice) -> str:
+    text = f"all {advice.requests:,} requests"
+    if advice.window_s:
+        start_s, end_s = advice.window_s
+        text = (
+            f"{end_s - start_s:,.0f} s of steady traffic, in a run of {advice.requests:,} requests"
+        )
+    if advice.fresh_seed_attainment is not None:
+        text += (
+            f"; a fresh seed has {wording.percent(advice.fresh_seed_attainment)} within the SLOs"
+        )
+    return text
+
+
+def _saving(scaling: Scaling, fixed_gpus: int) -> str:
+    gpus = [period.gpus for period in scaling.periods]
+    if min(gpus) == max(gpus) == fixed_gpus:
+        return "it would save nothing: every period needs this fleet"
+    effect = "less" if scaling.saving >= 0 else "more"
+    text = (
+        f"to meet the SLOs in each period takes {min(gpus)} to {max(gpus)} GPUs, and "
+        f"{wording.amount(scaling.mean_gpus)} on average. That costs {abs(scaling.saving):.0%} "
+        f"{effect} than this fleet, if replicas start and stop at once"
+    )
+    if max(gpus) > fixed_gpus:
+        text += ". This fleet meets the SLOs over all requests, but not in every period"
+    return text
+
+
+def _periods_table(scaling: Scaling) -> wording.Grid:
+    rows = []
+    for period in scaling.periods:
+        replicas = _replicas(period.replicas, period.prefill_replicas)
+        rows.append(
+            [
+                f"{period.start_s:,.0f} to {period.end_s:,.0f} s",
+                wording.amount(period.requests_per_s),
+                replicas if period.meets_slos else "no fleet will do",
+                str(period.gpus),
+            ]
+        )
+    return ["Period", "Requests/s", "Replicas", "GPUs"], rows

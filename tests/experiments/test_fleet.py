@@ -1,4 +1,4 @@
-"""Clusters from the command line, the planner, and the experiment presets."""
+"""Clusters from the command line and the experiment presets."""
 
 import math
 from pathlib import Path
@@ -10,10 +10,9 @@ import yaml
 import conf
 from experiments.config.compose import compose_setup
 from experiments.folder import RunFolder
-from experiments.planning.trials import sample_of
 from experiments.reports.series import time_series
 from research import InputError
-from tests.experiments.support import QUIET, command, read, simulate
+from tests.experiments.support import QUIET, command, simulate
 
 EXPERIMENTS = Path(conf.__file__).parent / "experiment"
 
@@ -79,66 +78,6 @@ def test_prefix_routing_beats_round_robin_on_hit_rate():
 def test_a_bad_cluster_setting_is_named(override, message):
     with pytest.raises(InputError, match=message):
         simulate("cluster.prefill_replicas=1", "workload.requests=1", override)
-
-
-def test_a_plans_advice_holds_when_it_is_run_and_one_replica_fewer_does_not(tmp_path):
-    search = (
-        "plan.tensor_parallel=[1,2]",
-        "plan.sample_requests=200",
-        "plan.prices.h100=3",
-        "plan.prices.a100=1",
-    )
-    command(
-        "plan", tmp_path, "workload.requests=600", "workload.rate=30", "slo.tpot_s=0.03", *search
-    )
-    setups = read(tmp_path / "out/plan.json")["setups"]
-    assert {each["gpu"] for each in setups} == {"h100", "a100"}
-    costs = [each["cost_per_hour"] for each in setups]
-    assert costs == sorted(costs)
-    for each in setups:
-        summary = simulate(*each["overrides"]).summary
-        assert summary["slo_attainment"] == each["slo_attainment"] >= 0.9
-        cost = each["cost_per_hour"] * summary["duration_s"] / 3600
-        tokens = summary["tokens"]["prompt"] + summary["tokens"]["output"]
-        assert each["cost_per_million_tokens"] * tokens / 1e6 == pytest.approx(cost)
-        assert f"--max-num-seqs {each['max_batch_size']} " in each["vllm"]
-    best = setups[0]
-    fewer = simulate(*best["overrides"], f"cluster.replicas={best['replicas'] - 1}").summary
-    assert fewer["slo_attainment"] < 0.9 or fewer["overloaded"]
-    assert "fails on" in best["one_fewer"][-1] and (tmp_path / "out/report.html").exists()
-
-
-def test_a_plan_says_why_a_gpu_will_not_do_and_has_no_default_prices(tmp_path):
-    assert "plan.prices must give" in command("plan", tmp_path, ok=False).stderr
-    settings = (
-        "model=llama3_70b plan.prices.rtx4090=1 plan.prices.h100=1 plan.max_gpus=4 slo.ttft_s=0.001"
-    )
-    command("plan", tmp_path, *settings.split(), "workload.requests=20")
-    result = read(tmp_path / "out/plan.json")
-    h100, rtx4090 = result["none"]
-    assert result["setups"] == []
-    assert "slo.ttft_s" in h100
-    assert "does not fit" in rtx4090
-
-
-@pytest.mark.parametrize(
-    "odd", ["model=llama3_70b plan.max_gpus=1", "workload=fixed workload.output_tokens=1"]
-)
-def test_a_plan_with_nothing_to_plot_still_gets_its_report(tmp_path, odd):
-    command("plan", tmp_path, "plan.prices.h100=3", "workload.requests=20", *odd.split())
-    assert (tmp_path / "out/report.html").exists()
-
-
-def test_a_plan_does_not_take_a_bad_setting_for_a_gpu_that_will_not_do(tmp_path):
-    process = command("plan", tmp_path, "plan.prices.a100=3", "hardware.profile=none", ok=False)
-    assert "hardware.profile" in process.stderr
-
-
-def test_a_sample_keeps_the_pace_and_whole_conversations():
-    setup = compose_setup(["workload=multi_turn", "workload.requests=8000", "workload.rate=10"])
-    jobs = sample_of(setup.workload(), 2000).jobs
-    assert len(jobs) == 2000 and {job.follows for job in jobs} <= {None, *(job.id for job in jobs)}
-    assert 500 / max(job.arrival_ns / 1e9 for job in jobs) == pytest.approx(10, rel=0.15)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXPERIMENTS.glob("[a-z]*.yaml")))

@@ -1,0 +1,133 @@
+"""The commands that a plan prints: to start each pool's replicas, and to simulate the fleet."""
+
+import json
+import math
+import shlex
+from pathlib import Path
+
+from experiments.config import Setup
+from experiments.config.build import override_key
+from experiments.planning.layouts import Layout, Pool
+from research.cluster.settings import Admission
+from research.policies import VLLM
+from research.policy import Policy
+from simulator.cost.hardware import GPU
+
+KV_ROLES = {"prefill_replicas": "kv_producer", "replicas": "kv_consumer"}
+BLOCK_MULTIPLE = 16  # vLLM's attention kernels take no other block sizes
+
+
+def vllm_command(chosen: Setup, pool: Pool, gpu: GPU) -> str:
+    """Returns what starts one replica of a pool in vLLM 0.35. `chosen` is the layout's setup."""
+    settings = chosen.settings
+    kv = settings.serving.kv
+    policy = _policy_of(chosen, pool)
+    context_tokens, _ = settings.serving.context_limit(chosen.shape)
+    unchunked = isinstance(policy, VLLM) and not policy.chunk_prefill
+    budget = max(policy.token_budget, context_tokens) if unchunked else policy.token_budget
+
+    words: list[object] = ["vllm", "serve", _model(chosen)]
+    words += ["--tensor-parallel-size", settings.hardware.tensor_parallel]
+    words += ["--max-model-len", context_tokens]
+    words += ["--max-num-batched-tokens", budget]
+    words += ["--max-num-seqs", min(policy.max_batch_size, budget)]
+    words += ["--gpu-memory-utilization", gpu.memory_utilization]
+    block_size = BLOCK_MULTIPLE if kv.block_size % BLOCK_MULTIPLE else kv.block_size
+    words += ["--block-size", block_size]
+    if kv.blocks:
+        blocks = math.ceil(kv.blocks * kv.block_size / block_size)
+        words += ["--num-gpu-blocks-override", blocks + 1]  # vLLM reserves one
+    if not kv.prefix_cache:
+        words += ["--no-enable-prefix-caching"]
+    if isinstance(policy, VLLM):
+        words += _scheduler_flags(policy, context_tokens)
+    if settings.prefill_policy:
+        transfer = {"kv_connector": "NixlConnector", "kv_role": KV_ROLES[pool]}
+        words += ["--kv-transfer-config", json.dumps(transfer, separators=(",", ":"))]
+    return shlex.join(map(str, words))
+
+
+def _policy_of(chosen: Setup, pool: Pool) -> Policy:
+    prefill_policy = chosen.settings.prefill_policy
+    if prefill_policy and pool == "prefill_replicas":
+        return prefill_policy.make()
+    return chosen.policy()
+
+
+def _model(chosen: Setup) -> str:
+    """vLLM takes a hub name or a folder, where we also take the folder's config.json."""
+    source = chosen.settings.model.source
+    path = Path(source).expanduser()
+    if path.is_file():
+        return str(path.parent)
+    return str(path) if path.is_dir() else source
+
+
+def _scheduler_flags(policy: VLLM, context_tokens: int) -> list[object]:
+    flags: list[object] = []
+    if policy.order != VLLM.order:
+        flags += ["--scheduling-policy", policy.order]
+    if not policy.chunk_prefill:
+        flags += ["--no-enable-chunked-prefill"]
+    elif policy.long_prefill_token_threshold:
+        threshold = min(policy.long_prefill_token_threshold, context_tokens)
+        flags += ["--long-prefill-token-threshold", threshold]
+    if not policy.plan_ahead:
+        flags += ["--no-async-scheduling"]
+    return flags
+
+
+def left_out_of_vllm(chosen: Setup, layout: Layout) -> list[str]:
+    """Names what was simulated, but is not in the layout's `vllm_command`."""
+    serving = chosen.settings.serving
+    left_out = []
+    for pool in layout.pools:
+        left_out += _left_out_of_policy(chosen, pool)
+    if serving.kv.block_size % BLOCK_MULTIPLE:
+        left_out.append(f"kv.block_size={serving.kv.block_size}")
+    if serving.speculation.draft_tokens:
+        left_out.append("speculation")
+    if serving.admission != Admission():
+        left_out.append("admission control")
+    tiers = chosen.settings.tiers.values()
+    if any(tier.max_batch_size or tier.max_context_tokens for tier in tiers):
+        left_out.append("each tier's own cap and context")
+    if any(override_key(each).startswith("model.config") for each in chosen.invocation.overrides):
+        left_out.append("model.config.*")
+    return list(dict.fromkeys(left_out))
+
+
+def _left_out_of_policy(chosen: Setup, pool: Pool) -> list[str]:
+    policy = _policy_of(chosen, pool)
+    if type(policy) is not VLLM:
+        is_main = type(policy) is chosen.settings.policy.cls
+        return [f"policy={chosen.labels.policy if is_main else type(policy).__name__}"]
+    no_flag = ("preemption", "reserve_prompt", "rerank_every_s", "pause_displaced", "padded")
+    changed = [key for key in no_flag if getattr(policy, key) != getattr(VLLM, key)]
+    return [f"policy.{key}={getattr(policy, key)}" for key in changed]
+
+
+def run_overrides(setup: Setup, layout: Layout, of_run: dict[str, int]) -> list[str]:
+    """Returns the user's overrides that still apply, followed by what the plan chose.
+
+    `of_run` has the keys, such as `seed`, by which the run differs from the user's.
+    """
+    presets = setup.invocation.presets
+    is_own_gpu = layout.gpu == setup.settings.hardware.name
+    chosen: dict[str, object] = {
+        "policy": presets["policy"],  # `run` has another default
+        "hardware": presets["hardware"] if is_own_gpu else layout.gpu,
+    }
+    for section, keys in layout.sections().items():
+        for key, value in keys.items():
+            chosen[f"{section}.{key}"] = value
+    chosen |= of_run
+
+    stale_sections = {"plan", "search"} if is_own_gpu else {"plan", "search", "hardware"}
+    kept = []
+    for override in setup.invocation.overrides:
+        key = override_key(override.removeprefix("~"))
+        section, _, _ = key.partition(".")
+        if key not in chosen and section not in stale_sections:
+            kept.append(override)
+    return kept + [f"{key}={value}" for key, value in chosen.items()]
