@@ -1,7 +1,7 @@
 """The runs of one sweep or of several, side by side. It works out its axes from what varied."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -185,15 +185,11 @@ class Comparison:
 
     def series_name(self, point: Point) -> str:
         """Names a point by all that sets it apart, but for its place on the axis."""
-        parts = []
-        for key, value in self.settings(point).items():
-            if key == self.axis:
-                continue
-            if "." in key and _is_bare(value):
-                parts.append(short_override(key, value))
-            else:
-                parts.append(value)
-        return ", ".join(parts) or "all runs"
+        return _name(self.settings(point), without=[self.axis]) or "all runs"
+
+    def rival_name(self, point: Point) -> str:
+        """Names a point by all that sets it apart from its rivals."""
+        return _name(self.settings(point), without=self.condition_keys())
 
     def columns(self) -> dict[str, list[Any]]:
         """Returns the columns of `results.csv`, which has a row for each run, failed ones too."""
@@ -282,6 +278,15 @@ def short_override(key: str, value: str) -> str:
     """Writes an override without its section: "rate=8" for `workload.rate`."""
     _, _, name = key.rpartition(".")
     return f"{name}={value}"
+
+
+def _name(settings: dict[str, str], without: Collection[str | None]) -> str:
+    parts = [
+        short_override(key, value) if _is_bare(value) else value
+        for key, value in settings.items()
+        if key not in without
+    ]
+    return ", ".join(parts)
 
 
 def _is_bare(value: str) -> bool:

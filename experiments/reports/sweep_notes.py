@@ -146,7 +146,14 @@ def warnings(comparison: Comparison) -> list[str]:
             oracles.add(comparison.series_name(point))
     if oracles:
         notes.append(f"{wording.TOLD_LENGTHS}: {'; '.join(sorted(oracles))}")
+    if not all(_share_a_seed(comparison, rivals) for rivals in comparison.contests().values()):
+        notes.append("some rivals have no seed in common, so they cannot be paired, and tie")
     return notes + _mixed_code(comparison) + _left_out(comparison) + _unused(comparison)
+
+
+def _share_a_seed(comparison: Comparison, rivals: dict[str, Point]) -> bool:
+    seeds = [{run.seed for run in comparison.runs_at[point]} for point in rivals.values()]
+    return bool(set.intersection(*seeds))
 
 
 def _mixed_code(comparison: Comparison) -> list[str]:

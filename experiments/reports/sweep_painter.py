@@ -141,7 +141,7 @@ class Painter:
         points = [series.points[0] for series in self._series]  # without an axis, each has one
         names = []
         for series, point in zip(self._series, points, strict=True):
-            names.append(sweep_notes.marked(self._comparison, point, series.name[-MAX_NAME:]))
+            names.append(sweep_notes.marked(self._comparison, point, _shortened(series.name)))
         colours = [series.colour for series in self._series]
         signs = [f"{mark.sign} {mark.name}." for mark in sweep_notes.marks(self._comparison)]
         layout = _Layout(len(metrics), group)
@@ -172,7 +172,7 @@ class Painter:
     def _name_tier(self, axis: Axes, metric: str) -> None:
         tier = metric_names.tier_of(metric)
         if tier and metric not in self._labels:
-            axis.set_title(tier[:MAX_NAME])
+            axis.set_title(_shortened(tier))
 
     def _values(self, points: list[Point], name: str) -> NDArray[Any]:
         """Returns three rows: the means at these points, and their intervals' ends. Or NaN."""
@@ -228,6 +228,13 @@ def _with_legend(entries: list[Line2D], layout: _Layout, caption: str) -> tuple[
     if len(entries) > 1:
         figure.legend(handles=entries, ncols=columns, loc="upper center")
     return figure, layout.place(grid)
+
+
+def _shortened(name: str) -> str:
+    """Drops the middle of a long name, since names differ at either end."""
+    if len(name) <= MAX_NAME:
+        return name
+    return f"{name[: MAX_NAME // 2]}…{name[-MAX_NAME // 2 :]}"
 
 
 def _legend_entry(series: Series, marker: str) -> Line2D:

@@ -92,24 +92,25 @@ def winners(comparison: Comparison) -> Grid:
     rows = []
     for shared, rivals in comparison.contests().items():
         if judged and len(rivals) > 1:
-            rows.append([*shared, *(_best(comparison, rivals, metric) for metric in judged)])
+            points = list(rivals.values())
+            rows.append([*shared, *(_best(comparison, points, metric) for metric in judged)])
     return [*_short_keys(comparison.condition_keys()), *_headings(comparison, judged)], rows
 
 
-def _best(comparison: Comparison, rivals: dict[str, Point], metric: str) -> str:
-    entrants = [point for point in rivals.values() if comparison.estimate(point, metric)]
+def _best(comparison: Comparison, rivals: list[Point], metric: str) -> str:
+    entrants = [point for point in rivals if comparison.estimate(point, metric)]
     if len(entrants) < 2:
         return UNKNOWN
     unbeaten = [
-        marked(comparison, point, name)
-        for name, point in rivals.items()
-        if point in entrants and not any(comparison.beats(each, point, metric) for each in entrants)
+        marked(comparison, point, comparison.rival_name(point))
+        for point in entrants
+        if not any(comparison.beats(each, point, metric) for each in entrants)
     ]
     if len(unbeaten) == 1:
         return unbeaten[0]
     if len(unbeaten) in (0, len(entrants)):
         return "tie"
-    return f"tie: {', '.join(unbeaten)}"
+    return f"tie: {'; '.join(unbeaten)}"
 
 
 def changes(comparison: Comparison) -> Grid:
@@ -147,7 +148,7 @@ def with_interval(estimate: Estimate | None, formatter: Formatter) -> str:
     if not estimate.half_width:
         return mean
     if estimate.is_cut:
-        low = formatter(estimate.low).rstrip("%x")
+        low = formatter(estimate.low).rstrip("%x") if estimate.low else "0"
         return f"{mean} ({low} to {formatter(estimate.high)})"
     if formatter in (wording.seconds, wording.amount):  # a share is shorter than a second unit
         return f"{mean} ±{estimate.half_width / estimate.mean:.0%}"

@@ -26,6 +26,7 @@ GROUP_LATENCIES = [
     ("tpot_s", "p99"),
     ("e2e_s", "mean"),
 ]
+FIRST_VERSION = "0.1.0"
 STEADY_STATISTICS = ("mean", "p99")  # that stand beside the whole run's
 OVERLOADED = (
     "overloaded: the work in the system kept growing, so latencies depend on how long the run was"
@@ -137,7 +138,7 @@ def span(window_s: list[float]) -> str:
 
 def version(about: dict[str, Any]) -> str:
     """Returns the version in a summary's `run`, which the first release did not record."""
-    return str(about.get("version", "(version not recorded)"))
+    return str(about.get("version", FIRST_VERSION))
 
 
 def arrival_unit(config: dict[str, Any]) -> str:

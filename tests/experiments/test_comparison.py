@@ -132,7 +132,7 @@ def test_intervals_stay_within_what_is_possible(tmp_path):
     assert np.array(bars) == pytest.approx(np.array([[share.low, 1], [0, time_s.high]]))
     row, _ = rows_of(sweep_tables.metrics(comparison, intervals=True))
     assert row["SLO met"].endswith(" to 100.0%)")
-    assert "(0 ms to " in row["E2E"]
+    assert "(0 to " in row["E2E"]
 
 
 def test_the_drain_does_not_count_against_a_rate(copy, capsys):
@@ -279,7 +279,7 @@ def test_a_users_class_competes_with_the_presets_of_another_sweep(tmp_path):
     own = ["policy._target_=mine.Mine", "+policy.alpha=2"]
     mine = invent(tmp_path / "mine", {"a": {"e2e_s.mean": [1.0, 1.1]}}, *own)
     _, rows = sweep_tables.winners(compare(presets, mine, metrics=["e2e_s.mean"]))
-    assert rows == [["mine.Mine on a"]]
+    assert rows == [["mine.Mine on a, alpha=2"]]
 
 
 @pytest.mark.parametrize("summary", ["{", '{"format_version": 1}'])
