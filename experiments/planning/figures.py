@@ -55,6 +55,7 @@ def cost_figure(
         if 0 < axis.dataLim.y0 < math.inf:
             logarithmic(axis, "y")
     for axis in axes:
+        axis.margins(x=0.1)
         axis.set(xlabel="Cost per hour", xlim=(0, None))
     _add_legend(figure, attainment_axis, colours)
     return figure

@@ -74,7 +74,7 @@ class Search:
         if candidate in self._finalists or room(candidate, most_gpus) < 0:
             return None
         largest = candidate.resized(room(candidate, most_gpus, "replicas"), "replicas")
-        if _is_hopeless(largest, self._failures):
+        if _is_hopeless(largest, self._failures, self._candidates[0].token_budget):
             return None
         if candidate.prefill_replicas:
             layout = self._size_pools(candidate, most_gpus)
@@ -164,7 +164,7 @@ def _rank(trial: Trial) -> tuple[int, float]:
     return trial.layout.gpus, -trial.attainment
 
 
-def _is_hopeless(layout: Layout, failures: list[Trial]) -> bool:
+def _is_hopeless(layout: Layout, failures: list[Trial], usual_budget: int) -> bool:
     """Whether the failures of single pools, of as many such replicas or more, rule a layout out."""
     alike = [
         failure
@@ -172,7 +172,7 @@ def _is_hopeless(layout: Layout, failures: list[Trial]) -> bool:
         if failure.layout.tensor_parallel == layout.tensor_parallel
         and failure.layout.gpus >= layout.gpus
     ]
-    if any(_fails_likewise(layout, failure) for failure in alike):
+    if any(_fails_likewise(layout, failure, usual_budget) for failure in alike):
         return True
     # A budget and a cap that each clearly failed are not tried together.
     clear = [failure.layout for failure in alike if failure.clearly_fails]
@@ -181,11 +181,12 @@ def _is_hopeless(layout: Layout, failures: list[Trial]) -> bool:
     return budget_failed and cap_failed and not layout.prefill_replicas
 
 
-def _fails_likewise(layout: Layout, failure: Trial) -> bool:
+def _fails_likewise(layout: Layout, failure: Trial, usual_budget: int) -> bool:
     failed = failure.layout
     cap_mattered = failure.largest_batch >= min(failed.max_batch_size, layout.max_batch_size)
-    overloaded = failure.regime == "overloaded"
-    # Another budget, or a prefill pool, shares out the GPUs' time anew but adds little to it.
+    # A budget above the usual, or a prefill pool, shares out the GPUs' time anew but adds little.
+    had_budget = failed.token_budget >= min(layout.token_budget, usual_budget)
+    overloaded = failure.regime == "overloaded" and had_budget
     if layout.prefill_replicas:
         return overloaded and not cap_mattered
     if overloaded and layout.max_batch_size <= failed.max_batch_size:

@@ -150,7 +150,11 @@ def _saving(scaling: Scaling, fixed_gpus: int) -> str:
         f"{effect} than this fleet, if replicas start and stop at once"
     )
     if max(gpus) > fixed_gpus:
-        text += ". This fleet meets the SLOs over all requests, but not in every period"
+        text += (
+            ". This fleet meets the SLOs over all requests, but not in every period: a fixed one "
+            f"that did would have {max(gpus)}, and scaling would save "
+            f"{1 - scaling.mean_gpus / max(gpus):.0%} of that"
+        )
     return text
 
 
