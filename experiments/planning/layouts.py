@@ -110,6 +110,8 @@ def candidates(setup: Setup, options: PlanSettings, gpu: str, longest_tokens: in
             continue
         on_gpu = _on_gpu(setup, gpu, {"hardware": {"tensor_parallel": ways}})
         try:
+            # `run` takes `kv.blocks` on trust, but a deployment's weights must fit all the same.
+            SimulatorBackend(on_gpu.with_keys(kv={"blocks": None}))
             pool_tokens = kv_pool_tokens(on_gpu)
             context_tokens = _context_tokens(setup, longest_tokens, pool_tokens)
         except DoesNotFit as error:

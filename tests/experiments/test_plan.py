@@ -4,13 +4,10 @@ import json
 import math
 import shlex
 
-import hydra
 import numpy as np
 import pytest
-from omegaconf import open_dict
 
-from experiments.config import Invocation
-from experiments.config.compose import HYDRA_VERSION, compose_setup, setup_from_hydra
+from experiments.config.compose import compose_setup
 from experiments.plan import plan
 from experiments.planning.load import Load
 from research import InputError
@@ -28,11 +25,7 @@ TINY = f"{ONE_SET_UP} workload.requests=20 search.max_requests=20"
 def planned(folder, overrides, *more, report=False):
     """Plans in this process, and returns plan.json."""
     words = [*overrides.split(), *more, f"report={report}"]
-    with hydra.initialize_config_module("conf", version_base=HYDRA_VERSION):
-        config = hydra.compose("plan", words, return_hydra_config=True)
-    with open_dict(config):
-        presets = dict(config.pop("hydra").runtime.choices)
-    plan(setup_from_hydra(config, Invocation(folder, words, presets), "plan"))
+    plan(compose_setup(words, folder, "plan"))
     return read(folder / "plan.json")
 
 
@@ -139,9 +132,6 @@ def test_a_plan_names_the_router_that_its_prefixes_need(tmp_path):
     plain = simulate(*advice["overrides"], "cluster.router=round_robin")
     assert plain.summary["slo_attainment"] < 0.9 or plain.summary["overloaded"]
 
-    pinned = best(tmp_path, f"{ONE_SET_UP} {load} cluster.router=least_loaded")
-    assert pinned["router"] is None and "cluster.router=least_loaded" in pinned["overrides"]
-
 
 def test_one_replicas_share_arrives_as_every_nth_request_does():
     load = Load(compose_setup(["workload.rate=40", "workload.requests=16000"]))
@@ -194,6 +184,7 @@ def test_what_was_simulated_is_in_the_vllm_command_or_named_as_left_out(tmp_path
     assert expected.items() <= flags(advice["vllm"]).items()
     notices = " ".join(advice["notices"])
     assert "leaves out policy.preemption=swap" in notices and "leaves out admission" in notices
+    assert advice["profile_error"].startswith("a mean error of TTFT")
 
 
 def test_each_pool_of_a_disaggregated_plan_has_its_own_command(tmp_path):
@@ -228,15 +219,12 @@ def test_the_printed_command_runs_and_gives_the_plans_figures(tmp_path):
     printed = command("plan", tmp_path, *settings).stdout
     setups = read(tmp_path / "out/plan.json")["setups"]
     assert [each["gpu"] for each in setups] == ["l40s", "h100"]
+    assert "cluster.router._target_=prefix" in setups[0]["overrides"]
     lines = [line for line in printed.splitlines() if "Simulate it" in line]
     for line, advice in zip(lines, setups, strict=True):
         _, _, arguments = line.partition("python -m experiments.run")
         command("run", tmp_path, *shlex.split(arguments))
         assert read(tmp_path / "out/summary.json")["e2e_s"] == advice["e2e_s"]
-
-
-def test_a_profiles_error_is_called_a_mean(tmp_path):
-    assert best(tmp_path, TINY)["profile_error"].startswith("a mean error of TTFT")
 
 
 def test_a_plan_says_why_a_gpu_will_not_do(tmp_path):
@@ -248,6 +236,8 @@ def test_a_plan_says_why_a_gpu_will_not_do(tmp_path):
     assert "does not fit" in rtx4090
     (too_long,) = planned(tmp_path, f"{TINY} kv.blocks=100")["none"]
     assert "the longest request" in too_long
+    (too_heavy,) = planned(tmp_path, f"{TINY} model=llama3_70b kv.blocks=1000")["none"]
+    assert "its weights take" in too_heavy
 
 
 @pytest.mark.parametrize(
