@@ -7,6 +7,8 @@ import asyncio
 import os
 from collections.abc import Iterable, Iterator
 from copy import copy
+from dataclasses import asdict
+from functools import cache
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -26,6 +28,7 @@ KILLED = "the server was killed"
 _ARRAYS = ("requests", "end_ns", "kv_blocks", "plans", "spans")  # of a record
 _ORDER = REQUEST_COLUMNS.index("order")
 _ENDED_NS = REQUEST_COLUMNS.index("ended_ns")
+_shared_tier = cache(Tier)  # one object for all of its jobs
 
 
 class _Arrival(msgspec.Struct, array_like=True):
@@ -38,12 +41,13 @@ class _Arrival(msgspec.Struct, array_like=True):
     arrival_ns: int
     priority: float
     tenant: str
-    tier: Tier
+    tier: dict[str, str | int | float | None]
     token_ids: tuple[int, ...] | None
 
     def job(self) -> Job:
         fields = msgspec.structs.asdict(self)
         del fields["order"]
+        fields["tier"] = _shared_tier(**self.tier)
         return Job(**fields)
 
 
@@ -130,7 +134,7 @@ class Journal:
             arrival_ns=job.arrival_ns,
             priority=job.priority,
             tenant=job.tenant,
-            tier=job.tier,
+            tier=asdict(job.tier),
             token_ids=job.token_ids if self._keep_prompts else None,
         )
 
