@@ -153,7 +153,7 @@ class Profile:
         version = fields.pop("format_version")
         if version != FORMAT_VERSION:
             raise InputError(
-                f"it has format_version {version}, and this release reads {FORMAT_VERSION}"
+                f"it has format_version {version!r}, and this release reads {FORMAT_VERSION}"
             )
         fields["curves"] = {name: _curve(name, knots) for name, knots in fields["curves"].items()}
         fields["overheads"] = build(Overheads, fields["overheads"], "overheads")

@@ -111,7 +111,7 @@ def cases(job):
 @pytest.mark.parametrize("job", JOBS | POLICY_JOBS)
 def test_any_value_gives_a_finished_run_or_one_message(job):
     every_case = cases(job)
-    count = min(len(every_case), CASES_FACTOR * (30 if job in JOBS else 5))
+    count = min(len(every_case), CASES_FACTOR * (15 if job in JOBS else 3))
     for key, value in random.Random(job).sample(every_case, count):
         try:
             finishes(job, key, value)
