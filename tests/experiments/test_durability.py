@@ -194,7 +194,7 @@ def test_a_server_is_recovered_from_its_files_and_shuts_down_when_its_terminal_c
             pool.submit(ask, user="held")
             wait_until(lambda: b'"held"' in (out / "journal.jsonl").read_bytes())
             with pytest.raises(InputError, match="in use"):
-                report(out, [])
+                report([out], [])
             shutil.copytree(out, tmp_path / "killed")  # all that SIGKILL would leave
         server.send_signal(signal.SIGHUP)
         assert server.wait() == 0
