@@ -120,8 +120,6 @@ class Search:
 
     def _with_best_router(self, layout: Layout) -> Layout:
         """Takes another router if it saves a replica, and the plain one if it costs none."""
-        if layout.replicas == 1 and layout.prefill_replicas <= 1:
-            return replace(layout, router=None)  # there is nothing to route
         by_load = shrink(replace(layout, router="least_loaded"), self._passes)
         if by_load.gpus < layout.gpus:
             layout = by_load

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from experiments.backends.simulator import SimulatorBackend
 from experiments.backends.summary import Advance, no_progress_bar
@@ -64,6 +65,8 @@ class Trials:
 
     def whole(self, layout: Layout) -> Trial:
         """Tries the whole fleet under the whole load."""
+        if layout == layout.smallest():
+            layout = replace(layout, router=None)  # there is nothing to route
         if layout not in self._whole:
             passed = [each.requests for each in self._whole.values() if not each.broken]
             first = max(
