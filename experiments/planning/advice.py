@@ -135,7 +135,7 @@ def _margin(load: Load, found: Found) -> list[str]:
         return []
     if found.trial.close:
         return ["this is a close call: on other traffic of the same kind it may miss the SLOs"]
-    if any(trial.close for trial in found.fewer):
+    if any(trial.close and trial.regime != "overloaded" for trial in found.fewer):
         return ["one replica fewer is a close call: on some traffic of the same kind it will do"]
     return []
 
