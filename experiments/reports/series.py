@@ -16,6 +16,7 @@ from experiments.reports.wording import Summary
 from research.models.shape import ModelShape
 from research.results.metrics import Peak, useful_work
 from research.results.tables import Table
+from research.results.window import time_since
 
 BINS = 120
 SHORTEST_RUN_S = 1e-9  # so that the bins have a width even if no time passed
@@ -30,7 +31,9 @@ def time_series(run: RunFolder, requests: Table) -> Table:
     """
     end_s = max(float(requests["ended_s"].max()), SHORTEST_RUN_S)
     edges, bin_s = np.linspace(0, end_s, BINS + 1, retstep=True)
-    in_flight = _time_since(requests["arrival_s"], edges) - _time_since(requests["ended_s"], edges)
+    each_once = np.ones(len(requests["id"]))
+    in_flight = time_since(requests["arrival_s"], edges, each_once)
+    in_flight -= time_since(requests["ended_s"], edges, each_once)
     if run.summary["steps"] is None:
         totals = {"in_flight": in_flight}
     else:
@@ -87,12 +90,3 @@ def _steps_by_replica(run: RunFolder) -> Iterator[Table]:
 
 def _interleave(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     return np.column_stack([first, second]).ravel()
-
-
-def _time_since(moments: NDArray[Any], edges: NDArray[Any]) -> NDArray[Any]:
-    """Returns, for each edge, the time since each of the moments before it, summed."""
-    moments = np.sort(moments)
-    count_before = np.searchsorted(moments, edges)
-    sum_of_first = np.concatenate([[0], np.cumsum(moments)])
-    total: NDArray[Any] = count_before * edges - sum_of_first[count_before]
-    return total

@@ -1,4 +1,4 @@
-"""The statistics that a summary gives of each latency."""
+"""The statistics that a summary gives."""
 
 from typing import Any
 
@@ -41,3 +41,8 @@ def weighted_distribution(values_ns: NDArray[np.int64], counts: NDArray[np.int64
     above = at_ranks(np.ceil(ranks))
     statistics_ns = [mean_ns, *(below + (above - below) * (ranks % 1))]
     return {name: float(ns) / NS_PER_S for name, ns in zip(STATISTICS, statistics_ns, strict=True)}
+
+
+def ratio(amount: float, whole: float) -> float:
+    """A rate or a share, which is 0 if there is nothing to divide by."""
+    return amount / whole if whole else 0.0

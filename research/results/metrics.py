@@ -10,24 +10,15 @@ from numpy.typing import NDArray
 from research.core import ENDINGS
 from research.models.shape import ModelShape
 from research.results.diagnostics import fairness, rows_by_label, unfinished
-from research.results.distributions import distribution, weighted_distribution
+from research.results.distributions import distribution, ratio, weighted_distribution
 from research.results.history import History, Table
 from research.results.regime import find_regime
 from research.results.tables import LATENCY_PARTS, Results, contexts_after
 from research.results.window import WHOLE_RUN, Window
+from research.results.work import Peak, Work
 
 LATENCIES = ("ttft_s", "tpot_s", "e2e_s", "queue_s")
 GROUP_COLUMNS = ("status", "prompt_tokens", "met_slo", *LATENCIES)
-
-
-@dataclass(frozen=True)
-class Peak:
-    """The most that a replica's devices can do together."""
-
-    flops_per_s: float
-    bytes_per_s: float
-    weight_bytes: int = 2  # of one value
-    kv_bytes: int = 2
 
 
 def summarize(
@@ -71,7 +62,7 @@ def summarize_window(
     # Steps can outlast the last finish, when they serve requests that are then cancelled.
     span_s = window.length_s(last_end_s)
     groups = _Groups(history, window, duration_s)
-    work = _Work(history, window, model, peak)
+    work = Work(history, window, model, peak)
 
     cached = int(requests["cached_tokens"][arrived].sum())
     admitted = arrived & (finished | ~np.isnan(requests["scheduled_s"]))
@@ -91,8 +82,8 @@ def summarize_window(
         "preemptions": int(requests["preemptions"][arrived].sum()),
         "swaps": absences_by_kind["swapped"],
         "kv_transfers": absences_by_kind["transfer"],
-        "padding_share": _ratio(work.padding, work.padding + work.computed),
-        "cache_hit_rate": _ratio(cached, int(requests["prompt_tokens"][admitted].sum())),
+        "padding_share": ratio(work.padding, work.padding + work.computed),
+        "cache_hit_rate": ratio(cached, int(requests["prompt_tokens"][admitted].sum())),
         "utilization": work.utilization(span_s),
         "mean_latency_parts_s": mean_parts_s,
         "tiers": groups.by_label("tier"),
@@ -132,10 +123,10 @@ class _Groups:
             "requests": {"submitted": len(status), **endings},
             "tokens": {"prompt": prompt_tokens, "output": output_tokens},
             **{name: distribution(arrivals[name][finished]) for name in LATENCIES},
-            "output_tokens_per_s": _ratio(output_tokens, self._duration_s),
-            "requests_per_s": _ratio(int(completions.sum()), self._duration_s),
-            "goodput_per_s": _ratio(int(good_completions.sum()), self._duration_s),
-            "slo_attainment": _ratio(int(arrivals["met_slo"].sum()), len(status)),
+            "output_tokens_per_s": ratio(output_tokens, self._duration_s),
+            "requests_per_s": ratio(int(completions.sum()), self._duration_s),
+            "goodput_per_s": ratio(int(good_completions.sum()), self._duration_s),
+            "slo_attainment": ratio(int(arrivals["met_slo"].sum()), len(status)),
         }
 
     def by_label(self, column: str) -> dict[str, Any]:
@@ -148,49 +139,7 @@ class _Groups:
         }
 
 
-class _Work:
-    """What the steps of one window add up to. `steps` and `busy_s` are for each replica."""
-
-    def __init__(
-        self, history: History, window: Window, model: ModelShape | None, peak: Peak | None
-    ) -> None:
-        self._model = model
-        self._peak = peak
-        self.steps = np.zeros(history.replicas)
-        self.busy_s = np.zeros(history.replicas)
-        self.computed = 0
-        self.padding = 0
-        self._flops = 0.0
-        self._bytes = 0.0
-        for plans in history.plans_in(window):
-            self._add(plans)
-
-    def utilization(self, span_s: float) -> dict[str, float | None]:
-        available_s = span_s * len(self.busy_s)
-        busy = _ratio(float(self.busy_s.sum()), available_s)
-        if self._model is None or self._peak is None:
-            return {"busy": busy, "compute": None, "bandwidth": None}
-        return {
-            "busy": busy,
-            "compute": _ratio(self._flops / self._peak.flops_per_s, available_s),
-            "bandwidth": _ratio(self._bytes / self._peak.bytes_per_s, available_s),
-        }
-
-    def _add(self, plans: Table) -> None:
-        steps = plans["steps"]
-        self.steps += np.bincount(plans["replica"], steps, len(self.steps))
-        self.busy_s += np.bincount(plans["replica"], plans["busy_s"], len(self.busy_s))
-        self.computed += int((plans["prefill_tokens"] + plans["decode_tokens"]) @ steps)
-        self.padding += int(plans["padding_tokens"] @ steps)
-        if self._model and self._peak:
-            # A plan's contexts grow evenly, so its average step stands for all of them.
-            average = plans | contexts_after(plans, plans["skipped"] + (steps - 1) / 2)
-            step_flops, step_bytes = useful_work(average, self._model, self._peak)
-            self._flops += float((step_flops * steps).sum())
-            self._bytes += float((step_bytes * steps).sum())
-
-
-def _by_replica(requests: Table, groups: _Groups, work: _Work, span_s: float) -> dict[str, Any]:
+def _by_replica(requests: Table, groups: _Groups, work: Work, span_s: float) -> dict[str, Any]:
     """Empty for one replica. A request that was handed off counts on both of its replicas."""
     if len(work.steps) == 1:
         return {}
@@ -199,7 +148,7 @@ def _by_replica(requests: Table, groups: _Groups, work: _Work, span_s: float) ->
         served_here = (requests["replica"] == index) | (requests["prefill_replica"] == index)
         summary = groups.summarize(np.flatnonzero(served_here))
         summary["steps"] = int(work.steps[index])
-        summary["busy"] = _ratio(float(busy_s), span_s)
+        summary["busy"] = ratio(float(busy_s), span_s)
         replicas[str(index)] = summary
     return replicas
 
@@ -210,25 +159,3 @@ def _blank_what_a_client_cannot_see(summary: dict[str, Any]) -> None:
     summary["tokens"]["computed"] = None
     summary["tokens"]["padding"] = None
     summary["utilization"]["busy"] = None
-
-
-def _ratio(amount: float, whole: float) -> float:
-    return amount / whole if whole else 0.0
-
-
-def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The FLOPs and the bytes that each step could not do without. Padding is left out."""
-    tokens = steps["prefill_tokens"] + steps["decode_tokens"]
-    logits = steps["logits"]
-    real_share = tokens / np.maximum(tokens + steps["padding_tokens"], 1)
-    layer_weights = float(model.layer_weights)
-    head_weights = float(model.vocab * model.hidden)
-
-    # Attention has two products for each pair of a query and a key.
-    per_pair = 2.0 * model.layers * model.heads * model.head_dim
-    attention = per_pair * steps["attention_pairs"] * real_share
-    multiply_adds = layer_weights * tokens + head_weights * logits + attention
-
-    weights = np.where(tokens > 0, layer_weights, 0.0) + np.where(logits > 0, head_weights, 0.0)
-    kv_values = steps["context_tokens"] * real_share * model.kv_values_per_token
-    return 2 * multiply_adds, weights * peak.weight_bytes + kv_values * peak.kv_bytes

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
 from research.results.tables import Results
-from research.results.window import Window
+from research.results.window import Window, time_since
 
 Regime = Literal["steady", "overloaded", "too_short", "burst"]
 
@@ -113,18 +113,6 @@ def _in_system(
     arrived = time_since(conversations.start_s, edges_s, weights)
     left = time_since(conversations.end_s, edges_s, weights)
     return np.asarray(np.diff(arrived - left) / np.diff(edges_s))
-
-
-def time_since(
-    moments_s: NDArray[Any], edges_s: NDArray[Any], weights: NDArray[Any]
-) -> NDArray[np.float64]:
-    """For each edge, the weighted sum of the times since the moments before it."""
-    next_edge = np.searchsorted(edges_s, moments_s)
-
-    def sum_before_edges(values: NDArray[Any]) -> NDArray[Any]:
-        return np.bincount(next_edge, values, len(edges_s) + 1).cumsum()[:-1]
-
-    return np.asarray(sum_before_edges(weights) * edges_s - sum_before_edges(weights * moments_s))
 
 
 def _keeps_growing(series: NDArray[np.float64], conversations: _Conversations) -> bool:
