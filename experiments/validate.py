@@ -18,7 +18,7 @@ from experiments.backends import open_backend
 from experiments.config import Setup
 from experiments.reports import terminal
 from research.errors import InputError
-from research.results.tables import Table
+from research.results.history import Table
 
 
 def validate(setup: Setup) -> None:

@@ -12,7 +12,7 @@ from research.cluster.cluster import Fleet
 from research.core import Limits, Record, Sample
 from research.costs import Costs
 from research.policy import Policy
-from research.results.tables import Table
+from research.results.history import Table
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
 from simulator.actors import Process, ReplicaActor, Simulation

@@ -16,7 +16,7 @@ from research.cluster.settings import ServingSettings, Speculation
 from research.core import Limits
 from research.costs import Roofline
 from research.models.shape import ModelShape
-from research.results.metrics import Peak
+from research.results.work import Peak
 
 T = TypeVar("T")
 

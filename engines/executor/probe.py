@@ -11,7 +11,7 @@ from engines.executor.paged_model import PagedModel
 from engines.kernels.batch import Row
 from research.core import Copy
 from research.costs import Roofline
-from research.results.metrics import Peak
+from research.results.work import Peak
 
 # Sizes, by the type of device.
 PREFILL_TOKENS = {"cuda": 1024, "cpu": 64}  # enough that arithmetic sets the step's time

@@ -25,7 +25,7 @@ from engines.settings import EngineSettings
 from research.cluster.settings import ServingSettings
 from research.core import Limits
 from research.errors import HeadwayError, InputError
-from research.results.metrics import Peak
+from research.results.work import Peak
 
 T = TypeVar("T")
 

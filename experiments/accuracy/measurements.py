@@ -9,7 +9,7 @@ import numpy as np
 from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
 from research.errors import InputError
-from research.results.tables import Table
+from research.results.history import Table
 from research.workloads.client import Workload
 from simulator.cost.profile import Profile
 

@@ -9,7 +9,7 @@ import numpy as np
 from experiments.accuracy.measurements import METRICS, Measurement
 from experiments.accuracy.scores import STATISTICS
 from experiments.reports import wording
-from research.results.tables import Table
+from research.results.history import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

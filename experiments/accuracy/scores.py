@@ -9,7 +9,7 @@ import numpy as np
 
 from experiments.accuracy.measurements import METRICS, Measurement
 from research.errors import InputError
-from research.results.tables import Table
+from research.results.history import Table
 from simulator.cost.profile import Profile
 
 STATISTICS: dict[str, Callable[[Any], Any]] = {

@@ -14,7 +14,7 @@ from experiments.config.compose import compose_setup, log_section
 from experiments.config.logs import LATENCY_COLUMNS, is_log
 from experiments.folder import RunFolder
 from research.errors import InputError
-from research.results.tables import Table
+from research.results.history import Table
 from research.workloads.client import Workload
 
 

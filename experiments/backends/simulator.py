@@ -10,8 +10,8 @@ from experiments.config import Setup
 from experiments.config.settings import ConstantHardware, LocalHardware
 from experiments.folder import Run
 from research.errors import InputError
-from research.results.metrics import Peak
 from research.results.tables import Results
+from research.results.work import Peak
 from research.settings import check
 from research.workloads.client import Workload
 from simulator.actors import simulate

@@ -8,8 +8,9 @@ from experiments.config import Setup
 from experiments.folder import Run
 from research import __version__
 from research.core import Limits
-from research.results.metrics import Peak, summarize
+from research.results.metrics import summarize
 from research.results.tables import Results
+from research.results.work import Peak
 from research.workloads.client import Workload
 
 # Moves a progress bar on by so many. A backend counts the requests that have ended.

@@ -15,8 +15,8 @@ from experiments.config import Setup
 from experiments.reports import terminal, wording
 from research.core import Record
 from research.errors import HeadwayError
-from research.results.metrics import Peak, useful_work
 from research.results.tables import Results
+from research.results.work import Peak, useful_work
 from research.workloads.client import Workload
 from research.workloads.job import Job
 

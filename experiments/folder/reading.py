@@ -15,8 +15,9 @@ from research.clock import NS_PER_S
 from research.errors import InputError
 from research.models.shape import ModelShape
 from research.results.history import History, Table
-from research.results.metrics import Peak, summarize_window
+from research.results.metrics import summarize_window
 from research.results.window import Window
+from research.results.work import Peak
 
 ROWS_PER_BATCH = 1 << 18
 

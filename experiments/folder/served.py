@@ -14,8 +14,9 @@ from experiments.folder.traffic import write_traffic
 from experiments.folder.writing import Run, set_aside_results, write_run
 from research.errors import InputError
 from research.models.shape import ModelShape
-from research.results.metrics import Peak, summarize
+from research.results.metrics import summarize
 from research.results.tables import Results
+from research.results.work import Peak
 from research.workloads.client import Workload
 
 TRAFFIC = "traffic.jsonl"

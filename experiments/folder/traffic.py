@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.folder.files import FORMAT_VERSION, atomic
-from research.results.tables import Table
+from research.results.history import Table
 from research.workloads.job import Job
 
 

@@ -23,7 +23,8 @@ from experiments.folder.files import (
     write_json,
     write_text,
 )
-from research.results.tables import Results, Table
+from research.results.history import Table
+from research.results.tables import Results
 from simulator.cost.profile import Profile
 
 ROWS_PER_PIECE = 1 << 15  # so that a table is never in memory twice

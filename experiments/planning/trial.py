@@ -11,7 +11,8 @@ from experiments.config import SLO, Settings
 from experiments.folder import Run
 from experiments.planning.layouts import Layout
 from experiments.planning.slo import broken_limits, judged
-from research.results.tables import LIMITED_LATENCIES, Results, Table
+from research.results.history import Table
+from research.results.tables import LIMITED_LATENCIES, Results
 
 # Misses come in bursts, so chance moves their number by about this much over the root of the
 # requests judged: twofold among 1,600, and by a fifth among 40,000.

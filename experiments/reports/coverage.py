@@ -8,7 +8,7 @@ import numpy as np
 from experiments.config import SweepSettings
 from experiments.folder import RunFolder
 from experiments.reports.wording import Summary
-from research.results.tables import Table
+from research.results.history import Table
 from research.results.window import WHOLE_RUN, Window
 
 ROUNDING_S = 1e-6  # a window's end that is off by less was not cut

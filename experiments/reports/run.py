@@ -15,7 +15,7 @@ from experiments.reports.series import time_series
 from experiments.reports.wording import Summary
 from research.errors import InputError
 from research.policy import Policy
-from research.results.tables import Table
+from research.results.history import Table
 
 MOST_GROUP_ROWS = 100
 

@@ -16,7 +16,7 @@ from experiments.reports.coverage import window_of
 from experiments.reports.sketches import PERCENTS, SKETCHED
 from experiments.reports.style import panels
 from experiments.reports.wording import Summary
-from research.results.tables import Table
+from research.results.history import Table
 
 SEATS = 40  # the most requests in a seat chart
 MAX_VECTOR_BARS = 2000  # more of one colour are drawn as pixels, to keep the page small

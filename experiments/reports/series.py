@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from experiments.folder import RunFolder
 from experiments.reports.wording import Summary
 from research.models.shape import ModelShape
-from research.results.metrics import Peak, useful_work
-from research.results.tables import Table
+from research.results.history import Table
 from research.results.window import time_since
+from research.results.work import Peak, useful_work
 
 BINS = 120
 SHORTEST_RUN_S = 1e-9  # so that the bins have a width even if no time passed

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from research.results.tables import Table
+from research.results.history import Table
 from research.results.window import Window
 
 SKETCHED = ("ttft_s", "tpot_s", "e2e_s")

@@ -13,7 +13,7 @@ from experiments.config import Setup, WandbSettings
 from experiments.folder import RunFolder
 from experiments.reports import terminal
 from experiments.reports.sweep_runs import compared, flatten
-from research.results.tables import Table
+from research.results.history import Table
 
 MAX_NAME_LENGTH = 120
 TABLE_ROWS = 10_000  # where W&B cuts a table

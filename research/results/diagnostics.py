@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from research.results.tables import Table
+from research.results.history import Table
 
 OUTPUT_WEIGHT = 2.0  # the service in an output token, where a prompt token is 1
 

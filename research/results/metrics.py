@@ -1,11 +1,9 @@
 """The numbers of `summary.json`, defined as in vLLM's serving benchmark so that figures compare."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from research.core import ENDINGS
 from research.models.shape import ModelShape
@@ -13,7 +11,7 @@ from research.results.diagnostics import fairness, rows_by_label, unfinished
 from research.results.distributions import distribution, ratio, weighted_distribution
 from research.results.history import History, Table
 from research.results.regime import find_regime
-from research.results.tables import LATENCY_PARTS, Results, contexts_after
+from research.results.tables import LATENCY_PARTS, Results
 from research.results.window import WHOLE_RUN, Window
 from research.results.work import Peak, Work
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
 from research.core import Absence, Record, Sequence
-from research.results.tables import LATENCY_PARTS, Results, Table
+from research.results.history import Table
+from research.results.tables import LATENCY_PARTS, Results
 from research.workloads.client import Workload
 
 

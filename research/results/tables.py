@@ -23,8 +23,7 @@ from research.core import (
     Activity,
     Record,
 )
-from research.results.history import History
-from research.results.history import Table as Table
+from research.results.history import History, Table
 from research.workloads.client import Workload
 from research.workloads.job import Job
 

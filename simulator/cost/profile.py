@@ -8,7 +8,7 @@ from typing import Any
 
 from research.errors import InputError
 from research.models.shape import ModelShape
-from research.results.metrics import Peak
+from research.results.work import Peak
 from research.settings import Count, NonNegative, Positive, build, check
 from simulator.cost.hardware import BYTES_PER_VALUE, GB, GPU
 

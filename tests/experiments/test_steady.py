@@ -8,9 +8,10 @@ from experiments.folder import RunFolder, write_run
 from experiments.reports.sweep_runs import flatten
 from research import InputError
 from research.models.shape import ModelShape
-from research.results.metrics import Peak, summarize_window
+from research.results.metrics import summarize_window
 from research.results.regime import warm_up_length
 from research.results.window import Window
+from research.results.work import Peak
 from tests.experiments.support import simulate
 from tests.released.support import STORED
 

@@ -15,8 +15,9 @@ from research.checking.search import random_case
 from research.core import Limits, Scheduler, Sequence
 from research.policies import ChunkedPrefill
 from research.results.distributions import distribution
-from research.results.metrics import Peak, summarize
+from research.results.metrics import summarize
 from research.results.tables import Results
+from research.results.work import Peak
 from research.workloads.client import Workload
 from research.workloads.job import BlockHashes, Job, Tier
 from simulator.actors import simulate
