@@ -5,6 +5,7 @@ from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
 from experiments.config.commands import PlanSettings
 from experiments.config.compose import preset_names
+from experiments.config.unused import Unused
 from experiments.planning.advice import advise, verdict
 from experiments.planning.layouts import candidates
 from experiments.planning.load import Load
@@ -22,13 +23,6 @@ from research.routers import RoundRobin
 from research.settings import refuse_unknown
 
 NOT_GPUS = {"constant", "datasheet", "local"}
-SEARCHED = (
-    "hardware.tensor_parallel",
-    "cluster.replicas",
-    "cluster.prefill_replicas",
-    "policy.token_budget",
-    "policy.max_batch_size",
-)
 
 
 def plan(setup: Setup) -> None:
@@ -38,7 +32,8 @@ def plan(setup: Setup) -> None:
     _check(setup, options)
     load = Load(setup)
     check_period(options, load)
-    _notice_ignored_overrides(setup, options, load)
+    if options.period_s and not has_periods(load):
+        setup.notice_unused([Unused("plan.period_s", "unless a trace or a ramp varies the load")])
     terminal.say(load.description)
     show_users_policy(setup)
 
@@ -81,23 +76,6 @@ def _check(setup: Setup, options: PlanSettings) -> None:
         )
     # This loads the profile. With the pool's size given, the model need not fit.
     SimulatorBackend(setup.with_keys(kv={"blocks": 1}))
-
-
-def _notice_ignored_overrides(setup: Setup, options: PlanSettings, load: Load) -> None:
-    searched = [key for key in SEARCHED if setup.invocation.sets(key)]
-    if searched:
-        terminal.notice(
-            f"{', '.join(searched)}: ignored, since the plan searches over that; "
-            "see the plan.* keys"
-        )
-    own_gpu = setup.settings.hardware.name
-    changes_hardware = any(text.startswith("hardware.") for text in setup.invocation.overrides)
-    if changes_hardware and set(options.prices) != {own_gpu}:
-        terminal.notice(
-            f"hardware.* overrides apply only to {own_gpu}, the GPU that hardware= names"
-        )
-    if options.period_s and not has_periods(load):
-        terminal.notice("plan.period_s: ignored, since only a trace or a ramp varies over time")
 
 
 def _terms(setup: Setup, options: PlanSettings, rate: float | None, unit: str) -> str:

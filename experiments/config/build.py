@@ -81,7 +81,7 @@ class Setup:
             rules = unused.in_settings(
                 settings, invocation.command, self.labels.policy, in_sweep=bool(invocation.sweep)
             )
-            self._notice_unused(rules)
+            self.notice_unused(rules)
         self._notice_policy_conflicts()
 
     def notice(self, text: str) -> None:
@@ -207,14 +207,15 @@ class Setup:
             sampled.append(job.replace(sampling=replace(sampling, seed=seed, stop=stop)))
         return sampled
 
-    def _notice_unused(self, rules: Iterable[unused.Unused]) -> None:
+    def notice_unused(self, rules: Iterable[unused.Unused]) -> None:
+        """Notices the keys that the user gave and that these rules say have no effect."""
         for text in unused.unused_notices(self.invocation.given, rules):
             if text not in self.ignored:
                 self.ignored.append(text)
                 self.notices.append(text)
 
     def _notice_unread(self, trace: "LoadedTrace") -> None:
-        self._notice_unused(unused.in_trace(trace))
+        self.notice_unused(unused.in_trace(trace))
         columns = trace.unused_columns
         if measured_runs(self.settings.config):
             columns = [name for name in columns if name not in LATENCY_COLUMNS]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from experiments.config.commands import PlanSettings
 from experiments.config.logs import LOG_KEYS, is_log, measured_runs
 from experiments.config.plugins import is_built_in
 from experiments.config.settings import ConstantHardware, LocalHardware, Settings
@@ -68,7 +69,9 @@ def in_settings(
     yield from _by_backend(settings)
     yield from _by_model(settings)
     yield from _by_policy(settings, policy_label)
-    if command != "plan":  # which tries many GPUs and fleets
+    if settings.plan:
+        yield from _by_plan(settings.plan, settings.hardware.name)
+    else:
         yield from _by_fleet(settings)
         yield from _by_hardware(settings)
     yield from _by_arrivals(settings)
@@ -182,6 +185,15 @@ def _by_policy(settings: Settings, label: str) -> Iterator[Unused]:
     swaps = any(plugin.make().preemption in ("swap", "auto") for plugin in plugins)
     if built_in and not swaps:
         yield Unused("kv.swap_blocks hardware.host_gb_per_s", "to a policy that does not swap")
+
+
+def _by_plan(plan: PlanSettings, own_gpu: str) -> Iterator[Unused]:
+    fleet = "hardware.tensor_parallel cluster.replicas cluster.prefill_replicas"
+    batches = "policy.token_budget policy.max_batch_size"
+    yield Unused(f"{fleet} {batches}", "to `plan`, which chooses that by the plan.* keys")
+    others = ", ".join(gpu for gpu in plan.prices if gpu != own_gpu)
+    if others:
+        yield Unused("hardware", f"to {others}, but only to {own_gpu}, which hardware= names")
 
 
 def _by_fleet(settings: Settings) -> Iterator[Unused]:

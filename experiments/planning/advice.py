@@ -73,6 +73,7 @@ def advise(setup: Setup, load: Load, found: Found, scaling: Scaling | None, pric
     vllm_prefill = None
     if layout.prefill_replicas:
         vllm_prefill = vllm_command(chosen, "prefill_replicas", gpu)
+    of_its_run = [notice for notice in trial.notices if notice not in setup.ignored]
     return Advice(
         layout=layout,
         cost_per_hour=cost_per_hour,
@@ -92,7 +93,7 @@ def advise(setup: Setup, load: Load, found: Found, scaling: Scaling | None, pric
         one_fewer=_one_fewer(setup, found),
         scaling=scaling,
         profile_error=_profile_error(profile),
-        notices=trial.notices + _margin(load, found) + _what_deployment_needs(chosen, found),
+        notices=of_its_run + _margin(load, found) + _what_deployment_needs(chosen, found),
         vllm=vllm_command(chosen, "replicas", gpu),
         vllm_prefill=vllm_prefill,
         overrides=run_overrides(setup, layout, of_run),

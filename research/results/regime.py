@@ -57,6 +57,7 @@ def find_regime(results: Results, *, open_loop: bool) -> tuple[Regime, Window | 
 
     edges_s = np.linspace(0, drain_s, BINS + 1)
     waiting_share = conversations.waiting_s / np.maximum(conversations.stay_s, 1 / NS_PER_S)
+    waiting_share -= waiting_share.min()  # what even the luckiest waited is a delay, not a queue
     backlog = _in_system(conversations, conversations.work, edges_s)
     waiting = _in_system(conversations, conversations.work * waiting_share, edges_s)
 

@@ -16,6 +16,10 @@ from tests.experiments.support import simulate
 from tests.released.support import STORED
 
 SHORT_PROMPTS = "workload=fixed workload.prompt_tokens=16 workload.output_tokens=200"
+SLOW_FRONT_END = (
+    "cluster.replicas=32 cluster.router=prefix workload=fixed workload.turns=4 workload.rate=7 "
+    "workload.prompt_tokens=2000 workload.output_tokens=2 workload.think_s=1"
+)
 BUSY_CLUSTER = (
     "policy=fcfs tiers=three workload.requests=150 workload.rate=12 workload.cancel_after_s=6 "
     "kv.blocks=1200 policy.preemption=swap cluster.replicas=2 cluster.prefill_replicas=1"
@@ -58,6 +62,7 @@ def test_a_backlog_is_found_wherever_it_is_kept(where, overrides):
         ("workload=reasoning workload.requests=30", "too_short"),
         (f"policy=vllm {SHORT_PROMPTS} workload.rate=50 workload.requests=200", "too_short"),
         ("workload=multi_turn workload.turns=10 workload.rate=2", "too_short"),
+        (f"{SLOW_FRONT_END} workload.requests=120", "too_short"),
         ("workload.requests=10", "too_short"),
         ("workload.requests=100 workload.arrivals=all_at_once", "burst"),
         ("workload.requests=400 workload.concurrency=16", "steady"),

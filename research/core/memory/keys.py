@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Hashable, Iterable
 from hashlib import blake2b
+from itertools import groupby
 
 from research.core.sequence import Sequence
 from research.workloads.job import BlockHashes
@@ -39,12 +40,29 @@ def chain_hashes(values: Iterable[int]) -> list[bytes]:
     digests = []
     digest = b""
     for value in values:
-        size = 8
-        if not -(2**63) <= value < 2**63:
-            size = value.bit_length() // 8 + 1
-        digest = _digest(digest + value.to_bytes(size, "little", signed=True))
+        digest = _digest(digest + _as_bytes(value))
         digests.append(digest)
     return digests
+
+
+def _chain_runs(values: Iterable[int]) -> list[bytes]:
+    """As `chain_hashes`, but equal neighbours share a digest, so only their places tell them apart.
+
+    A synthetic system prompt is one long run of a value, and then takes one digest.
+    """
+    digests: list[bytes] = []
+    digest = b""
+    for value, run in groupby(values):
+        digest = _digest(digest + _as_bytes(len(digests)) + _as_bytes(value))
+        digests += [digest] * len(list(run))
+    return digests
+
+
+def _as_bytes(value: int) -> bytes:
+    size = 8
+    if not -(2**63) <= value < 2**63:
+        size = value.bit_length() // 8 + 1
+    return value.to_bytes(size, "little", signed=True)
 
 
 def _extend_from_tokens(
@@ -62,11 +80,10 @@ def _extend_from_hashes(
     keys: list[Hashable], hashes: BlockHashes, missing: range, block_size: int
 ) -> None:
     """A trace's blocks need not be the pool's size, so each of ours goes by the one it ends in."""
-    digests = chain_hashes(hashes.values)
+    digests = _chain_runs(hashes.values)
     numerator, denominator = hashes.block_tokens.as_integer_ratio()
-    for index in missing:
-        end = (index + 1) * block_size
-        keys.append((digests[(end * denominator - 1) // numerator], index))
+    stride = block_size * denominator
+    keys += [(digests[((index + 1) * stride - 1) // numerator], index) for index in missing]
 
 
 def _digest(content: bytes) -> bytes:
