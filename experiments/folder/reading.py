@@ -113,7 +113,7 @@ class _StoredHistory(History):
         self._run = run
         self._timeline = run.timeline()
         end_s = np.concatenate([np.empty(0), *(steps["end_s"] for steps in run.steps())])
-        self._end_ns = np.rint(end_s * NS_PER_S).astype(np.int64)
+        self._end_ns: NDArray[np.int64] = np.rint(end_s * NS_PER_S).astype(np.int64)
         self.sees_steps = run.summary["steps"] is not None
         self.replicas = len(run.summary["replicas"]) or 1
 
