@@ -20,10 +20,10 @@ def capacity(setup: Setup) -> float:
             "so workload.concurrency, .end_rate and all_at_once cannot apply"
         )
     show_users_policy(setup)
-    requests = len(setup.workload().jobs)
-    unit = settling.rate_unit(setup)
+    workload = setup.workload()
+    unit = workload.rate_unit
     with open_backend(setup) as backend:
-        found = RateSearch(setup, backend, unit).run(requests)
+        found = RateSearch(setup, backend, unit).run(len(workload.jobs))
     bracket = found.bracket
     if bracket.failed is None:
         raise InputError(
@@ -65,17 +65,17 @@ def _show(setup: Setup, found: Capacity, unit: str) -> None:
     bracket = found.bracket
     who = " ".join(invocation.overrides) if invocation.sweep else setup.labels.policy
     how = "simulated" if setup.settings.backend == "simulator" else "measured"
+    basis = f"{how}, over {bracket.requests:,} requests"
+    if not found.settled:
+        basis += ", NOT SETTLED"
     limits = " and ".join(bracket.binding)
     if bracket.best is None:
         terminal.say(
             f"{who}: no rate meets the SLOs. "
-            f"Even {bracket.failed:.3g} {unit} fails on {limits} ({how})"
+            f"Even {bracket.failed:.3g} {unit} fails on {limits} ({basis})"
         )
         return
 
-    basis = f"{how}, over {bracket.requests:,} requests"
-    if not found.settled:
-        basis += ", NOT SETTLED"
     rate = wording.amount(bracket.passed)
     terminal.say(f"{who}: {rate} {unit} ({basis}). Any more fails on {limits}")
     if invocation.sweep:

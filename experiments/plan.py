@@ -11,7 +11,6 @@ from experiments.planning.layouts import candidates
 from experiments.planning.load import Load
 from experiments.planning.periods import check_period, has_periods, scale
 from experiments.planning.search import Search
-from experiments.planning.settling import rate_unit
 from experiments.planning.slo import describe_limits
 from experiments.planning.trial import Trial
 from experiments.planning.trials import Trials
@@ -38,7 +37,7 @@ def plan(setup: Setup) -> None:
     show_users_policy(setup)
 
     found = _search(setup, options, load)
-    unit = rate_unit(setup)
+    unit = load.given.rate_unit
     out = setup.invocation.folder
     result = {
         "simulated": True,

@@ -53,6 +53,7 @@ def describe_run(
         "labels": asdict(setup.labels),
         "overrides": setup.invocation.overrides,
         "workload": workload.description,
+        "rate_unit": workload.rate_unit,
         "kv_blocks": limits.blocks if limits else None,
         "swap_blocks": limits.swap_blocks if limits else None,
         "model_shape": asdict(setup.shape),

@@ -10,15 +10,13 @@ from experiments.planning.layouts import SAFE_POOL_SHARE, Layout, kv_pool_tokens
 from experiments.planning.load import Load
 from experiments.planning.periods import Scaling
 from experiments.planning.search import PLAIN_ROUTER, Found
-from experiments.planning.settling import why_unsettled
+from experiments.planning.settling import shows_enough, why_unsettled
 from experiments.planning.trial import Trial
-from experiments.planning.trials import STEADY_S, is_long_enough
+from experiments.planning.trials import has_full_window
 from experiments.reports import wording
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 
-LEAST_TRACE_REQUESTS = 1000
-LEAST_TRACE_STAYS = 4
 ROUTER_NEEDS = {
     "prefix": "sends each request to the replica that has its prefix cached",
     "least_loaded": "sends each request to the replica with the fewest unfinished ones",
@@ -123,12 +121,10 @@ def _one_fewer(setup: Setup, found: Found) -> list[str]:
 
 def _has_settled(load: Load, trial: Trial) -> bool:
     if load.endless:
-        return is_long_enough(trial)
-    if not load.is_trace or trial.regime == "burst":
-        return True  # it was asked about this very ramp or burst, and there is no more of it
-    # A trace that varies has no steady state, but a long one shows what the fleet sustains.
-    least_span_s = max(STEADY_S, LEAST_TRACE_STAYS * trial.stay_s)
-    return trial.requests >= LEAST_TRACE_REQUESTS and trial.span_s >= least_span_s
+        return has_full_window(trial)
+    if trial.regime == "burst":
+        return True  # it was asked about this very burst, and there is no more of it
+    return shows_enough(trial.requests, trial.span_s, trial.stay_s)
 
 
 def _margin(load: Load, found: Found) -> list[str]:

@@ -64,7 +64,7 @@ class Load:
         span_s = (max(starts_ns) - min(starts_ns)) / NS_PER_S
         return (len(starts_ns) - 1) / span_s if span_s else None
 
-    def whole(self, chosen: Setup, requests: int) -> Workload:
+    def at_length(self, chosen: Setup, requests: int) -> Workload:
         """Returns what `run` would send under this setup, given that `workload.requests`."""
         return self.given if self.is_trace else chosen.workload(requests=requests)
 

@@ -32,9 +32,17 @@ class Bracket:
         """The limits that stand in the way of a higher rate."""
         return self.probes[self.failed] if self.failed else []
 
-    def fail(self, rate: float, broken: list[str]) -> None:
+    def record(self, rate: float, broken: list[str], run: Run | None = None) -> None:
+        """Makes the rate one end of the bracket."""
         self.probes[rate] = broken
-        self.failed = rate
+        if broken:
+            # A higher rate may have passed on one seed, before this one failed on another.
+            probes = self.probes.items()
+            self.probes = {each: limits for each, limits in probes if limits or each < rate}
+            self.failed = rate
+        else:
+            self.passed = rate
+            self.best = run
 
 
 @dataclass(frozen=True)
@@ -63,47 +71,65 @@ class RateSearch:
         while True:
             bracket = Bracket(requests)
             self._narrow(bracket, previous)
-            settled = self._is_hopeless(bracket) or self._holds(bracket, previous)
-            by_length[requests] = previous = bracket.passed
+            by_length[requests] = bracket.passed
+            settled = self._has_settled(bracket, previous)
             longer = settling.longer(self._setup, requests)
             if settled or longer is None:
                 return Capacity(bracket, by_length, settled)
+            previous = bracket
             requests = longer
 
-    def _is_hopeless(self, bracket: Bracket) -> bool:
-        """Whether even the lowest rate misses a limit, which no longer run would mend."""
-        return bracket.passed is None and bracket.binding != [NOT_STEADY]
-
-    def _holds(self, bracket: Bracket, previous: float | None) -> bool:
-        """Whether the answer has settled. It is lowered, if need be, to hold on a fresh seed."""
+    def _has_settled(self, bracket: Bracket, previous: Bracket | None) -> bool:
+        """`previous` is of the shorter workload. This may lower the answer, for a fresh seed."""
         found = bracket.passed
-        if not (found and bracket.failed and bracket.best and bracket.best.summary["steady"]):
-            return False
+        if self._is_trace:
+            if bracket.best is None:
+                return True  # these very requests miss a limit at any rate
+            span_s, stay_s = settling.span_and_stay_s(bracket.best.results)
+            return settling.shows_enough(bracket.requests, span_s, stay_s)
         if not settling.is_long_enough(self._setup, bracket.requests):
             return False
-        if self._is_trace:
-            return True
-        return _agree(found, previous) and self._confirm(bracket, found)
+        if found is None:
+            return bracket.binding != [NOT_STEADY]
+        if not (bracket.failed and bracket.best and bracket.best.summary["steady"]):
+            return False
+        if previous is None and settling.longer(self._setup, bracket.requests):
+            return False
+        if previous and not _agree(found, previous.passed):
+            return False
+        return self._confirm(bracket, found)
 
     def _confirm(self, bracket: Bracket, found: float) -> bool:
-        """Lowers the answer until a fresh seed passes too. Gives up if that is far below it."""
+        """Lowers the answer until a fresh seed passes too, or leaves it if that is far below."""
         fresh = settling.with_fresh_seed(self._setup)
+        failures: dict[float, list[str]] = {}
         rate = found
         while _agree(found, rate):
             _, broken = self._try(fresh, rate, bracket.requests)
-            if broken:
-                bracket.fail(rate, broken)
-            elif rate == found or self._probe(bracket, rate):
+            run = bracket.best
+            if not broken and rate != found:
+                run, broken = self._try(self._setup, rate, bracket.requests)
+            if not broken:
+                for failed, limits in failures.items():
+                    bracket.record(failed, limits)
+                bracket.record(rate, [], run)
                 return True
+            failures[rate] = broken
             rate /= PRECISION
         return False
 
-    def _narrow(self, bracket: Bracket, guess: float | None) -> None:
+    def _narrow(self, bracket: Bracket, previous: Bracket | None) -> None:
         """Strides away from a first rate until one passes and one fails, then bisects."""
-        rate = guess or self._start
-        stride = PRECISION if guess else 2.0
+        rate = self._start
+        stride = 2.0
+        if previous and previous.passed:
+            rate = previous.passed
+            stride = PRECISION
+        elif previous and previous.failed:
+            rate = previous.failed
         while self._lowest <= rate <= self._highest:
-            self._probe(bracket, rate)
+            run, broken = self._try(self._setup, rate, bracket.requests)
+            bracket.record(rate, broken, run)
             if bracket.failed is None:
                 rate *= stride
             elif bracket.passed is None:
@@ -113,17 +139,6 @@ class RateSearch:
             else:
                 return
             stride = min(stride**2, 2.0)
-
-    def _probe(self, bracket: Bracket, rate: float) -> bool:
-        """Tries the rate on the user's seed, and returns whether it passed."""
-        run, broken = self._try(self._setup, rate, bracket.requests)
-        if broken:
-            bracket.fail(rate, broken)
-            return False
-        bracket.probes[rate] = []
-        bracket.passed = rate
-        bracket.best = run
-        return True
 
     def _try(self, setup: Setup, rate: float, requests: int) -> tuple[Run, list[str]]:
         """Returns the run at this rate, and the limits that it broke."""

@@ -127,14 +127,14 @@ class Search:
         return shrink(plain, self._passes) if self._passes(plain) else layout
 
     def _passes(self, layout: Layout) -> bool:
-        return not self._trials.whole(layout).broken
+        return not self._trials.fleet(layout).broken
 
     def _is_confirmed(self, layout: Layout) -> bool:
         return self._failure(layout) is None
 
     def _failure(self, layout: Layout) -> Trial | None:
         """Returns the run that the layout fails, on the user's seed or else on the fresh one."""
-        trial = self._trials.whole(layout)
+        trial = self._trials.fleet(layout)
         if trial.broken:
             return trial
         confirmation = self._trials.confirmation(layout)
@@ -150,7 +150,7 @@ class Search:
             if under_plain_router is None:
                 return self._evidence(plain)
         return Found(
-            trial=self._trials.whole(layout),
+            trial=self._trials.fleet(layout),
             confirmation=self._trials.confirmation(layout),
             fewer=[failure for failure in map(self._failure, smaller) if failure],
             under_plain_router=under_plain_router,

@@ -1,15 +1,19 @@
 """How `capacity` and `plan` make sure that an answer does not rest on too short a run.
 
-A run starts from an empty server, so a short one flatters it. Both commands therefore answer again
-on ever longer workloads until the answer stays put, and then check it on a fresh seed.
+A run starts from an empty server, so a short one flatters it. Both commands therefore lengthen a
+synthetic workload, and check their answer on a fresh seed. `rates.py` and `trials.py` say how far.
 """
 
 from experiments.config import Setup
+from research.results.tables import Results
 from research.workloads.settings import Trace
 
 GROWTH = 4  # from one length of workload to the next
 ENOUGH_REQUESTS = 8_000  # chance alone then moves the load by about 1%
 MOST_SIMULATED_REQUESTS = 256_000
+STEADY_S = 300.0  # the traffic that shows a load to be sustained
+LEAST_TRACE_REQUESTS = 1_000
+LEAST_TRACE_STAYS = 4
 FRESH_SEED_OFFSET = 1_000_003  # far from the seeds of any sweep
 
 
@@ -26,20 +30,22 @@ def is_long_enough(setup: Setup, requests: int) -> bool:
     return requests >= min(ENOUGH_REQUESTS, most_requests(setup) or ENOUGH_REQUESTS)
 
 
+def shows_enough(requests: int, span_s: float, stay_s: float) -> bool:
+    """Returns whether a trace or a ramp, which need have no steady state, is long enough."""
+    return requests >= LEAST_TRACE_REQUESTS and span_s >= max(STEADY_S, LEAST_TRACE_STAYS * stay_s)
+
+
+def span_and_stay_s(results: Results) -> tuple[float, float]:
+    """Returns for how long conversations kept arriving, and how long one lasted on average."""
+    requests = results.requests
+    starts_s = requests["arrival_s"][[job.follows is None for job in results.jobs]]
+    followed = {job.follows for job in results.jobs}
+    ends_s = requests["ended_s"][[job.id not in followed for job in results.jobs]]
+    return float(starts_s.max()), float(ends_s.mean() - starts_s.mean())
+
+
 def with_fresh_seed(setup: Setup) -> Setup:
     return setup.with_seed(setup.settings.seed + FRESH_SEED_OFFSET)
-
-
-def rate_unit(setup: Setup) -> str:
-    """Returns what `workload.rate` counts."""
-    traffic = setup.settings.traffic
-    if isinstance(traffic, Trace):
-        has_turns = any(job.follows for job in setup.workload().jobs)
-    else:
-        has_turns = traffic.turns > 1
-    if has_turns:
-        return "conversations/s"
-    return "requests/s"
 
 
 def why_unsettled(setup: Setup, requests: int) -> str:
@@ -50,6 +56,8 @@ def why_unsettled(setup: Setup, requests: int) -> str:
 def too_few(setup: Setup, requests: int) -> str:
     if isinstance(setup.settings.traffic, Trace):
         remedy = "use a longer trace, or a synthetic workload with its lengths"
+    elif setup.settings.traffic.end_rate:
+        remedy = "raise workload.requests"
     else:
         remedy = "raise search.max_requests"
     return f"{requests:,} requests are too few to tell what load is sustained; {remedy}"

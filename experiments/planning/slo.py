@@ -36,7 +36,7 @@ def broken_limits(run: Run, slo: SLO, *, whole: bool = False) -> list[str]:
     held_together = {UNFINISHED: unfinished}
     for latency, exceeded in over_limits(requests, run.results.jobs).items():
         late = exceeded[arrived] & ~unfinished
-        percentile = getattr(slo, _percentile_key(latency))
+        percentile = getattr(slo, percentile_key(latency))
         if percentile is None:
             held_together[f"slo.{latency}"] = late
         elif _share_without(late | unfinished) < percentile / 100:
@@ -60,7 +60,7 @@ def describe_limits(config: Mapping[str, Any]) -> str:
     alone = []
     for latency in LIMITED_LATENCIES:
         limit = _worded_limit(config, latency)
-        percentile = slo[_percentile_key(latency)]
+        percentile = slo[percentile_key(latency)]
         if limit and percentile:
             alone.append(f"p{percentile:g} {limit}")
         elif limit:
@@ -82,7 +82,7 @@ def _worded_limit(config: Mapping[str, Any], latency: str) -> str | None:
     return f"{name} {wording.seconds(limit_s)}" if limit_s else None
 
 
-def _percentile_key(latency: str) -> str:
+def percentile_key(latency: str) -> str:
     return f"{latency.removesuffix('_s')}_percentile"
 
 

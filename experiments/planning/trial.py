@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from experiments.config import SLO, Settings
 from experiments.folder import Run
 from experiments.planning.layouts import Layout
-from experiments.planning.slo import broken_limits, judged
+from experiments.planning.settling import span_and_stay_s
+from experiments.planning.slo import broken_limits, judged, percentile_key
 from research.results.history import Table
-from research.results.tables import LIMITED_LATENCIES, Results
+from research.results.tables import LIMITED_LATENCIES
 
 # Misses come in bursts, so chance moves their number by about this much over the root of the
 # requests judged: twofold among 1,600, and by a fifth among 40,000.
@@ -67,7 +68,7 @@ def judge(run: Run, layout: Layout, settings: Settings, *, whole: bool) -> Trial
     requests = run.results.requests
     metrics = judged(run.summary, whole=whole)
     broken = broken_limits(run, settings.slo, whole=whole)
-    span_s, stay_s = _span_and_stay_s(run.results)
+    span_s, stay_s = span_and_stay_s(run.results)
     unfinished = [
         f"{count:,} did not finish. The first: {reason}"
         for reason, count in run.summary["unfinished"].items()
@@ -100,10 +101,10 @@ def _is_close(run: Run, slo: SLO, *, passes: bool, whole: bool) -> bool:
 
 
 def _scaled(slo: SLO, factor: float) -> SLO:
-    """Returns SLOs that allow `factor` times as many misses."""
+    """Returns SLOs that allow `factor` times as many misses, or as long an ITL or queueing."""
     changes: dict[str, Any] = {"attainment": 1 - factor * (1 - slo.attainment)}
     for latency in LIMITED_LATENCIES:
-        key = f"{latency.removesuffix('_s')}_percentile"
+        key = percentile_key(latency)
         if getattr(slo, key):
             changes[key] = 100 - factor * (100 - getattr(slo, key))
     for key in ("itl_p99_s", "queue_p50_s"):
@@ -118,14 +119,6 @@ def _is_warming_up(run: Run) -> bool:
     requests = run.results.requests
     missed = ~requests["met_slo"][np.argsort(requests["arrival_s"])]
     return bool(missed[: len(missed) // 4].sum() > missed.sum() / 2)
-
-
-def _span_and_stay_s(results: Results) -> tuple[float, float]:
-    requests = results.requests
-    starts_s = requests["arrival_s"][[job.follows is None for job in results.jobs]]
-    followed = {job.follows for job in results.jobs}
-    ends_s = requests["ended_s"][[job.id not in followed for job in results.jobs]]
-    return float(starts_s.max()), float(ends_s.mean() - starts_s.mean())
 
 
 def _busiest_attainment(requests: Table, window_s: float) -> float:

@@ -1,4 +1,8 @@
-"""Simulates candidate fleets, each for as long as it takes to tell whether it meets the SLOs."""
+"""Simulates candidate fleets, each for as long as it takes to tell whether it meets the SLOs.
+
+A run that clearly fails is final. Any other is lengthened until it has a steady window of five
+minutes, or of `AMPLE_REQUESTS`. Screening and confirming ask only for a window, of any length.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,13 +14,12 @@ from experiments.config import Setup
 from experiments.config.commands import PlanSettings
 from experiments.planning.layouts import Layout, Pool, setup_of
 from experiments.planning.load import Load
-from experiments.planning.settling import with_fresh_seed
+from experiments.planning.settling import STEADY_S, with_fresh_seed
 from experiments.planning.trial import Trial, judge
 from experiments.reports import terminal
 from research.workloads.client import Workload
 
-# A fleet passes on a steady window this long, or of so many requests that it need not be.
-STEADY_S = 300.0
+# A fleet passes on a steady window of STEADY_S, or of so many requests that it need not be.
 AMPLE_REQUESTS = 40_000
 CLOSE_CALL_REQUESTS = 12_000  # what a close call is given, however long they take to arrive
 
@@ -39,7 +42,7 @@ class Trials:
         self._options = options
         self._load = load
         self._screened: dict[tuple[Layout, Pool], Trial] = {}
-        self._whole: dict[Layout, Trial] = {}
+        self._fleets: dict[Layout, Trial] = {}
         self._confirmations: dict[Layout, Trial] = {}
 
     def tried(self) -> list[Trial]:
@@ -48,7 +51,7 @@ class Trials:
         fair = {
             layout: each for (layout, pool), each in self._screened.items() if pool == "replicas"
         }
-        return list((fair | self._whole).values())
+        return list((fair | self._fleets).values())
 
     def screen(self, layout: Layout, pool: Pool = "replicas") -> Trial:
         """Tries as few replicas of a pool as will do, under their share of the load.
@@ -63,19 +66,19 @@ class Trials:
             self._screened[layout, pool] = trial
         return self._screened[layout, pool]
 
-    def whole(self, layout: Layout) -> Trial:
+    def fleet(self, layout: Layout) -> Trial:
         """Tries the whole fleet under the whole load."""
         if layout == layout.smallest():
             layout = replace(layout, router=None)  # there is nothing to route
-        if layout not in self._whole:
-            passed = [each.requests for each in self._whole.values() if not each.broken]
+        if layout not in self._fleets:
+            passed = [each.requests for each in self._fleets.values() if not each.broken]
             first = max(
                 len(self._load.given.jobs),
                 FIRST_REQUESTS_PER_REPLICA * layout.replicas,
                 min(passed, default=0) // DOUBTFUL_GROWTH,
             )
-            self._whole[layout] = self._settle(self._setup, layout, first, _wanted_for_verdict)
-        return self._whole[layout]
+            self._fleets[layout] = self._settle(self._setup, layout, first, _wanted_for_verdict)
+        return self._fleets[layout]
 
     def confirmation(self, layout: Layout) -> Trial | None:
         """Repeats the whole trial on a fresh seed. A trace has none, and gets None."""
@@ -83,7 +86,7 @@ class Trials:
             return None
         if layout not in self._confirmations:
             fresh = with_fresh_seed(self._setup)
-            first = self.whole(layout).requests
+            first = self.fleet(layout).requests
             self._confirmations[layout] = self._settle(fresh, layout, first, _wanted_to_confirm)
         return self._confirmations[layout]
 
@@ -95,7 +98,7 @@ class Trials:
 
         def attempt(requests: int) -> Trial:
             with terminal.progress(description, requests) as advance:
-                return self._run(chosen, layout, self._load.whole(chosen, requests), advance)
+                return self._run(chosen, layout, self._load.at_length(chosen, requests), advance)
 
         return _lengthen(attempt, first, self._load.most_requests, wanted)
 
@@ -114,7 +117,7 @@ class Trials:
         replicas = layout.size(pool)
         kept = math.ceil(replicas * self._options.sample_requests / len(self._load.given.jobs))
         if kept >= replicas:
-            return self.whole(layout)
+            return self.fleet(layout)
         chosen = setup_of(self._setup, _part_of(layout, pool, kept))
         return self._run(chosen, layout, self._load.dealt(kept, replicas))
 
@@ -125,7 +128,7 @@ class Trials:
         return judge(run, layout, chosen.settings, whole=not self._load.endless)
 
 
-def is_long_enough(trial: Trial) -> bool:
+def has_full_window(trial: Trial) -> bool:
     """Returns whether a fleet may pass on this run of an endless load."""
     return trial.regime == "steady" and trial.judged_requests >= _enough_requests(trial)
 

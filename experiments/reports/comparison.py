@@ -13,7 +13,12 @@ from experiments.reports.estimates import NOT_NEGATIVE, Bounds, Estimate
 from experiments.reports.metric_names import CAPACITY, DEFAULT_METRICS
 from experiments.reports.sweep_jobs import find_jobs
 from experiments.reports.sweep_merging import UNSET, merge
-from experiments.reports.sweep_runs import SweepRun, ended_without_a_run, read_run
+from experiments.reports.sweep_runs import (
+    SweepRun,
+    ended_without_a_run,
+    read_run,
+    share_steady_windows,
+)
 from research.errors import InputError
 
 # One value for each of `Comparison.keys`. The runs at a point differ only in their seeds.
@@ -58,6 +63,7 @@ class Comparison:
             merge(self.sweeps)
         self.runs = [run for runs in self.sweeps.values() for run in runs]
         self.finished = [run for run in self.runs if not run.error]
+        share_steady_windows(self.finished)
         self.varied = self._varied_keys()
         self.keys = [key for key in self.varied if key != "seed"]
         self.claim = self._shared_claim()
@@ -214,11 +220,16 @@ class Comparison:
             else:
                 runs.append(read_run(job, name(job), self.window, sketch=sketch))
 
-    def _by_seed(self, point: Point, metric: str, coverage: Coverage) -> dict[int, float]:
+    def _by_seed(
+        self, point: Point, metric: str, coverage: Coverage, *, paired: bool = False
+    ) -> dict[int, float]:
         """Runs of one seed are not independent, so they count once, as their mean."""
         values: dict[int, list[float]] = {}
         for run in self.runs_at[point]:
-            value = run.figures[coverage].get(metric)
+            figures = run.figures[coverage]
+            if paired and coverage == Coverage.STEADY:
+                figures = run.paired
+            value = figures.get(metric)
             if value is not None:
                 values.setdefault(run.seed, []).append(value)
         return {seed: fmean(repeats) for seed, repeats in values.items()}
@@ -228,8 +239,8 @@ class Comparison:
     ) -> list[tuple[float, float]]:
         """Runs of one seed saw the same arrivals, so their luck cancels."""
         coverage = self.coverage([point, other])
-        ours = self._by_seed(point, metric, coverage)
-        theirs = self._by_seed(other, their_metric, coverage)
+        ours = self._by_seed(point, metric, coverage, paired=True)
+        theirs = self._by_seed(other, their_metric, coverage, paired=True)
         return [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
 
     def _varied_keys(self) -> list[str]:

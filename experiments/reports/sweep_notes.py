@@ -122,10 +122,7 @@ def origin(comparison: Comparison) -> str:
 
 def arrival_unit(comparison: Comparison) -> str:
     """Returns the unit of `workload.rate`, which is also that of a capacity."""
-    units = {
-        run.results.get("capacity.unit") or wording.arrival_unit(run.config)
-        for run in comparison.finished
-    }
+    units = {wording.arrival_unit(run.about, run.config) for run in comparison.finished}
     return " or ".join(sorted(units))
 
 

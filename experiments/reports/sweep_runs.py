@@ -31,6 +31,7 @@ class SweepRun:
         settings: What it is told apart by, as text: at first, its overrides.
         results: Its summary under dotted keys, which are the columns of `results.csv`.
         figures: The same metrics for each `Coverage` that the run has.
+        paired: Its steady metrics over the window that runs of the same arrivals share.
         sketches: Its latencies' distributions for each of those, if they were asked for.
         about, config: The sections `run` and `config` of its summary.
         misses_window: Its error is only that it has nothing in the user's window.
@@ -41,10 +42,12 @@ class SweepRun:
     settings: dict[str, str]
     results: dict[str, Any] = field(default_factory=dict)
     figures: dict[Coverage, dict[str, Any]] = field(default_factory=dict)
+    paired: dict[str, Any] = field(default_factory=dict)
     sketches: dict[Coverage, Sketches] = field(default_factory=dict)
     about: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     error: str = ""
+    path: Path = Path()
     misses_window: bool = False
     damage: str = ""
 
@@ -89,6 +92,33 @@ def read_run(job: Path, name: str, window: Window | None, *, sketch: bool) -> Sw
     return SweepRun(name, overrides_at_start(job), error=error)
 
 
+def share_steady_windows(runs: list[SweepRun]) -> None:
+    """Fills in `paired`, so that a difference between two runs is not one between their requests.
+
+    Steady windows end at the last arrival, so those of the same arrivals end together.
+    """
+    alike: dict[tuple[int, float], dict[int, float]] = {}
+    for index, run in enumerate(runs):
+        if Coverage.STEADY in run.figures:
+            run.paired = run.figures[Coverage.STEADY]
+            start_s, end_s = run.results["steady.window_s"]
+            alike.setdefault((run.seed, round(end_s, 6)), {})[index] = start_s
+    for (_, end_s), starts_s in alike.items():
+        shared = Window(max(starts_s.values()), end_s + coverage.ROUNDING_S)
+        for index, start_s in starts_s.items():
+            if start_s < shared.start_s:
+                _pair_over(runs[index], shared)
+
+
+def _pair_over(run: SweepRun, window: Window) -> None:
+    try:
+        metrics = flatten(compared(RunFolder(run.path).summarize(window)))
+    except InputError as error:
+        run.damage = str(error)
+    else:
+        run.paired = _replaced(run.results, metrics, _has_steady_value)
+
+
 def ended_without_a_run(job: Path) -> bool:
     """Whether a job has results but no run, as when a search finds that no rate will do."""
     present = {name for name in RESULT_FILES if (job / name).exists()}
@@ -98,6 +128,7 @@ def ended_without_a_run(job: Path) -> bool:
 def _read_finished(folder: RunFolder, name: str, window: Window | None, sketch: bool) -> SweepRun:
     about = folder.summary["run"]
     run = SweepRun(name, by_key(about["overrides"]), about=about, config=folder.summary["config"])
+    run.path = folder.path
     if about.get("interrupted"):
         run.error = "it was interrupted"
         return run

@@ -141,8 +141,11 @@ def version(about: dict[str, Any]) -> str:
     return str(about.get("version", FIRST_VERSION))
 
 
-def arrival_unit(config: dict[str, Any]) -> str:
-    """Returns what `workload.rate` counts."""
+def arrival_unit(about: dict[str, Any], config: dict[str, Any]) -> str:
+    """Returns what `workload.rate` counts, from a summary's `run` and `config`."""
+    if "rate_unit" in about:
+        return str(about["rate_unit"])
+    # The first release did not record it.
     return "conversations/s" if config["workload"].get("turns", 1) > 1 else "requests/s"
 
 
@@ -198,7 +201,7 @@ def _steady(steady: Summary) -> str:
 def capacity(summary: Summary) -> str:
     """Words the result of a search for capacity."""
     found = summary["capacity"]
-    unit = found.get("unit") or arrival_unit(summary["config"])
+    unit = arrival_unit(summary["run"], summary["config"])
     text = f"{amount(found['rate_per_s'])} {unit}; any more fails on {found['binding']}"
     return text if found.get("settled", True) else f"{text} (not settled)"
 

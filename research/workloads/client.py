@@ -17,6 +17,12 @@ class Workload:
     concurrency: int | None = None  # closed loop: each of these clients sends again when answered
     description: str = ""
 
+    @property
+    def rate_unit(self) -> str:
+        """What `workload.rate` counts."""
+        has_turns = any(job.follows for job in self.jobs)
+        return "conversations/s" if has_turns else "requests/s"
+
 
 class Server(Protocol):
     """What a client sends to."""

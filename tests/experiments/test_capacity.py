@@ -7,6 +7,7 @@ from scipy.optimize import brentq
 
 from experiments.capacity import capacity
 from experiments.config.compose import compose_setup
+from experiments.planning.settling import FRESH_SEED_OFFSET
 from experiments.planning.slo import broken_limits, describe_limits
 from tests.experiments.support import QUIET, command, read, simulate
 
@@ -101,3 +102,27 @@ def test_each_limit_is_held_at_its_own_percentile(limits, broken):
 def test_the_limits_are_worded_as_they_are_held():
     config = compose_setup(["slo.ttft_percentile=99", "slo.e2e_s=20"]).settings.config
     assert describe_limits(config) == "90% of requests within TPOT 50 ms, E2E 20 s; p99 TTFT 1 s"
+
+
+def test_one_unlucky_sample_is_not_taken_for_no_capacity(tmp_path):
+    """Eight in a hundred are too long to finish in time, but this seed starts with more."""
+    lengths = "workload.output_tokens=2 workload.long_share=0.08 workload.long_scale=10"
+    overrides = f"{ONE_SEAT} {lengths} slo.e2e_s=0.15 workload.requests=60 seed=1"
+    found = search(f"{overrides} search.max_requests=960", tmp_path)
+    assert found["lengths"][0]["rate_per_s"] is None
+    assert found["rate_per_s"] > 1
+
+
+def test_a_rate_that_fails_on_a_fresh_seed_is_never_reported_as_settled(tmp_path):
+    queue = "policy=sequential hardware=constant workload=fixed workload.output_tokens=1"
+    limits = "workload.rate=60 slo.ttft_s=0.04 search.max_requests=1000"
+    outcomes = set()
+    for seed in range(4):
+        found = search(f"{queue} {limits} seed={seed}", tmp_path)
+        rate = found["rate_per_s"]
+        assert all(bool(each["broken"]) == (each["rate_per_s"] > rate) for each in found["probes"])
+        fresh = f"{queue} {limits} workload.rate={rate} seed={seed + FRESH_SEED_OFFSET}".split()
+        if found["settled"]:
+            assert not broken_limits(simulate(*fresh), compose_setup(fresh).settings.slo)
+        outcomes.add((found["settled"], rate < found["lengths"][-1]["rate_per_s"]))
+    assert {(True, True), (False, False)} <= outcomes, "it was lowered once, and given up once"

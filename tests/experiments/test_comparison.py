@@ -328,3 +328,16 @@ def test_a_client_waits_until_its_first_token_in_perfetto(copy):
     events = read(copy / "2/trace.json")["traceEvents"]
     waited_s = [event["dur"] / 1e6 for event in events if event["name"] == "waiting"]
     assert waited_s == pytest.approx(requests["ttft_s"])
+
+
+def test_runs_of_the_same_arrivals_are_paired_over_the_same_requests(tmp_path):
+    """Both meet every SLO, so only their windows could set their goodputs apart."""
+    sweep = "policy=fcfs,chunked_prefill seed=1 workload.rate=12 workload.requests=400"
+    command("run", tmp_path, "-m", *sweep.split(), *QUIET)
+    first, second = Comparison([tmp_path / "out"], SweepSettings()).finished
+    assert first.results["steady.window_s"] != second.results["steady.window_s"]
+    arrivals = RunFolder(first.path).requests()["arrival_s"]
+    start_s = max(run.results["steady.window_s"][0] for run in (first, second))
+    for run in (first, second):
+        latencies = RunFolder(run.path).requests()["e2e_s"][arrivals >= start_s]
+        assert run.paired["e2e_s.mean"] == pytest.approx(latencies.mean())
