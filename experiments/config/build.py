@@ -170,7 +170,7 @@ class Setup:
             from research.workloads.traces.reader import read_trace
 
             trace = read_trace(traffic, lambda: self.tokenizer, settings.tiers)
-            self._notice_unread(trace)
+            self._notice_unread(trace, traffic)
             jobs = trace.jobs
             timed = trace.timed
             source = f"{traffic.path} ({trace.source})"
@@ -214,8 +214,8 @@ class Setup:
                 self.ignored.append(text)
                 self.notices.append(text)
 
-    def _notice_unread(self, trace: "LoadedTrace") -> None:
-        self.notice_unused(unused.in_trace(trace))
+    def _notice_unread(self, trace: "LoadedTrace", traffic: Trace) -> None:
+        self.notice_unused(unused.in_trace(trace, traffic))
         columns = trace.unused_columns
         if measured_runs(self.settings.config):
             columns = [name for name in columns if name not in LATENCY_COLUMNS]

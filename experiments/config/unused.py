@@ -5,6 +5,7 @@ those that the user gave are reported, so presets and defaults never raise an al
 applies only sometimes needs a rule here: `tests/experiments/test_any_value.py` fails without one.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from experiments.config.commands import PlanSettings
 from experiments.config.logs import LOG_KEYS, is_log, measured_runs
 from experiments.config.plugins import is_built_in
 from experiments.config.settings import ConstantHardware, LocalHardware, Settings
-from research.workloads.settings import Synthetic
+from research.workloads.settings import Synthetic, Trace
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 SERVER = "policy kv admission speculation cluster"
 CLIENTS = "workload tiers sampling"
 LATENCIES = ("ttft", "tpot", "e2e")
+SEARCH_KEYS = (
+    "search slo.attainment slo.itl_p99_s slo.queue_p50_s "
+    "slo.ttft_percentile slo.tpot_percentile slo.e2e_percentile"
+)
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ def in_settings(
     yield from _by_slo(settings)
 
 
-def in_trace(trace: "LoadedTrace") -> Iterator[Unused]:
+def in_trace(trace: "LoadedTrace", settings: Trace) -> Iterator[Unused]:
     """The rules that follow from what a workload's file turned out to hold."""
     if not trace.timed:
         keys = "workload.speedup workload.time_unit workload.day_first"
@@ -88,6 +93,8 @@ def in_trace(trace: "LoadedTrace") -> Iterator[Unused]:
         yield Unused("workload.hash_block_tokens", "to a file without hashes")
     if "follows" not in trace.fields:
         yield Unused("workload.think_s", "to a file without conversations")
+    if all(job.output_tokens != settings.output_tokens for job in trace.jobs):
+        yield Unused("workload.output_tokens", "when every row has its own")
     if all(job.tenant for job in trace.jobs):
         yield Unused("workload.tenants", "when every row names its tenant")
     if not any(job.stop_at_eos for job in trace.jobs):
@@ -97,9 +104,7 @@ def in_trace(trace: "LoadedTrace") -> Iterator[Unused]:
 def _by_command(settings: Settings, command: str) -> Iterator[Unused]:
     to_it = f"to `{command}`"
     if command not in ("capacity", "plan"):
-        percentiles = " ".join(f"slo.{latency}_percentile" for latency in LATENCIES)
-        keys = f"search slo.attainment slo.itl_p99_s slo.queue_p50_s {percentiles}"
-        yield Unused(keys, f"{to_it} (only `capacity` and `plan` search against it)")
+        yield Unused(SEARCH_KEYS, f"{to_it} (only `capacity` and `plan` search against it)")
     if command not in ("run", "capacity", "serve"):
         yield Unused("perfetto sweep wandb", to_it, but="wandb.mode")
     if settings.wandb.mode == "disabled":
@@ -258,6 +263,9 @@ def _by_lengths(settings: Settings) -> Iterator[Unused]:
         yield Unused("workload.max_prompt_tokens", "without workload.prompt_sigma")
     if not traffic.output_sigma:
         yield Unused("workload.max_output_tokens", "without workload.output_sigma")
+    for kind in ("prompt_tokens", "output_tokens"):
+        if (getattr(traffic, f"max_{kind}") or math.inf) < getattr(traffic, kind):
+            yield Unused(f"workload.max_{kind}", f"below the median, workload.{kind}")
 
 
 def _by_slo(settings: Settings) -> Iterator[Unused]:

@@ -1,6 +1,7 @@
 """Reads a run's folder back."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -54,9 +55,10 @@ class RunFolder:
         history = _StoredHistory(self)
         arrival_s = history.requests["arrival_s"]
         if not window.holds(arrival_s).any():
+            until = "on" if math.isinf(window.end_s) else f"to {window.end_s:g} s"
             raise InputError(
-                f"no request arrived from {window.start_s:g} to {window.end_s:g} s "
-                f"in {self.path}, whose last came at {arrival_s.max():g} s"
+                f"no request arrived from {window.start_s:g} s {until} in {self.path}, "
+                f"whose last came at {arrival_s.max():g} s"
             )
         about = self.summary["run"]
         peak = Peak(**about["peak"]) if about["peak"] else None

@@ -30,6 +30,7 @@ class Advice:
     cost_per_million_tokens: float
     cost_per_million_output_tokens: float
     slo_attainment: float
+    quotas: list[str]  # how each tier did on each limit, if they were not held as one
     fresh_seed_attainment: float | None  # None for a trace
     busiest_window_attainment: float
     ttft_s: dict[str, Any]  # these four are as in summary.json, and of the part that was judged
@@ -78,6 +79,7 @@ def advise(setup: Setup, load: Load, found: Found, scaling: Scaling | None, pric
         cost_per_million_tokens=1e6 * cost / max(tokens["prompt"] + tokens["output"], 1),
         cost_per_million_output_tokens=1e6 * cost / max(tokens["output"], 1),
         slo_attainment=trial.attainment,
+        quotas=list(map(str, trial.quotas)) if len(trial.quotas) > 1 else [],
         fresh_seed_attainment=found.confirmation.attainment if found.confirmation else None,
         busiest_window_attainment=trial.busiest_attainment,
         ttft_s=metrics["ttft_s"],

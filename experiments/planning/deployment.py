@@ -7,6 +7,7 @@ from pathlib import Path
 
 from experiments.config import Setup
 from experiments.config.build import override_key
+from experiments.config.unused import SEARCH_KEYS, Unused
 from experiments.planning.layouts import Layout, Pool
 from research.cluster.settings import Admission
 from research.policies import VLLM
@@ -123,11 +124,11 @@ def run_overrides(setup: Setup, layout: Layout, of_run: dict[str, int]) -> list[
             chosen[f"{section}.{key}"] = value
     chosen |= of_run
 
-    stale_sections = {"plan", "search"} if is_own_gpu else {"plan", "search", "hardware"}
+    stale = Unused(f"plan sweep {SEARCH_KEYS}", "to the run")
     kept = []
     for override in setup.invocation.overrides:
         key = override_key(override.removeprefix("~"))
-        section, _, _ = key.partition(".")
-        if key not in chosen and section not in stale_sections:
+        is_of_another_gpu = key.startswith("hardware.") and not is_own_gpu
+        if key not in chosen and not stale.covers(key) and not is_of_another_gpu:
             kept.append(override)
     return kept + [f"{key}={value}" for key, value in chosen.items()]

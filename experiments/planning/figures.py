@@ -11,6 +11,7 @@ from experiments.config import Settings
 from experiments.planning.advice import Advice
 from experiments.planning.layouts import Layout
 from experiments.planning.periods import Scaling
+from experiments.planning.slo import percentile_key
 from experiments.planning.trial import Trial
 from experiments.reports import wording
 from experiments.reports.style import BLACK, BLUE, GREY, PALETTE, logarithmic, panels
@@ -52,6 +53,8 @@ def cost_figure(
         for limit_s in {getattr(tier, latency) for tier in tiers} - {None}:
             axis.axhline(limit_s, **LIMIT)
         axis.set(ylabel=f"p99 {wording.LATENCIES[latency]} (s)")
+        if percentile := getattr(settings.slo, percentile_key(latency)):
+            axis.set_title(f"The SLO is for p{percentile:g}", fontsize="medium")
         if 0 < axis.dataLim.y0 < math.inf:
             logarithmic(axis, "y")
     for axis in axes:

@@ -11,7 +11,7 @@ from experiments.config import SLO, Settings
 from experiments.folder import Run
 from experiments.planning.layouts import Layout
 from experiments.planning.settling import span_and_stay_s
-from experiments.planning.slo import broken_limits, judged, percentile_key
+from experiments.planning.slo import Quota, broken_limits, judged, percentile_key, quotas
 from research.results.history import Table
 from research.results.tables import LIMITED_LATENCIES
 
@@ -26,6 +26,7 @@ class Trial:
     seed: int
     regime: str
     broken: list[str]  # the limits that it misses
+    quotas: list[Quota]
     close: bool  # whether chance could have made the difference
     warming_up: bool  # whether most of its misses came at the start, while caches were cold
     metrics: dict[str, Any]  # of the part that was judged, as in summary.json
@@ -78,6 +79,7 @@ def judge(run: Run, layout: Layout, settings: Settings, *, whole: bool) -> Trial
         seed=settings.seed,
         regime=run.summary["regime"],
         broken=broken,
+        quotas=quotas(run, settings.slo, whole=whole),
         close=_is_close(run, settings.slo, passes=not broken, whole=whole),
         warming_up=_is_warming_up(run),
         metrics=metrics | {"replicas": {}, "steady": None},  # large, and not needed

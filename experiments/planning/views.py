@@ -104,6 +104,9 @@ def _details(advice: Advice) -> list[list[str]]:
     rows = []
     if advice.warning:
         rows.append(["Warning", advice.warning])
+    if advice.quotas:
+        pooled = '"SLO met" pools the tiers, and counts every limit at once'
+        rows.append(["Held to", "; ".join([*advice.quotas, pooled])])
     rows.append(["p99", _tails(advice)])
     rows.append(["Rests on", _evidence(advice)])
     rows += [["One fewer", reason] for reason in advice.one_fewer]

@@ -15,11 +15,12 @@ from research.clock import NS_PER_S
 from research.results.tables import Results
 from research.results.window import Window, time_since
 
-Regime = Literal["steady", "overloaded", "too_short", "burst"]
+Regime = Literal["steady", "overloaded", "too_short", "varying", "burst"]
 
 BINS = 200
 MIN_CONVERSATIONS = 20
 MIN_STAYS = 3  # a steady window is at least this many times as long as a conversation
+VARYING = 0.5  # a steady load stays within this share of its mean
 MIN_EXCESS = 0.01  # a backlog that gains less than this share of the arrivals is not growing
 
 # These are in units of `_Conversations.noise`. Over 1,000 requests, GROWING tells a queue at
@@ -65,6 +66,8 @@ def find_regime(results: Results, *, open_loop: bool) -> tuple[Regime, Window | 
     cannot_catch_up = _keeps_growing(waiting, conversations) or _least_time_s(results) > drain_s
     if open_loop and _keeps_growing(backlog, conversations) and cannot_catch_up:
         return "overloaded", None
+    if open_loop and _load_varies(conversations):
+        return "varying", None
 
     stay_s = float(conversations.stay_s.mean())
     first_bin = max(warm_up_length(backlog), int(np.searchsorted(edges_s, stay_s)))
@@ -122,6 +125,14 @@ def _keeps_growing(series: NDArray[np.float64], conversations: _Conversations) -
     last = series[-BINS // 10 :]
     least_gain = max(GROWING * conversations.noise, MIN_EXCESS * len(conversations.work))
     return bool(last.min() - first.mean() > least_gain)
+
+
+def _load_varies(conversations: _Conversations) -> bool:
+    """Whether some eighth of the time has far more or far fewer arrivals than the mean."""
+    counts, _ = np.histogram(conversations.start_s, bins=8)
+    mean = counts.mean()
+    by_chance = 4 * np.sqrt(mean)
+    return bool(np.abs(counts - mean).max() > max(VARYING * mean, by_chance))
 
 
 def _has_settled(

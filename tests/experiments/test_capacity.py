@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from experiments.capacity import capacity
 from experiments.config.compose import compose_setup
 from experiments.planning.settling import FRESH_SEED_OFFSET
-from experiments.planning.slo import broken_limits, describe_limits
+from experiments.planning.slo import broken_limits, describe_limits, judged
 from tests.experiments.support import QUIET, command, read, simulate
 
 ONE_SEAT = (
@@ -126,3 +126,10 @@ def test_a_rate_that_fails_on_a_fresh_seed_is_never_reported_as_settled(tmp_path
             assert not broken_limits(simulate(*fresh), compose_setup(fresh).settings.slo)
         outcomes.add((found["settled"], rate < found["lengths"][-1]["rate_per_s"]))
     assert {(True, True), (False, False)} <= outcomes, "it was lowered once, and given up once"
+
+
+def test_a_small_tier_cannot_hide_behind_the_others():
+    overrides = ["tiers=three", "tiers.premium.tpot_s=0.001", "tiers.premium.share=0.05"]
+    run = simulate(*overrides, "workload.requests=300")
+    assert judged(run.summary)["slo_attainment"] > 0.9
+    assert broken_limits(run, compose_setup(overrides).settings.slo) == ["slo.tpot_s of premium"]

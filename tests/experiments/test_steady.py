@@ -63,6 +63,7 @@ def test_a_backlog_is_found_wherever_it_is_kept(where, overrides):
         (f"policy=vllm {SHORT_PROMPTS} workload.rate=50 workload.requests=200", "too_short"),
         ("workload=multi_turn workload.turns=10 workload.rate=2", "too_short"),
         (f"{SLOW_FRONT_END} workload.requests=120", "too_short"),
+        ("workload.rate=1 workload.end_rate=14", "varying"),
         ("workload.requests=10", "too_short"),
         ("workload.requests=100 workload.arrivals=all_at_once", "burst"),
         ("workload.requests=400 workload.concurrency=16", "steady"),
@@ -145,7 +146,7 @@ def test_a_window_over_all_of_a_released_run_gives_its_summary(name):
 
 def test_an_empty_window_and_a_table_that_lost_rows_are_refused(tmp_path):
     write_run(tmp_path, simulate("workload.requests=20"))
-    with pytest.raises(InputError, match="no request arrived from 100 to 200 s"):
+    with pytest.raises(InputError, match="no request arrived from 100 s to 200 s"):
         RunFolder(tmp_path).summarize(Window(100, 200))
     table = tmp_path / "requests.csv"
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:11]))
