@@ -27,7 +27,7 @@ def report(folders: list[Path], overrides: list[str], out: Path | None = None) -
     options = _parse(overrides)
     for folder in folders:
         recover_served(folder)
-        if not any(folder.rglob("summary.json")):
+        if not any(folder.rglob("summary.json")) and not any(folder.rglob("capacity.json")):
             raise InputError(f"there is no finished run in {folder}")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise InputError("a folder is named twice")
@@ -42,7 +42,7 @@ def report(folders: list[Path], overrides: list[str], out: Path | None = None) -
         return
     comparison = Comparison(folders, options, sketch=True)
     publish_comparison(comparison, out, html=True)
-    if not comparison.finished:
+    if not comparison.answered:
         raise InputError("no run could be read")
 
 

@@ -35,14 +35,15 @@ class Comparison:
     Attributes:
         window: The user's, if there is one.
         sweeps: The runs of each sweep, in order.
-        runs: All of those. Each is also in `finished` or has an error.
+        runs: All of those. Each is also in `answered` or has an error.
+        answered: Those in `finished`, and the searches that found no capacity.
         earlier: The jobs that an earlier sweep left in a folder. They are no part of this one.
         runless: The jobs that ended well, but with no run to compare.
         varied: The keys whose values differ between the runs.
         keys: The same without `seed`.
         claim: What an `experiment=` preset asks to be shown, if there was one.
         axis: The numeric key that goes across the figures, if any.
-        points: Those that have a finished run. Points at the same place on the axis are adjacent.
+        points: Those that have an answer. Points at the same place on the axis are adjacent.
         policy_key: The key that chooses the policy, if it varied.
         rival_key: The key whose values compete: the policy's, or else another choice.
         baseline: The value of `rival_key` that the others are compared with.
@@ -62,7 +63,8 @@ class Comparison:
         if len(folders) > 1:
             merge(self.sweeps)
         self.runs = [run for runs in self.sweeps.values() for run in runs]
-        self.finished = [run for run in self.runs if not run.error]
+        self.answered = [run for run in self.runs if not run.error]
+        self.finished = [run for run in self.answered if not run.no_capacity]
         share_steady_windows(self.finished)
         self.varied = self._varied_keys()
         self.keys = [key for key in self.varied if key != "seed"]
@@ -70,7 +72,7 @@ class Comparison:
         self.axis = self._choose_axis()
 
         self.runs_at: dict[Point, list[SweepRun]] = {}
-        for run in self.finished:
+        for run in self.answered:
             point = tuple(run.settings.get(key, UNSET) for key in self.keys)
             self.runs_at.setdefault(point, []).append(run)
         self.points = list(self.runs_at)
@@ -258,7 +260,7 @@ class Comparison:
         """Prefers the claim's axis, then a measure of load, then any other numeric key."""
         claimed = list(self.claim.axis) if self.claim else []
         for key in (*claimed, *LOAD_KEYS, *self.keys):
-            values = [run.settings.get(key, "") for run in self.finished]
+            values = [run.settings.get(key, "") for run in self.answered]
             if key in self.keys and all(map(_is_number, values)) and self._was_swept(key):
                 return key
         return None

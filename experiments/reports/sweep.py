@@ -55,9 +55,9 @@ def publish_comparison(comparison: Comparison, out: Path, *, html: bool) -> None
     if comparison.runs:
         out.mkdir(parents=True, exist_ok=True)
         _write_csv(out / "results.csv", comparison.columns())
-    if comparison.finished:
+    if comparison.answered:
         _show(comparison)
-        if html:
+        if html and comparison.finished:
             _write_report(out, comparison)
         terminal.say(f"Results are in {out}")
     if failures := _failures(comparison):
@@ -83,7 +83,8 @@ def _write_csv(path: Path, columns: dict[str, list[Any]]) -> None:
 
 def _show(comparison: Comparison) -> None:
     terminal.table(*tables.metrics(comparison, intervals=False), labels=len(comparison.keys))
-    terminal.say(notes.covered(comparison))
+    if comparison.finished:
+        terminal.say(notes.covered(comparison))
     if comparison.rival_key and not comparison.has_intervals:
         terminal.say(notes.ONE_SEED)
     if comparison.claim:

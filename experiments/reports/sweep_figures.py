@@ -1,5 +1,6 @@
 """Chooses the figures of a sweep."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments.config.sweep import TIER_METRICS
-from experiments.reports import metric_names
+from experiments.reports import metric_names, sweep_notes
 from experiments.reports.comparison import Comparison, Point, short_override
 from experiments.reports.metric_names import CAPACITY
 from experiments.reports.sweep_painter import Painter
@@ -72,6 +73,12 @@ def _tier_figure(comparison: Comparison, painter: Painter) -> Iterator[SweepFigu
     tiers = list(dict.fromkeys(filter(None, map(metric_names.tier_of, names))))
     if not tiers:
         return
+    priorities = {
+        name: tier.get("priority", 0)
+        for run in comparison.finished
+        for name, tier in (run.config.get("tiers") or {}).items()
+    }
+    tiers.sort(key=lambda name: priorities.get(name, math.inf))
     chosen = [metric for metric in comparison.options.metrics or [] if metric in TIER_METRICS]
     shown = chosen or TIER_PANELS
     metrics = [f"tiers.{tier}.{metric}" for tier in tiers[:MOST_TIERS] for metric in shown]
@@ -85,6 +92,8 @@ def _distribution_figure(comparison: Comparison, painter: Painter) -> Iterator[S
     """Overlays the series, in a row for each of a few places spread along the axis."""
     places: dict[str, list[Point]] = {}
     for point in comparison.points:
+        if not sweep_notes.has_run(comparison, point):
+            continue
         key = comparison.axis
         place = short_override(key, comparison.settings(point)[key]) if key else ""
         places.setdefault(place, []).append(point)

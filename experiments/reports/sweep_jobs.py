@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 
 # A job leaves the first as it starts, and one of the others as it ends.
 STARTED = ".hydra/overrides.yaml"
-TRACES = (STARTED, "summary.json", "error.json")
+ENDED = ("summary.json", "capacity.json", "error.json")
+TRACES = (STARTED, *ENDED)
 
 
 def find_jobs(sweep: Path, since: float) -> tuple[list[Path], list[Path]]:
@@ -21,7 +22,7 @@ def find_jobs(sweep: Path, since: float) -> tuple[list[Path], list[Path]]:
     `multirun.yaml` beside them does not ask for. Its content counts, and not its time, which a
     copy of the folder does not keep.
     """
-    found = {path.parent for name in ("summary.json", "error.json") for path in sweep.rglob(name)}
+    found = {path.parent for name in ENDED for path in sweep.rglob(name)}
     found |= {path.parent.parent for path in sweep.glob(f"*/{STARTED}")}
     jobs = [job for job in found if job == sweep or job.name != "previous"]
     jobs.sort(key=lambda job: (job.parent, len(job.name), job.name))  # 9 comes before 10

@@ -98,6 +98,6 @@ def _needs_sweep_key(sweeps: dict[str, list[SweepRun]]) -> bool:
             code = [run.about.get(key) for key in CODE]
             if sweep_of.setdefault((point, run.seed), name) != name:
                 return True
-            if code_of.setdefault(point, code) != code:
+            if not run.no_capacity and code_of.setdefault(point, code) != code:
                 return True
     return False

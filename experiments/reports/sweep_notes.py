@@ -41,7 +41,7 @@ TOO_SHORT = Mark("?", "too short to tell", wording.TOO_SHORT)
 def mark(comparison: Comparison, point: Point) -> Mark | None:
     """Returns the gravest doubt about any of a point's runs."""
     results = [run.results for run in comparison.runs_at[point]]
-    if any(each["overloaded"] for each in results):
+    if any(each.get("overloaded") for each in results):
         return OVERLOADED
     if any(each.get("capacity.settled") is False for each in results):
         return NOT_SETTLED
@@ -63,7 +63,13 @@ def marks(comparison: Comparison) -> list[Mark]:
 
 def coverages(comparison: Comparison) -> list[Coverage]:
     """Returns those that some point has, with the best first."""
-    return sorted({comparison.coverage([point]) for point in comparison.points}, reverse=True)
+    points = [point for point in comparison.points if has_run(comparison, point)]
+    return sorted({comparison.coverage([point]) for point in points}, reverse=True)
+
+
+def has_run(comparison: Comparison, point: Point) -> bool:
+    """False if each of its seeds was a search that found no capacity."""
+    return not all(run.no_capacity for run in comparison.runs_at[point])
 
 
 def coverage_name(comparison: Comparison, coverage: Coverage) -> str:
@@ -122,7 +128,12 @@ def origin(comparison: Comparison) -> str:
 
 def arrival_unit(comparison: Comparison) -> str:
     """Returns the unit of `workload.rate`, which is also that of a capacity."""
-    units = {wording.arrival_unit(run.about, run.config) for run in comparison.finished}
+    units = {
+        run.results.get("capacity.unit") or wording.arrival_unit(run.about, run.config)
+        for run in comparison.finished
+    }
+    if not units:  # no search found a capacity
+        units = {run.results["capacity.unit"] or "requests/s" for run in comparison.answered}
     return " or ".join(sorted(units))
 
 
@@ -137,9 +148,11 @@ def versions(runs: list[SweepRun]) -> list[str]:
 def warnings(comparison: Comparison) -> list[str]:
     """Returns what a reader must know before trusting the comparison."""
     notes = [f"{each.sign} {each.meaning}" for each in marks(comparison)]
+    if hopeless := [run.name for run in comparison.answered if run.no_capacity]:
+        notes.append(f"no rate meets the SLOs in {_jobs(hopeless)}; that counts as a capacity of 0")
     oracles = set()
     for point, runs in comparison.runs_at.items():
-        if runs[0].results["used_oracle"]:
+        if any(run.results.get("used_oracle") for run in runs):
             oracles.add(comparison.series_name(point))
     if oracles:
         notes.append(f"{wording.TOLD_LENGTHS}: {'; '.join(sorted(oracles))}")

@@ -1,6 +1,7 @@
 """Draws a sweep's panels: lines along its axis, bars where it has none, and distributions."""
 
 import math
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from experiments.reports.comparison import LOAD_KEYS, Comparison, Point
 from experiments.reports.coverage import Coverage
 from experiments.reports.estimates import Estimate
 from experiments.reports.sketches import PERCENTS, SKETCHED, pooled
-from experiments.reports.style import GREY, logarithmic, panels
+from experiments.reports.style import GREY, PALE, logarithmic, panels
 from experiments.reports.sweep_series import Series, make_series
 
 PANELS_PER_ROW = 3
@@ -23,7 +24,7 @@ ROW_INCHES = 2.6
 LOG_SPAN = 20  # a scale is logarithmic if its values span more than this factor
 LEGEND_CHARACTERS = 125  # that fit across a figure
 HANDLE_CHARACTERS = 8  # the room that a legend's entry takes besides its name
-MAX_NAME = 40  # characters beside a bar or above a panel
+MAX_NAME = 40  # characters in a line beside a bar, or above a panel
 
 HALF_FULL = {"fillstyle": "left", "markerfacecoloralt": "white"}
 MARKER_FILLS: dict[sweep_notes.Mark | None, dict[str, Any]] = {
@@ -57,7 +58,7 @@ class Painter:
 
     def lines(self, pairs: list[tuple[str, str]], group: int | None = None) -> Figure:
         """Draws a panel for each pair of what goes across and what goes up."""
-        entries = [_legend_entry(series, marker=series.marker) for series in self._series]
+        entries = [_legend_entry(each, each.line_style, each.marker) for each in self._series]
         for mark in sweep_notes.marks(self._comparison):
             fill = MARKER_FILLS[mark]
             entries.append(Line2D([], [], ls="", marker="o", color=GREY, label=mark.name, **fill))
@@ -74,7 +75,7 @@ class Painter:
 
     def distributions(self, rows: dict[str, list[Point]]) -> Figure:
         """Overlays the distributions of the points in each row, which its key names."""
-        entries = [_legend_entry(series, marker="") for series in self._series]
+        entries = [_legend_entry(each, each.overlay_style, marker="") for each in self._series]
         origin = sweep_notes.origin(self._comparison).capitalize()
         caption = f"{origin}. The finished requests of all seeds together."
         layout = _Layout(len(rows) * len(SKETCHED), len(SKETCHED))
@@ -95,7 +96,9 @@ class Painter:
             by_run = [run.sketches.get(coverage, {}) for run in runs]
             sketches = [each[latency] for each in by_run if latency in each]
             if sketches:
-                axis.plot(pooled(sketches), PERCENTS, color=series.colour, ls=series.line_style)
+                style = series.overlay_style
+                layer = 2 if style == "-" else 3  # a solid line would hide those beneath it
+                axis.plot(pooled(sketches), PERCENTS, color=series.colour, ls=style, zorder=layer)
         name = wording.LATENCIES[latency]
         axis.set(xlabel=f"{name} (s)", ylabel="Requests within it (%)", ylim=(0, 102))
         left, right = axis.dataLim.intervalx
@@ -141,15 +144,18 @@ class Painter:
         points = [series.points[0] for series in self._series]  # without an axis, each has one
         names = []
         for series, point in zip(self._series, points, strict=True):
-            names.append(sweep_notes.marked(self._comparison, point, _shortened(series.name)))
+            wrapped = textwrap.fill(series.name, MAX_NAME, break_on_hyphens=False)
+            names.append(sweep_notes.marked(self._comparison, point, wrapped))
+        most_lines = max(len(name.splitlines()) for name in names)
+        longest_line = max(len(line) for name in names for line in name.splitlines())
         colours = [series.colour for series in self._series]
         signs = [f"{mark.sign} {mark.name}." for mark in sweep_notes.marks(self._comparison)]
         layout = _Layout(len(metrics), group)
         figure, grid = panels(
             layout.columns,
             layout.rows,
-            height=layout.rows * (1.2 + 0.24 * len(names)),
-            left=0.03 + 0.0072 * max(map(len, names)),
+            height=layout.rows * (1.2 + (0.08 + 0.16 * most_lines) * len(names)),
+            left=0.03 + 0.0072 * longest_line,
             top=0.3,
             caption=" ".join([sweep_notes.caption(self._comparison), *signs]),
         )
@@ -157,12 +163,10 @@ class Painter:
         places = range(len(points))
         for axis, metric in zip(layout.place(grid), metrics, strict=True):
             means, low, high = self._values(points, metric)
-            axis.barh(places, means, color=colours)
-            axis.hlines(places, low, high, color="black")
+            _bars_or_dots(axis, metric, means, low, high, colours)
             starts_a_row = axis.get_subplotspec().is_first_col()
             axis.set_yticks(places, names if starts_a_row else [""] * len(names))
-            axis.set(xlabel=self._label(metric), ylim=(len(points) - 0.4, -0.6), xlim=(0, None))
-            axis.locator_params("x", nbins=4)
+            axis.set(xlabel=self._label(metric), ylim=(len(points) - 0.4, -0.6))
             self._name_tier(axis, metric)
         return figure
 
@@ -210,6 +214,26 @@ class _Layout:
         return [grid[cell] for cell in self._cells]
 
 
+def _bars_or_dots(
+    axis: Axes, metric: str, means: Any, low: Any, high: Any, colours: list[str]
+) -> None:
+    """Latencies far apart get a logarithmic scale, on which a bar's length would mean nothing."""
+    places = range(len(means))
+    known = means[~np.isnan(means)]
+    least = min(known, default=0)
+    is_latency = metric_names.formatter(metric) is wording.seconds
+    axis.hlines(places, low, high, color="black", zorder=2)
+    if is_latency and 0 < LOG_SPAN * least < max(known, default=0):
+        axis.scatter(means, places, color=colours, zorder=3)
+        axis.set_xlim(least / 2, 2 * np.nanmax(high))
+        logarithmic(axis, "x")
+        axis.grid(axis="y", color=PALE)
+    else:
+        axis.barh(places, means, color=colours)
+        axis.set_xlim(left=0)
+        axis.locator_params("x", nbins=4)
+
+
 def _up_to_overload(marks: list[sweep_notes.Mark | None]) -> int:
     """Counts the points up to the first overloaded one. More load adds no throughput."""
     if sweep_notes.OVERLOADED in marks:
@@ -237,6 +261,6 @@ def _shortened(name: str) -> str:
     return f"{name[: MAX_NAME // 2]}…{name[-MAX_NAME // 2 :]}"
 
 
-def _legend_entry(series: Series, marker: str) -> Line2D:
-    look: dict[str, Any] = {"color": series.colour, "ls": series.line_style, "markersize": 5}
+def _legend_entry(series: Series, line_style: str, marker: str) -> Line2D:
+    look: dict[str, Any] = {"color": series.colour, "ls": line_style, "markersize": 5}
     return Line2D([], [], marker=marker, label=series.name, **look)

@@ -17,6 +17,7 @@ from research.results.window import WHOLE_RUN, Window
 
 # The parts of a summary that are not compared between runs.
 DETAILS = ("config", "run", "unfinished", "tenants", "replicas", "format_version")
+GOODPUT = "goodput_per_s"
 UNSETTLED = ("overloaded", "too_short")
 # Every summary has these, and the tables cannot do without them.
 REQUIRED = ("requests.submitted", "requests.finished", "overloaded", "used_oracle")
@@ -36,6 +37,7 @@ class SweepRun:
         about, config: The sections `run` and `config` of its summary.
         misses_window: Its error is only that it has nothing in the user's window.
         damage: Why a file other than its summary could not be read.
+        no_capacity: It is a search for which no rate will do, so it has only `capacity.*` results.
     """
 
     name: str
@@ -50,9 +52,12 @@ class SweepRun:
     path: Path = Path()
     misses_window: bool = False
     damage: str = ""
+    no_capacity: bool = False
 
     @property
     def seed(self) -> int:
+        if self.no_capacity:
+            return int(float(self.settings.get("seed", 0)))
         return int(self.config["seed"])
 
 
@@ -84,6 +89,10 @@ def read_run(job: Path, name: str, window: Window | None, *, sketch: bool) -> Sw
         if (job / "error.json").exists():
             failure = read_json(job / "error.json")
             return SweepRun(name, by_key(failure["overrides"]), error=failure["error"])
+        if (job / "capacity.json").exists():
+            found = read_json(job / "capacity.json")
+            if found["rate_per_s"] is None:
+                return _without_capacity(name, found)
         error = "it was stopped before it ended"
     except InputError as unreadable:
         error = str(unreadable)
@@ -120,9 +129,24 @@ def _pair_over(run: SweepRun, window: Window) -> None:
 
 
 def ended_without_a_run(job: Path) -> bool:
-    """Whether a job has results but no run, as when a search finds that no rate will do."""
+    """Whether a job has results but none to compare, as a calibration has."""
     present = {name for name in RESULT_FILES if (job / name).exists()}
-    return bool(present) and not present & {"summary.json", "error.json", "requests.csv"}
+    comparable = {"summary.json", "error.json", "requests.csv", "capacity.json"}
+    return bool(present) and not present & comparable
+
+
+def _without_capacity(name: str, found: dict[str, Any]) -> SweepRun:
+    """Its capacity counts as 0, since leaving it out would raise the mean over seeds."""
+    run = SweepRun(name, by_key(found["overrides"]), no_capacity=True)
+    run.results = {
+        CAPACITY: None,
+        "capacity.unit": found.get("unit"),
+        "capacity.settled": found.get("settled"),
+        "capacity.binding": " and ".join(found["binding"]),
+    }
+    run.paired = {CAPACITY: 0.0}
+    run.figures = dict.fromkeys(Coverage, run.paired)
+    return run
 
 
 def _read_finished(folder: RunFolder, name: str, window: Window | None, sketch: bool) -> SweepRun:
@@ -148,7 +172,7 @@ def _read_finished(folder: RunFolder, name: str, window: Window | None, sketch: 
     if not window and summary.get("steady"):
         steady = flatten(compared(summary["steady"]))
         run.figures[Coverage.STEADY] = _replaced(run.results, steady, _has_steady_value)
-        run.figures[Coverage.UNDER_LOAD] = _replaced(run.results, steady, is_rate)
+        run.figures[Coverage.UNDER_LOAD] = _with_rates(run.results, steady)
         windows[Coverage.STEADY] = coverage.window_of(summary["steady"])
 
     unsettled = not window and summary.get("regime") in UNSETTLED
@@ -169,10 +193,26 @@ def _add_rates_under_load(run: SweepRun, summary: Summary | None) -> None:
     if summary is None:
         return
     metrics = flatten(compared(summary))
-    for name, value in metrics.items():
-        if is_rate(name) or name == "window_s":
-            run.results[f"under_load.{name}"] = value
-    run.figures[Coverage.UNDER_LOAD] = _replaced(run.results, metrics, is_rate)
+    figures = run.figures[Coverage.UNDER_LOAD] = _with_rates(run.results, metrics)
+    run.results["under_load.window_s"] = metrics["window_s"]
+    for name in filter(is_rate, figures):
+        run.results[f"under_load.{name}"] = figures[name]
+
+
+def _with_rates(results: dict[str, Any], window: dict[str, Any]) -> dict[str, Any]:
+    """Returns a whole run's results with a window's rates.
+
+    Goodput is the window's rate of finished requests, times the share of the whole run's that met
+    their SLO. The window's own would favour a policy whose late requests finish in the drain.
+    """
+    figures = _replaced(results, window, is_rate)
+    groups = [name.removesuffix(GOODPUT) for name in window if name.endswith(GOODPUT)]
+    for group in groups:  # all requests, then each tier
+        finished_per_s = results[f"{group}requests_per_s"]
+        if finished_per_s:
+            good_share = results[f"{group}{GOODPUT}"] / finished_per_s
+            figures[f"{group}{GOODPUT}"] = window[f"{group}requests_per_s"] * good_share
+    return figures
 
 
 def _has_steady_value(metric: str) -> bool:

@@ -23,6 +23,7 @@ class Series:
     points: list[Point]
     colour: str
     line_style: str
+    overlay_style: str  # differs between policies too, since curves without markers can coincide
     marker: str
 
 
@@ -38,12 +39,15 @@ def make_series(comparison: Comparison) -> list[Series]:
             owner_of[name] = name
 
     colours = _assign_colours(list(owner_of.values()))
-    line_styles = {colour: cycle(LINE_STYLES) for colour in PALETTE}
+    hues = list(dict.fromkeys(colours[owner] for owner in owner_of.values()))
     markers = cycle(MARKERS)
-    series = []
+    series: list[Series] = []
     for name, points in points_of.items():
         colour = colours[owner_of[name]]
-        series.append(Series(name, points, colour, next(line_styles[colour]), next(markers)))
+        variant = [each.colour for each in series].count(colour)
+        line_style = LINE_STYLES[variant % len(LINE_STYLES)]
+        overlay_style = LINE_STYLES[(variant + hues.index(colour)) % len(LINE_STYLES)]
+        series.append(Series(name, points, colour, line_style, overlay_style, next(markers)))
     return series
 
 

@@ -31,15 +31,19 @@ def metrics(comparison: Comparison, *, intervals: bool) -> Grid:
             row.append(with_interval(estimate, metric_names.formatter(metric)))
         row.append(marked(comparison, point, _finished_of_submitted(comparison, point)))
         if says_coverage:
-            row.append(sweep_notes.COVERAGE_NAMES[comparison.coverage([point])])
+            name = sweep_notes.COVERAGE_NAMES[comparison.coverage([point])]
+            row.append(name if sweep_notes.has_run(comparison, point) else UNKNOWN)
         rows.append(row)
     return header, rows
 
 
 def _finished_of_submitted(comparison: Comparison, point: Point) -> str:
     runs = comparison.runs_at[point]
-    finished = sum(run.results["requests.finished"] for run in runs)
-    submitted = sum(run.results["requests.submitted"] for run in runs)
+    if not sweep_notes.has_run(comparison, point):
+        limits = dict.fromkeys(run.results["capacity.binding"] for run in runs)
+        return f"no rate meets {' or '.join(limits)}"
+    finished = sum(run.results.get("requests.finished", 0) for run in runs)
+    submitted = sum(run.results.get("requests.submitted", 0) for run in runs)
     return f"{finished:,}/{submitted:,}"
 
 
@@ -134,10 +138,16 @@ def changes(comparison: Comparison) -> Grid:
 
 def _change(comparison: Comparison, point: Point, baseline: Point, metric: str) -> str:
     change = comparison.change(point, baseline, metric)
-    text = with_interval(change, wording.percent)
+    text = with_interval(change, _percent_change)
     if change is None or not metric_names.is_share(metric):
         return text
     return text.replace("%", "")
+
+
+def _percent_change(value: float | None) -> str:
+    """A change that rounds to nothing has no sign."""
+    text = wording.percent(value)
+    return "0.0%" if text == "-0.0%" else text
 
 
 def with_interval(estimate: Estimate | None, formatter: Formatter) -> str:
@@ -145,7 +155,7 @@ def with_interval(estimate: Estimate | None, formatter: Formatter) -> str:
     if estimate is None:
         return UNKNOWN
     mean = formatter(estimate.mean)
-    if not estimate.half_width:
+    if not estimate.half_width or formatter(estimate.half_width) == formatter(0):
         return mean
     if estimate.is_cut:
         low = formatter(estimate.low).rstrip("%x") if estimate.low else "0"

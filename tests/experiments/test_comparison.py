@@ -150,6 +150,36 @@ def test_the_drain_does_not_count_against_a_rate(copy, capsys):
     assert float(rows[0]["steady.goodput_per_s"]) == pytest.approx(12, rel=0.01)
 
 
+@pytest.mark.parametrize("group", ["", "tiers.standard."])
+def test_goodput_under_load_agrees_with_the_attainment_beside_it(group, loads):
+    results = compare(loads).finished[2].results
+    attainment = results[f"{group}slo_attainment"]
+    assert 0 < attainment < 1
+    expected = results[f"under_load.{group}requests_per_s"] * attainment
+    assert results[f"under_load.{group}goodput_per_s"] == pytest.approx(expected)
+    assert compare(loads).estimate(("60",), f"{group}goodput_per_s").mean == pytest.approx(expected)
+
+
+def test_a_rejected_request_counts_against_goodput_once(tmp_path):
+    run = simulate(*QUEUE, "workload.rate=60", "admission.max_queue=60")
+    folder.write_run(tmp_path, run)
+    requests = RunFolder(tmp_path).requests()
+    finished = requests["status"] == "finished"
+    assert not finished.all()
+    results = compare(tmp_path).finished[0].results
+    expected = results["under_load.requests_per_s"] * requests["met_slo"][finished].mean()
+    assert results["under_load.goodput_per_s"] == pytest.approx(expected)
+
+
+def test_a_varying_load_is_compared_whole_and_has_no_mark(tmp_path):
+    ramp = ["workload.rate=1", "workload.end_rate=25", "workload.requests=1000"]
+    folder.write_run(tmp_path, simulate(*QUEUE, *ramp))
+    comparison = compare(tmp_path)
+    assert comparison.finished[0].results["regime"] == "varying"
+    assert "warm-up and drain included" in sweep_notes.covered(comparison)
+    assert not sweep_notes.marks(comparison)
+
+
 def test_like_is_compared_with_like(loads):
     steady, faster, overloaded = (read(loads / f"{job}/summary.json") for job in range(3))
     comparison = compare(loads)
@@ -179,7 +209,8 @@ def test_one_window_applies_to_every_figure(copy):
     ttft_s = figures["distributions"].axes[-3].lines[0].get_xdata()
     assert ttft_s.min() == pytest.approx(requests["ttft_s"][inside].min())
     assert ttft_s.max() == pytest.approx(requests["ttft_s"][inside].max())
-    assert len(figures["tiers"].axes) == 9
+    titles = [axis.get_title("left") for axis in figures["tiers"].axes]
+    assert titles == ["premium"] * 3 + ["standard"] * 3 + ["batch"] * 3
 
 
 def test_a_window_that_one_run_cannot_fill_loses_only_that_run(copy, capsys):
@@ -313,6 +344,34 @@ def test_a_capacity_has_its_true_unit_and_says_if_it_has_not_settled(tmp_path):
     (row,) = rows_of(sweep_tables.metrics(comparison, intervals=True))
     assert row["Capacity (conversations/s)"] == "2"
     assert row["Finished"].endswith("~")
+
+
+def test_no_capacity_is_a_result(tmp_path, capsys):
+    def without_capacity(*overrides):
+        job = tmp_path / str(len(list(tmp_path.glob("*"))))
+        job.mkdir()
+        found = {"rate_per_s": None, "binding": ["slo.e2e_s"], "overrides": overrides}
+        folder.write_json(job / "capacity.json", found)
+
+    without_capacity("policy=a", "seed=0", "slo.e2e_s=3")
+    assert report_sweep(tmp_path, html=True, sweep={})
+    assert "no rate meets the SLOs in job 0" in capsys.readouterr().err
+
+    invent(tmp_path, {"a": {"capacity": [{"rate_per_s": 8.0}]}}, "slo.e2e_s=20")
+    without_capacity("policy=a", "seed=1", "slo.e2e_s=20")
+    assert report_sweep(tmp_path, html=False, sweep={})
+    rows = read(tmp_path / "results.csv")
+    assert [row["slo.e2e_s"] for row in rows] == ["3", "20", "20"]
+    assert (rows[0]["capacity.binding"], rows[0]["error"]) == ("slo.e2e_s", "")
+    hopeless, mixed = rows_of(sweep_tables.metrics(compare(tmp_path), intervals=False))
+    assert hopeless["Finished"] == "no rate meets slo.e2e_s"
+    assert mixed["Capacity (requests/s)"] == "4"
+
+
+def test_a_change_that_rounds_to_nothing_has_no_sign(tmp_path):
+    invent(tmp_path, {"a": {"e2e_s.mean": [1.0, 1.0]}, "b": {"e2e_s.mean": [0.9999, 0.99991]}})
+    (row,) = rows_of(sweep_tables.changes(compare(tmp_path, metrics=["e2e_s.mean"])))
+    assert row["E2E"] == "0.0%"
 
 
 def test_limits_are_worded_only_if_they_are_set():
