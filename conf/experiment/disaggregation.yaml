@@ -22,6 +22,8 @@ workload:
   rate: ${pick:${workload.prompt_tokens},{256:128,1024:64,4096:16},2}
   output_tokens: 128
   length_spread: 0.5
+search:
+  max_requests: ${pick:${workload.prompt_tokens},{256:16000,1024:8000},2400}
 slo: {ttft_s: 2.0, tpot_s: null, itl_p99_s: 0.02}
 
 experiment:

@@ -22,6 +22,8 @@ workload:
   max_prompt_tokens: 1024
   output_sigma: 0.9
   max_output_tokens: 2048
+search:
+  max_requests: 8000
 slo: {ttft_s: 2.0, tpot_s: null}
 
 experiment:

@@ -21,6 +21,8 @@ workload:
   max_prompt_tokens: 8192
   output_tokens: 415
   output_sigma: 0.545
+search:
+  max_requests: 4000
 slo: {ttft_s: null, tpot_s: null, itl_p99_s: 0.1, queue_p50_s: 2.0}
 
 experiment:
