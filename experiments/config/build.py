@@ -17,7 +17,7 @@ from research.models.shape import ModelShape
 from research.policy import Policy
 from research.workloads.client import Workload
 from research.workloads.job import GREEDY, Job
-from research.workloads.settings import Trace
+from research.workloads.settings import Synthetic, Trace
 from research.workloads.shaping import shape_workload
 from research.workloads.synthetic import generate
 
@@ -175,6 +175,7 @@ class Setup:
             timed = trace.timed
             source = f"{traffic.path} ({trace.source})"
         else:
+            self._notice_low_cutoffs(traffic)
             jobs = generate(traffic, settings.seed)
             timed = False
             source = self.labels.workload
@@ -213,6 +214,16 @@ class Setup:
             if text not in self.ignored:
                 self.ignored.append(text)
                 self.notices.append(text)
+
+    def _notice_low_cutoffs(self, traffic: Synthetic) -> None:
+        for kind in ("prompt_tokens", "output_tokens"):
+            key = f"workload.max_{kind}"
+            median = getattr(traffic, kind)
+            if (
+                key in self.invocation.given
+                and (getattr(traffic, f"max_{kind}") or median) < median
+            ):
+                self.notice(f"{key} only cuts the tail, so it is raised to the median, {median:,}")
 
     def _notice_unread(self, trace: "LoadedTrace", traffic: Trace) -> None:
         self.notice_unused(unused.in_trace(trace, traffic))

@@ -5,7 +5,6 @@ those that the user gave are reported, so presets and defaults never raise an al
 applies only sometimes needs a rule here: `tests/experiments/test_any_value.py` fails without one.
 """
 
-import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -263,9 +262,6 @@ def _by_lengths(settings: Settings) -> Iterator[Unused]:
         yield Unused("workload.max_prompt_tokens", "without workload.prompt_sigma")
     if not traffic.output_sigma:
         yield Unused("workload.max_output_tokens", "without workload.output_sigma")
-    for kind in ("prompt_tokens", "output_tokens"):
-        if (getattr(traffic, f"max_{kind}") or math.inf) < getattr(traffic, kind):
-            yield Unused(f"workload.max_{kind}", f"below the median, workload.{kind}")
 
 
 def _by_slo(settings: Settings) -> Iterator[Unused]:
