@@ -19,6 +19,7 @@ kv:
   blocks: null            # usable blocks; null derives them from memory
   swap_blocks: null       # null: as many as `blocks` (on the engine, at most 4 GiB)
   prefix_cache: true
+  dtype: auto             # simulator: bf16 or fp8; auto is what the checkpoint declares
 
 admission:
   max_queue: null         # an arrival that finds this many waiting is rejected

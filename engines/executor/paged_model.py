@@ -12,8 +12,9 @@ from engines.kernels.batch import Batch, Row, split_rows
 from engines.kernels.reference import Inputs
 from engines.models.checkpoint import Checkpoint
 from engines.models.loading import check_supported, load_model
+from engines.models.shape import DenseShape
 from engines.settings import EngineSettings
-from research.models.shape import ModelShape
+from research.models.reading import read_model
 
 MAX_PASS_TOKENS = 8192  # a larger step takes several forward passes, which bounds its memory
 
@@ -25,8 +26,10 @@ class PagedModel:
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, block_size: int) -> None:
         check_supported(checkpoint)
-        self.shape = ModelShape.from_config(checkpoint.config)
-        self.kernels = choose_kernels(settings, self.shape, block_size, checkpoint.dtype)
+        self.shape = read_model(checkpoint.config).within_window()
+        self.kernels = choose_kernels(
+            settings, DenseShape.of(self.shape), block_size, checkpoint.dtype
+        )
         self._require_memory_for_weights(checkpoint, settings)
         self.transformer = load_model(checkpoint, self.kernels)
         self.weight_bytes = self.kernels.weight_bytes  # of one weight, as the kernels store it

@@ -5,13 +5,13 @@ from importlib.util import find_spec
 import torch
 
 from engines.kernels.reference import Kernels
+from engines.models.shape import DenseShape
 from engines.settings import EngineSettings
 from research.errors import InputError
-from research.models.shape import ModelShape
 
 
 def choose_kernels(
-    settings: EngineSettings, shape: ModelShape, block_size: int, stored_as: str
+    settings: EngineSettings, shape: DenseShape, block_size: int, stored_as: str
 ) -> Kernels:
     """Returns the kernels that `settings` ask for, where `auto` means the fastest that can run.
 

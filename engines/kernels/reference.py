@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines.kernels.batch import Batch
-from research.models.shape import ModelShape
+from engines.models.shape import DenseShape
 
 # The columns of `Batch.rows`: a row's first token in the batch, its number of tokens, the position
 # at which they start, and where its block table begins in `Batch.tables`.
@@ -57,7 +57,7 @@ class Kernels:
     name = "reference"
 
     def __init__(
-        self, shape: ModelShape, block_size: int, device: torch.device, dtype: torch.dtype
+        self, shape: DenseShape, block_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.shape = shape
         self.block_size = block_size

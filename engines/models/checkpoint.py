@@ -9,7 +9,7 @@ from typing import Any
 
 from research.errors import InputError
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -27,7 +27,12 @@ class Checkpoint:
         file = Path(path).expanduser()
         if not file.is_file():
             file = folder_of(path, CONFIG_FILES, "config.json") / "config.json"
-        return cls(path, read_json(file), random_weights)
+        config = read_json(file)
+        # NVIDIA's ModelOpt may declare its quantisation only in a file of its own.
+        beside = file.with_name("hf_quant_config.json")
+        if beside.is_file() and not config.get("quantization_config"):
+            config["quantization_config"] = read_json(beside).get("quantization")
+        return cls(path, config, random_weights)
 
     @property
     def dtype(self) -> str:

@@ -71,8 +71,7 @@ class Llama:
             self._head = kernels.matrix(self._embedding)
         else:
             self._head = kernels.matrix(weights.get("lm_head.weight", shape.vocab, shape.hidden))
-        longest_request, _ = shape.context_limit
-        self._rope = rope_table(config, longest_request, shape.head_dim).to(kernels.device)
+        self._rope = rope_table(config, shape.context_tokens, shape.head_dim).to(kernels.device)
 
     def hidden(self, inputs: Inputs, caches: list[Tensor]) -> Tensor:
         kernels = self._kernels

@@ -92,11 +92,12 @@ def _within_memory(most: StepRange, deployment: Deployment) -> StepRange:
 
 
 def _unfitted_curves(shape: ModelShape, most: StepRange) -> Curves:
+    kv_heads = shape.attention[0].kernel_heads.kv
     sizes = [size for size in GEMM_KNOTS if size < most.tokens]
     return {
         "gemm_weight": knots([*sizes, most.tokens], scales=True),
         f"gemm_{shape.vocab}x{shape.hidden}": knots([1, 8, most.decodes], scales=True),
-        "decode_value": knots([shape.kv_heads, 16 * shape.kv_heads]),
+        "decode_value": knots([kv_heads, 16 * kv_heads]),
         "decode_longest": knots(),
         "chunk_work": knots(),
         "chunk_longest": knots(),

@@ -12,9 +12,9 @@ from experiments.config import Setup
 from experiments.config.compose import compose_setup
 from research.clock import to_ns
 from research.errors import InputError
+from research.models.layers import DoesNotFit
 from research.workloads.client import Workload
 from research.workloads.job import Job
-from simulator.cost.hardware import DoesNotFit
 
 # Their names, and our presets.
 GPUS = {

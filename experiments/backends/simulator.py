@@ -10,12 +10,15 @@ from experiments.config import Setup
 from experiments.config.settings import ConstantHardware, LocalHardware
 from experiments.folder import Run
 from research.errors import InputError
+from research.models.layers import DoesNotFit
+from research.models.shape import ModelShape
 from research.results.tables import Results
 from research.results.work import Peak
 from research.settings import check
 from research.workloads.client import Workload
 from simulator.actors import simulate
-from simulator.cost.hardware import BYTES_PER_VALUE, GPU, DoesNotFit, shard
+from simulator.cost.caveats import caveats, estimated_parts
+from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 from simulator.cost.step import ConstantCost, CostModel, Timing
 from simulator.link import Links
@@ -64,11 +67,13 @@ class SimulatorBackend:
         else:
             gpu, configured = read_gpu(hardware)
             self.profile = profile or configured
-            self.peak = _peak(gpu, self.profile)
+            self.peak = _peak(gpu, self.profile, setup.shape)
             self.timing = CostModel(self.profile, gpu, setup.shape, serving.speculation.draft_cost)
             device = self.profile.device or gpu
             blocks = kv.blocks or device.kv_tokens(setup.shape) // kv.block_size
             self._notice_unsuited(self.profile)
+            for caveat in caveats(setup.shape, gpu):
+                setup.notice(caveat)
             if gpu.profile:
                 self._compare_speeds(gpu, configured)
             if kv.blocks and not self.profile.device:
@@ -99,7 +104,7 @@ class SimulatorBackend:
                 self._notice_out_of_range(self.profile, outside)
             about["profile"] = {
                 "name": self.profile.name,
-                "calibrated": self.profile.calibrated,
+                "calibrated": self.profile.calibrated and not estimated_parts(self._setup.shape),
                 "steps_outside_fitted_range": outside,
             }
         return summarize_run(
@@ -113,9 +118,9 @@ class SimulatorBackend:
         """Every GPU sends its own shard of a block, over its own link."""
         settings = self._setup.settings
         cluster = settings.cluster
-        part = shard(self._setup.shape, settings.hardware.tensor_parallel)
-        value_bytes = self.peak.kv_bytes if self.peak else BYTES_PER_VALUE
-        block_bytes = part.kv_values_per_token * self.limits.block_size * value_bytes
+        part = self._setup.shape.shard(settings.hardware.tensor_parallel)
+        scale = self.peak.kv_scale if self.peak else 1
+        block_bytes = part.kv_bytes_per_token * self.limits.block_size * scale
         block_s = block_bytes / (cluster.link_gb_per_s * 1e9) if cluster.link_gb_per_s else 0
         return Links(block_s, cluster.link_latency_s)
 
@@ -163,12 +168,13 @@ class SimulatorBackend:
         )
 
 
-def _peak(gpu: GPU, profile: Profile) -> Peak:
+def _peak(gpu: GPU, profile: Profile, model: ModelShape) -> Peak:
     """Returns what one replica can do at best: as measured, or else by the datasheet."""
     if profile.device:
         return profile.device.peak()
     gpus = gpu.tensor_parallel
-    return Peak(gpu.tflops * 1e12 * gpus, gpu.memory_gb_per_s * 1e9 * gpus)
+    speedup = max(gpu.speedup(group.precision) for group in model.groups)
+    return Peak(gpu.tflops * 1e12 * gpus * speedup, gpu.memory_gb_per_s * 1e9 * gpus)
 
 
 def _share_outside(results: Results, profile: Profile) -> float:

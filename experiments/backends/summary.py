@@ -56,9 +56,28 @@ def describe_run(
         "rate_unit": workload.rate_unit,
         "kv_blocks": limits.blocks if limits else None,
         "swap_blocks": limits.swap_blocks if limits else None,
-        "model_shape": asdict(setup.shape),
+        "model_shape": setup.shape.to_json(),
+        "memory": _memory(setup, limits, peak),
         "peak": asdict(peak) if peak else None,
         "notices": setup.notices,
         "interrupted": False,
     }
     return {"run": description | about, "config": settings.config}
+
+
+def _memory(setup: Setup, limits: Limits | None, peak: Peak | None) -> dict[str, int] | None:
+    """Returns what one replica holds, summed over its GPUs. A remote server's is not known."""
+    if limits is None:
+        return None
+    gpus = 1 if setup.settings.backend == "engine" else setup.settings.hardware.tensor_parallel
+    part = setup.shape.shard(gpus)
+    weights = gpus * (peak.weight_scale if peak else 1)
+    kv = gpus * (peak.kv_scale if peak else 1)
+    windowed = part.windowed_kv_bytes_per_token
+    return {
+        "weight_bytes": round(part.weight_bytes * weights),
+        "kv_bytes_per_token": round((part.kv_bytes_per_token - windowed) * kv),
+        "windowed_kv_bytes_per_token": round(windowed * kv),
+        "state_bytes_per_request": part.state_bytes * gpus,
+        "kv_tokens": limits.kv_tokens,
+    }

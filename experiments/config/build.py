@@ -13,6 +13,7 @@ from experiments.config.validation import validate_config
 from research.cluster.cluster import Fleet
 from research.core import own_hooks
 from research.errors import InputError
+from research.models.reading import read_model
 from research.models.shape import ModelShape
 from research.policy import Policy
 from research.workloads.client import Workload
@@ -119,15 +120,23 @@ class Setup:
         random_weights = model.weights == "random"
         loads_weights = self.settings.backend == "engine" and not random_weights
         if model.path is None and not loads_weights:
-            return Checkpoint(model.hub, model.config, random_weights)
+            return Checkpoint(model.hub, model.written_config, random_weights)
         return Checkpoint.open(model.source, random_weights=random_weights)
 
     @cached_property
     def shape(self) -> ModelShape:
-        model = self.settings.model
-        if model.path is None and self.settings.backend != "engine":
-            return ModelShape.from_config(model.config)
-        return ModelShape.from_config(self.checkpoint.config)
+        """The model as this backend serves it."""
+        settings = self.settings
+        on_engine = settings.backend == "engine"
+        is_in_files = on_engine or settings.model.path is not None
+        config = self.checkpoint.config if is_in_files else settings.model.written_config
+        shape = read_model(config, settings.model.quantization, settings.serving.kv.dtype)
+        if not on_engine:
+            return shape
+        from engines.models.shape import DenseShape
+
+        DenseShape.of(shape)  # refuses the settings that only the simulator has
+        return shape.within_window()
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":

@@ -18,6 +18,7 @@ from experiments.config.plugins import Plugin
 from experiments.config.sweep import SweepSettings
 from research.cluster.router import Router
 from research.cluster.settings import ClusterSettings, ServingSettings
+from research.models.precision import Quantization
 from research.policy import Policy
 from research.settings import Count, Duration, Share
 from research.workloads.job import Sampling, Tier
@@ -36,7 +37,13 @@ class ModelSettings:
     path: str | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     tokenizer: str | None = None
+    quantization: Quantization | None = None  # None: as the checkpoint declares
     max_context_tokens: Count | None = None
+
+    @property
+    def written_config(self) -> dict[str, Any]:
+        """`config`, which unlike a checkpoint's has a window only if it says so."""
+        return {"sliding_window": None} | self.config
 
     @property
     def source(self) -> str:

@@ -168,8 +168,7 @@ def _by_backend(settings: Settings) -> Iterator[Unused]:
 def _by_model(settings: Settings) -> Iterator[Unused]:
     model = settings.model
     if model.path:
-        kept = "model.path model.weights model.tokenizer model.max_context_tokens"
-        yield Unused("model", "beside model.path", but=kept)
+        yield Unused("model.name model.hub model.config", "beside model.path")
     elif settings.backend == "engine" and model.weights != "random":
         yield Unused("model.config", "to pretrained weights, which bring their own")
 

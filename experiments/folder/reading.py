@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from experiments.folder.files import TEXT_COLUMNS, from_text, read_json
 from research.clock import NS_PER_S
 from research.errors import InputError
-from research.models.shape import ModelShape
+from research.models.reading import stored_model
 from research.results.history import History, Table
 from research.results.metrics import summarize_window
 from research.results.window import Window
@@ -62,7 +62,7 @@ class RunFolder:
             )
         about = self.summary["run"]
         peak = Peak(**about["peak"]) if about["peak"] else None
-        return summarize_window(history, window, ModelShape(**about["model_shape"]), peak)
+        return summarize_window(history, window, stored_model(about["model_shape"]), peak)
 
     def steps(self) -> Iterator[Table]:
         """Yields the steps in pieces, since a long run's may not fit in memory."""

@@ -13,7 +13,7 @@ from experiments.folder.lock import claim
 from experiments.folder.traffic import write_traffic
 from experiments.folder.writing import Run, set_aside_results, write_run
 from research.errors import InputError
-from research.models.shape import ModelShape
+from research.models.reading import stored_model
 from research.results.metrics import summarize
 from research.results.tables import Results
 from research.results.work import Peak
@@ -82,7 +82,7 @@ def _read(folder: Path) -> Run | None:
 
     jobs = sorted(record.jobs, key=lambda job: job.arrival_ns)
     results = Results(record, Workload(jobs))
-    shape = ModelShape(**about["model_shape"])
+    shape = stored_model(about["model_shape"])
     metrics = summarize(results, shape, Peak(**about["peak"]), open_loop=True)
     run = Run(results, metrics | description)
     if not is_whole:

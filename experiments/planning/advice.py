@@ -14,6 +14,8 @@ from experiments.planning.settling import shows_enough, why_unsettled
 from experiments.planning.trial import Trial
 from experiments.planning.trials import has_full_window
 from experiments.reports import wording
+from research.models.shape import ModelShape
+from simulator.cost.caveats import estimated_parts
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 
@@ -92,7 +94,7 @@ def advise(setup: Setup, load: Load, found: Found, scaling: Scaling | None, pric
         warning=None if settled else why_unsettled(setup, trial.requests),
         one_fewer=_one_fewer(setup, found),
         scaling=scaling,
-        profile_error=_profile_error(profile),
+        profile_error=_profile_error(profile, chosen.shape),
         notices=of_its_run + _margin(load, found) + _what_deployment_needs(chosen, found),
         vllm=vllm_command(chosen, "replicas", gpu),
         vllm_prefill=vllm_prefill,
@@ -166,8 +168,10 @@ def _what_deployment_needs(chosen: Setup, found: Found) -> list[str]:
     return needs
 
 
-def _profile_error(profile: Profile) -> str:
+def _profile_error(profile: Profile, model: ModelShape) -> str:
     """Describes the profile's error on anything that it was not fitted to."""
+    if estimated_parts(model):
+        return "unknown: it was fitted and scored only on dense 16-bit models"
     errors = profile.held_out_error
     means = []
     for metric, label in wording.LATENCIES.items():

@@ -14,6 +14,7 @@ from research.policies import VLLM
 from research.policy import Policy
 from simulator.cost.hardware import GPU
 
+VLLM_KV_TYPES = {"bf16": "bfloat16", "fp8": "fp8"}
 KV_ROLES = {"prefill_replicas": "kv_producer", "replicas": "kv_consumer"}
 BLOCK_MULTIPLE = 16  # vLLM's attention kernels take no other block sizes
 
@@ -38,6 +39,8 @@ def vllm_command(chosen: Setup, pool: Pool, gpu: GPU) -> str:
     if kv.blocks:
         blocks = math.ceil(kv.blocks * kv.block_size / block_size)
         words += ["--num-gpu-blocks-override", blocks + 1]  # vLLM reserves one
+    if kv.dtype != "auto" or chosen.shape.kv_type != "bf16":
+        words += ["--kv-cache-dtype", VLLM_KV_TYPES[chosen.shape.kv_type]]
     if not kv.prefix_cache:
         words += ["--no-enable-prefix-caching"]
     if isinstance(policy, VLLM):
@@ -86,6 +89,8 @@ def left_out_of_vllm(chosen: Setup, layout: Layout) -> list[str]:
         left_out += _left_out_of_policy(chosen, pool)
     if serving.kv.block_size % BLOCK_MULTIPLE:
         left_out.append(f"kv.block_size={serving.kv.block_size}")
+    if quantization := chosen.settings.model.quantization:
+        left_out.append(f"model.quantization={quantization} (serve a checkpoint in that format)")
     if serving.speculation.draft_tokens:
         left_out.append("speculation")
     if serving.admission != Admission():

@@ -9,8 +9,8 @@ from experiments.config import Setup
 from experiments.config.commands import PlanSettings
 from experiments.config.compose import hardware_section
 from experiments.reports import wording
+from research.models.layers import DoesNotFit
 from research.policies import VLLM
-from simulator.cost.hardware import DoesNotFit
 
 # vLLM measures its own KV pool, which may be smaller than ours, and it must hold one full context.
 SAFE_POOL_SHARE = 0.75
@@ -130,7 +130,7 @@ def candidates(setup: Setup, options: PlanSettings, gpu: str, longest_tokens: in
             )
             for budget, cap in _budgets_and_caps(setup, options, context_tokens)
         ]
-        if pool_tokens * setup.shape.kv_values_per_token >= setup.shape.weights:
+        if pool_tokens * setup.shape.kv_bytes_per_token >= setup.shape.weight_bytes:
             roomy += group
         else:
             cramped = group + cramped

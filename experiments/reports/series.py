@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from experiments.folder import RunFolder
 from experiments.reports.wording import Summary
-from research.models.shape import ModelShape
+from research.models.reading import stored_model
 from research.results.history import Table
 from research.results.window import time_since
 from research.results.work import Peak, useful_work
@@ -73,7 +73,7 @@ def _step_amounts(steps: Table, summary: Summary) -> Table:
         amounts[rate] = steps[rate.removesuffix("_per_s")]
     if about["peak"]:
         peak = Peak(**about["peak"])
-        flops, bytes_moved = useful_work(steps, ModelShape(**about["model_shape"]), peak)
+        flops, bytes_moved = useful_work(steps, stored_model(about["model_shape"]), peak)
         amounts["compute"] = flops / peak.flops_per_s / replicas
         amounts["bandwidth"] = bytes_moved / peak.bytes_per_s / replicas
     return amounts

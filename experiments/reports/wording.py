@@ -186,6 +186,8 @@ def headlines(summary: Summary) -> list[tuple[str, str]]:
     if summary["steps"] is not None:  # the client of a remote server sees no steps
         lines.append(("Steps", _steps(summary)))
         lines.append(("Utilisation", _utilisation(summary["utilization"])))
+    if memory := summary["run"].get("memory"):
+        lines.append(("Memory", _memory(memory)))
     if summary["fairness"] is not None:
         lines.append(("Fairness", f"{summary['fairness']:.3f} (Jain's index over tenants)"))
     return lines
@@ -214,6 +216,16 @@ def _steps(summary: Summary) -> str:
     if summary["kv_transfers"]:
         text += f"; {summary['kv_transfers']:,} KV transfers"
     return text
+
+
+def _memory(memory: dict[str, int]) -> str:
+    text = f"{amount(memory['weight_bytes'] / 1e9)} GB of weights"
+    text += f"; {amount(memory['kv_bytes_per_token'] / 1e3)} kB of KV a token"
+    if memory["windowed_kv_bytes_per_token"]:
+        text += f", {amount(memory['windowed_kv_bytes_per_token'] / 1e3)} kB more in a window"
+    if memory["state_bytes_per_request"]:
+        text += f", {amount(memory['state_bytes_per_request'] / 1e6)} MB of state a request"
+    return f"{text}; {memory['kv_tokens']:,} tokens fit"
 
 
 def _utilisation(shares: dict[str, float | None]) -> str:

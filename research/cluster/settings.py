@@ -1,7 +1,7 @@
 """The sections that both backends share: `kv`, `admission`, `speculation` and `cluster`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -33,6 +33,7 @@ class KV:
     blocks: BlockCount | None = None  # None: as many as the memory holds
     swap_blocks: SwapBlockCount | None = None
     prefix_cache: bool = True
+    dtype: Literal["auto", "bf16", "fp8"] = "auto"  # auto: as the checkpoint declares
 
 
 @dataclass(frozen=True, kw_only=True)

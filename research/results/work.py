@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from research.models.layers import Experts
+from research.models.precision import BF16, KV_BYTES
 from research.models.shape import ModelShape
 from research.results.distributions import ratio
 from research.results.history import History, Table
@@ -21,6 +23,15 @@ class Peak:
     bytes_per_s: float
     weight_bytes: int = 2  # of one value
     kv_bytes: int = 2
+
+    @property
+    def weight_scale(self) -> float:
+        """The engine may keep a 16-bit model's weights and KV in 32 bits."""
+        return self.weight_bytes / BF16.bytes_per_weight
+
+    @property
+    def kv_scale(self) -> float:
+        return self.kv_bytes / KV_BYTES["bf16"]
 
 
 class Work:
@@ -70,14 +81,27 @@ def useful_work(steps: Table, model: ModelShape, peak: Peak) -> tuple[NDArray[An
     tokens = steps["prefill_tokens"] + steps["decode_tokens"]
     logits = steps["logits"]
     real_share = tokens / np.maximum(tokens + steps["padding_tokens"], 1)
-    layer_weights = float(model.layer_weights)
+    rows = np.maximum(steps["running"], 1)
     head_weights = float(model.vocab * model.hidden)
+    multiply_adds = float(model.active_layer_weights) * tokens + head_weights * logits
 
-    # Attention has two products for each pair of a query and a key.
-    per_pair = 2.0 * model.layers * model.heads * model.head_dim
-    attention = per_pair * steps["attention_pairs"] * real_share
-    multiply_adds = layer_weights * tokens + head_weights * logits + attention
+    weight_bytes = np.where(logits > 0, head_weights * BF16.bytes_per_weight, 0.0)
+    for group in model.groups:
+        read = group.weight_bytes
+        if isinstance(group, Experts):
+            read -= group.routed * group.expert.weight_bytes * group.untouched_share(tokens)
+        weight_bytes += np.where(tokens > 0, float(group.count) * read, 0.0)
 
-    weights = np.where(tokens > 0, layer_weights, 0.0) + np.where(logits > 0, head_weights, 0.0)
-    kv_values = steps["context_tokens"] * real_share * model.kv_values_per_token
-    return 2 * multiply_adds, weights * peak.weight_bytes + kv_values * peak.kv_bytes
+    kv_values = np.zeros(len(tokens))
+    for attention in model.attention:
+        # Only the sums over a step's requests are known, so a window is applied to their mean.
+        window = float(attention.window or np.inf)
+        pairs = np.minimum(steps["attention_pairs"] * real_share, np.maximum(tokens, 1) * window)
+        context = np.minimum(steps["context_tokens"] * real_share, rows * window + tokens)
+        heads = attention.kernel_heads
+        # There are two products for each pair of a query and a key.
+        multiply_adds += 2.0 * attention.count * heads.queries * heads.dim * pairs
+        kv_values += float(attention.count * attention.kv_values) * context
+    kv_bytes = kv_values * KV_BYTES[model.kv_type] * peak.kv_scale
+    state_bytes = 2.0 * model.state_bytes * steps["running"]  # read, and written back
+    return 2 * multiply_adds, weight_bytes * peak.weight_scale + kv_bytes + state_bytes

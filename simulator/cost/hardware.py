@@ -1,20 +1,17 @@
 """A GPU's datasheet, and what fits on it."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
-from research.errors import InputError
+from research.models.layers import DoesNotFit
+from research.models.precision import Precision
 from research.models.shape import ModelShape
 from research.settings import Count, Positive, Share
 
 GB = 1e9
-BYTES_PER_VALUE = 2  # weights and KV are 16-bit
+BYTES_PER_VALUE = 2  # of activations, and of the weights and KV that profiles were fitted on
 # Activations, CUDA graphs and buffers. vLLM's reported pool on an RTX 4090 implies 4.9%.
 WORKSPACE_SHARE = 0.05
-
-
-class DoesNotFit(InputError):
-    """The settings are valid, but this model cannot run on these GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,38 +25,32 @@ class GPU:
     host_gb_per_s: Positive  # one way, for swap
     link_gb_per_s: Positive  # one way, between GPUs
     link_latency_s: Positive  # of one hop
+    narrowest_float: Literal["bf16", "fp8", "fp4"] = "bf16"  # that it can multiply
     memory_utilization: Share = 0.9
     tensor_parallel: Count = 1
     profile: str | None = None  # a shipped profile's name or a file; None runs uncalibrated
 
+    def speedup(self, precision: Precision) -> int:
+        """Its peak rate of products with such weights, over that in 16 bits.
+
+        Any format that it cannot multiply is widened to 16 bits as it is read, as Marlin does.
+        """
+        if precision.name == "nvfp4" and self.narrowest_float == "fp4":
+            return 4
+        if precision.name in ("fp8", "fp8_block") and self.narrowest_float != "bf16":
+            return 2
+        return 1
+
     def kv_tokens(self, model: ModelShape) -> int:
         """How many tokens' KV fits beside the weights. Raises `DoesNotFit` if those do not."""
-        part = shard(model, self.tensor_parallel)
+        part = model.shard(self.tensor_parallel)
         usable_bytes = self.memory_gb * GB * (self.memory_utilization - WORKSPACE_SHARE)
-        weight_bytes = part.weights * BYTES_PER_VALUE
+        weight_bytes = part.weight_bytes
         if weight_bytes >= usable_bytes:
             raise DoesNotFit(
                 f"the model does not fit: its weights take {weight_bytes / GB:.1f} GB on each "
                 f"{self.name}, which has {usable_bytes / GB:.1f} GB for weights and KV. "
                 "Raise hardware.tensor_parallel or choose a larger GPU"
             )
-        token_bytes = part.kv_values_per_token * BYTES_PER_VALUE
+        token_bytes = max(part.kv_bytes_per_token, 1)
         return int((usable_bytes - weight_bytes) // token_bytes)
-
-
-def shard(model: ModelShape, ways: int) -> ModelShape:
-    """One GPU's part of a model under tensor parallelism. Raises `DoesNotFit` if it is uneven."""
-    # KV heads are copied when there are too few to split.
-    kv_heads_fit = model.kv_heads % ways == 0 or ways % model.kv_heads == 0
-    if model.heads % ways != 0 or not kv_heads_fit:
-        raise DoesNotFit(
-            f"hardware.tensor_parallel={ways} cannot split the model's {model.heads} heads "
-            f"and {model.kv_heads} KV heads evenly"
-        )
-    return replace(
-        model,
-        heads=model.heads // ways,
-        kv_heads=max(1, model.kv_heads // ways),
-        mlp=math.ceil(model.mlp / ways),
-        vocab=math.ceil(model.vocab / ways),
-    )

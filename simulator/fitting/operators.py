@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from research.costs import Shape
-from research.models.shape import ModelShape
-from simulator.cost.operators import REREAD_OCTAVES, OperatorCosts
+from research.models.layers import Heads, Matrix
+from simulator.cost.attention import REREAD_OCTAVES, AttentionCosts
+from simulator.cost.operators import OperatorCosts
 from simulator.cost.profile import Curve, Profile, constant, elementwise_curve
 from simulator.fitting.curves import Curves, fit, knots
 
@@ -34,7 +35,7 @@ class GemmTiming(NamedTuple):
 
 
 class AttentionTiming(NamedTuple):
-    part: ModelShape
+    heads: Heads
     shape: Shape
     seconds: float
 
@@ -106,7 +107,7 @@ def _without_impossible_prefill(timings: OperatorTimings) -> OperatorTimings:
 
     def multiply_adds_per_s(timing: AttentionTiming) -> float:
         pairs = sum(tokens**2 for tokens, _ in timing.shape.chunks)
-        return pairs * timing.part.heads * timing.part.head_dim / timing.seconds
+        return pairs * timing.heads.queries * timing.heads.dim / timing.seconds
 
     fastest = max(each.rows * each.outputs * each.inputs / each.seconds for each in timings.gemm)
     if all(multiply_adds_per_s(timing) < 1.5 * fastest for timing in timings.attention):
@@ -119,9 +120,8 @@ def _without_impossible_prefill(timings: OperatorTimings) -> OperatorTimings:
     return replace(timings, source=timings.source + note, attention=decodes)
 
 
-def _costs(curves: Curves, part: ModelShape, timings: OperatorTimings) -> OperatorCosts:
-    profile = Profile(name="", source="", curves=curves, packs_decodes=timings.packs_decodes)
-    return OperatorCosts(profile, part)
+def _profile(curves: Curves, timings: OperatorTimings) -> Profile:
+    return Profile(name="", source="", curves=curves, packs_decodes=timings.packs_decodes)
 
 
 def _geometric(first: int, last: int, ratio: int = 2) -> list[int]:
@@ -158,9 +158,8 @@ def _fit_gemm(timings: OperatorTimings) -> tuple[Curves, float]:
         blank["gemm_input"] = knots(rows, scales=True)
 
     def predict(curves: Curves) -> Iterator[Any]:
-        any_part = timings.attention[0].part  # a GEMM's time does not depend on the model
-        costs = _costs(curves, any_part, timings)
-        return (costs.gemm(each.rows, each.outputs, each.inputs) for each in timings.gemm)
+        costs = OperatorCosts(_profile(curves, timings))
+        return (costs.gemm(each.rows, Matrix(each.outputs, each.inputs)) for each in timings.gemm)
 
     seconds = [timing.seconds for timing in timings.gemm]
     matrices = [(timing.outputs, timing.inputs) for timing in timings.gemm]
@@ -206,11 +205,11 @@ def _fit_attention(timings: OperatorTimings) -> tuple[Curves, float]:
         "chunk_longest": knots([0, *_geometric(16, 1024)]),
     }
     # The other curves are fitted only where the measurements can tell them apart.
-    parts = {timing.part for timing in timings.attention}
+    all_heads = {timing.heads for timing in timings.attention}
     shapes = [timing.shape for timing in timings.attention]
     if any(shape.longest_context * shape.decodes > shape.decode_context for shape in shapes):
         blank["decode_longest"] = knots(_geometric(1, 1024, ratio=4))
-    if len({part.head_dim for part in parts}) > 1:
+    if len({heads.dim for heads in all_heads}) > 1:
         blank["chunk_softmax"] = knots()
     if not timings.packs_decodes:
         blank["empty_tile"] = knots()
@@ -220,7 +219,8 @@ def _fit_attention(timings: OperatorTimings) -> tuple[Curves, float]:
             blank[f"reread_value_{decodes}"] = knots(decodes * values for values in head_values)
 
     def predict(curves: Curves) -> Iterator[Any]:
-        costs = {part: _costs(curves, part, timings) for part in parts}
-        return (costs[timing.part].attention(timing.shape) for timing in timings.attention)
+        profile = _profile(curves, timings)
+        costs = {heads: AttentionCosts(profile, heads) for heads in all_heads}
+        return (costs[timing.heads].seconds(timing.shape) for timing in timings.attention)
 
     return fit(blank, predict, [timing.seconds for timing in timings.attention], floor_s=1e-4)

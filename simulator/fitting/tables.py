@@ -2,34 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from research.costs import Shape
 from research.errors import InputError
+from research.models.layers import Heads
+from research.models.reading import read_model
 from research.models.shape import ModelShape
-from simulator.cost.hardware import shard
-from simulator.cost.operators import elementwise_values
 from simulator.fitting.operators import AttentionTiming, GemmTiming, OperatorTimings, SizeTiming
 
 MS_PER_S = 1e3
 US_PER_S = 1e6
 MIN_MATRIX_SIDE = 512  # no model has smaller matrices
 
-# Only the heads matter to an attention kernel.
-_HEADS = ModelShape(
-    family="llama",
-    layers=1,
-    hidden=1,
-    mlp=1,
-    heads=1,
-    kv_heads=1,
-    head_dim=1,
-    vocab=1,
-    context_tokens=1,
-)
 # skew.csv holds sums: where the two tables overlap, it is 3.0 times attention.csv.
 _SKEW_ITERATIONS = 3
 # LLMServingSim's names for layers, and ours.
@@ -96,13 +83,8 @@ def _aiconfigurator_attention(folder: Path, phase: str) -> Iterator[AttentionTim
             continue  # large batches of tiny contexts: a regime of their own, unseen in serving
         else:
             shape = Shape(decodes=batch, decode_context=batch * context, longest_context=context)
-        part = replace(
-            _HEADS,
-            heads=row["num_heads"],
-            kv_heads=row["num_key_value_heads"],
-            head_dim=row["head_dim"],
-        )
-        yield AttentionTiming(part, shape, row["latency"] / MS_PER_S)
+        heads = Heads(row["num_heads"], row["num_key_value_heads"], row["head_dim"])
+        yield AttentionTiming(heads, shape, row["latency"] / MS_PER_S)
 
 
 def _read_llmservingsim(folders: list[Path]) -> OperatorTimings:
@@ -118,9 +100,9 @@ def _read_llmservingsim(folders: list[Path]) -> OperatorTimings:
     timings = OperatorTimings(source=source, packs_decodes=False, of_real_models=True)
     for folder in folders:
         ways = int(folder.name.removeprefix("tp"))
-        part = shard(_llmservingsim_model(folder), ways)
+        part = _llmservingsim_model(folder).shard(ways)
         _add_dense(timings, folder, part, ways)
-        timings.attention += _llmservingsim_attention(folder, part)
+        timings.attention += _llmservingsim_attention(folder, part.attention[0].kernel_heads)
     timings.gemm = _without_cached_weights(timings.gemm)
     return timings
 
@@ -131,17 +113,19 @@ def _llmservingsim_model(folder: Path) -> ModelShape:
     name = Path("configs/model", org, f"{model}.json")
     for root in folder.parents:
         if (root / name).is_file():
-            return ModelShape.from_config(json.loads((root / name).read_text()))
+            return read_model(json.loads((root / name).read_text()))
     raise InputError(f"no {name} in any folder above {folder}")
 
 
 def _add_dense(timings: OperatorTimings, folder: Path, part: ModelShape, ways: int) -> None:
     """Adds LLMServingSim's timings of everything but attention."""
-    values = elementwise_values(part)
+    attention, mlp = part.groups
+    matrices = attention.matrices | mlp.matrices
+    values = attention.elementwise_values | mlp.elementwise_values
     for row in _rows(folder / "dense.csv"):
         seconds = row["time_us"] / US_PER_S
         if row["layer"] in _MATRICES:
-            outputs, inputs = part.matrices[_MATRICES[row["layer"]]]
+            outputs, inputs, _ = matrices[_MATRICES[row["layer"]]]
             timings.gemm.append(GemmTiming(row["tokens"], outputs, inputs, seconds))
         elif row["layer"] in _ELEMENTWISE:
             moved = row["tokens"] * values[_ELEMENTWISE[row["layer"]]]
@@ -154,7 +138,7 @@ def _add_dense(timings: OperatorTimings, folder: Path, part: ModelShape, ways: i
             timings.by_size["sampler"].append(SizeTiming(row["sequences"] * part.vocab, seconds))
 
 
-def _llmservingsim_attention(folder: Path, part: ModelShape) -> Iterator[AttentionTiming]:
+def _llmservingsim_attention(folder: Path, heads: Heads) -> Iterator[AttentionTiming]:
     for row in _rows(folder / "attention.csv"):
         shape = Shape(
             chunks=_chunks(row["prefill_chunk"], row["kv_prefill"]),
@@ -162,7 +146,7 @@ def _llmservingsim_attention(folder: Path, part: ModelShape) -> Iterator[Attenti
             decode_context=row["n_decode"] * row["kv_decode"],
             longest_context=row["kv_decode"],
         )
-        yield AttentionTiming(part, shape, row["time_us"] / US_PER_S)
+        yield AttentionTiming(heads, shape, row["time_us"] / US_PER_S)
     if not (folder / "skew.csv").is_file():
         return
     # Of these batches' `n` decodes, `nb` have a big context and the rest a small one.
@@ -173,7 +157,7 @@ def _llmservingsim_attention(folder: Path, part: ModelShape) -> Iterator[Attenti
             decode_context=row["nb"] * row["kv_big"] + (row["n"] - row["nb"]) * row["kvs"],
             longest_context=row["kv_big"],
         )
-        yield AttentionTiming(part, shape, row["t_skew_us"] / US_PER_S / _SKEW_ITERATIONS)
+        yield AttentionTiming(heads, shape, row["t_skew_us"] / US_PER_S / _SKEW_ITERATIONS)
 
 
 def _chunks(tokens: int, context: int) -> list[tuple[int, int]]:

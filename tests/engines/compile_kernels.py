@@ -19,7 +19,7 @@ from engines.executor.kv_cache import KVCache
 from engines.kernels.batch import Batch, Row
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import HeadNorms, Norm
-from research.models.shape import ModelShape
+from engines.models.shape import DenseShape
 
 SHARED_BYTES = 99 * 1024  # what the smallest GPUs from sm_80 on offer
 BLOCK_SIZE = 16
@@ -78,8 +78,8 @@ def registers_and_stack(built):
 
 def launch_everything(compiler, family, heads, kv_heads, head_dim, dtype):
     hidden = heads * head_dim
-    shape = ModelShape(
-        family=family,
+    shape = DenseShape(
+        qk_norm=family == "qwen3",
         layers=1,
         hidden=hidden,
         mlp=4 * hidden,

@@ -15,12 +15,11 @@ from engines.executor.kv_cache import KVCache
 from engines.kernels import choose_kernels
 from engines.kernels.batch import Batch, Row, split_rows
 from engines.kernels.reference import HeadNorms, Kernels, Norm
+from engines.models.shape import DenseShape
 from research.core import Copy
-from research.models.shape import ModelShape
 from tests.engines.support import GPU, needs_triton, settings
 
-SHAPE = ModelShape(
-    family="llama",
+SHAPE = DenseShape(
     layers=1,
     hidden=70,
     mlp=1100,

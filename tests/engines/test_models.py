@@ -12,7 +12,7 @@ from engines.executor.paged_model import PagedModel
 from engines.kernels.batch import Row
 from engines.models.checkpoint import Checkpoint
 from research import InputError
-from research.models.shape import ModelShape
+from research.models.reading import read_model
 from research.policies import ChunkedPrefill
 from research.workloads.client import Workload
 from tests.engines.conftest import CONFIGS
@@ -58,7 +58,7 @@ def test_logits_match_transformers(tiny, name, kernels):
 def test_the_weight_count_matches_transformers(tiny, name):
     model, folder = tiny(name)
     matrices = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
-    assert ModelShape.from_config(Checkpoint.open(folder).config).weights == matrices
+    assert read_model(Checkpoint.open(folder).config).weights == matrices
 
 
 @pytest.mark.downloads

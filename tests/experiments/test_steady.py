@@ -7,7 +7,7 @@ from experiments.config.compose import preset_names
 from experiments.folder import RunFolder, write_run
 from experiments.reports.sweep_runs import flatten
 from research import InputError
-from research.models.shape import ModelShape
+from research.models.reading import stored_model
 from research.results.metrics import summarize_window
 from research.results.regime import warm_up_length
 from research.results.window import Window
@@ -129,7 +129,7 @@ def test_a_window_counts_what_happened_in_it_both_in_memory_and_from_files(overr
         assert sum(tier["tokens"]["output"] for tier in stored["tiers"].values()) == made
 
     about = run.summary["run"]
-    shape = ModelShape(**about["model_shape"])
+    shape = stored_model(about["model_shape"])
     in_memory = summarize_window(run.results, Window(4, 9), shape, Peak(**about["peak"]))
     assert in_memory.pop("window_s") == stored.pop("window_s") == [4, 9]
     assert flatten(stored) == pytest.approx(flatten(in_memory))

@@ -4,7 +4,7 @@ from pathlib import Path
 import yaml
 
 import conf
-from research.models.shape import ModelShape
+from research.models.reading import read_model
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Overheads, Profile
 from simulator.cost.step import CostModel
@@ -17,7 +17,7 @@ def preset(section, name):
 
 
 def model(name="llama3_8b"):
-    return ModelShape.from_config(preset("model", name)["config"])
+    return read_model(preset("model", name)["config"])
 
 
 def gpu(name="h100", **changes):

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import csv
 
 from research import InputError, Shape
-from research.models.shape import ModelShape
+from research.models.reading import read_model
 from simulator.cost.profile import SHIPPED, Profile
 from simulator.cost.step import CostModel
 from simulator.fitting.curves import fit, knots
@@ -50,14 +50,14 @@ def test_the_pool_comes_from_memory():
 @pytest.mark.parametrize(
     "config, named",
     [
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "jamba"}, "jamba"),
         ({"model_type": "llama"}, "hidden_size"),
         ({"model_type": "qwen2", "num_experts": 8}, "num_experts"),
     ],
 )
 def test_an_architecture_that_cannot_be_modelled_is_refused_by_name(config, named):
     with pytest.raises(InputError, match=named):
-        ModelShape.from_config(config)
+        read_model(config)
 
 
 @pytest.mark.parametrize("preset", ["llama3_8b", "llama2_7b", "qwen2_7b", "codellama_34b"])
@@ -72,7 +72,8 @@ def test_no_step_beats_the_datasheet_or_strays_far_above_it(name, preset):
             assert 1 < cost.step_s(decodes(count, context)) / least_s < 2
         for tokens, context in [(2048, 0), (16384, 0), (2048, 30000)]:
             pairs = tokens * (context + tokens / 2)
-            attention = 4 * shape.layers * shape.heads * shape.head_dim * pairs
+            (layers,) = shape.attention
+            attention = 4 * layers.count * layers.heads * layers.head_dim * pairs
             least_s = (2 * shape.layer_weights * tokens + attention) / card.tflops / 1e12
             assert 1 < cost.step_s(Shape([(tokens, context)], logits=1)) / least_s < 2
 

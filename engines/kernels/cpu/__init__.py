@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engines.kernels.cpu import attention, elementwise, gemm
 from engines.kernels.reference import HeadNorms, Inputs, Kernels, Norm
-from research.models.shape import ModelShape
+from engines.models.shape import DenseShape
 
 if "NUMBA_THREADING_LAYER" not in os.environ:
     # With OpenMP, numba shares torch's threads; another layer's would fight them for the cores.
@@ -25,7 +25,7 @@ class SimdKernels(Kernels):
 
     name = "simd"
 
-    def __init__(self, shape: ModelShape, block_size: int, narrow_weights: bool = True) -> None:
+    def __init__(self, shape: DenseShape, block_size: int, narrow_weights: bool = True) -> None:
         super().__init__(shape, block_size, torch.device("cpu"), torch.float32)
         self._narrow = narrow_weights
         self.weight_bytes = 2  # until a matrix needs more

@@ -14,8 +14,8 @@ from engines.kernels.batch import Batch, Ints
 from engines.kernels.gpu import attention, elementwise
 from engines.kernels.gpu.staging import Parts, lay_out, stage, view
 from engines.kernels.reference import COUNT, ROW_FIELDS, START, HeadNorms, Inputs, Kernels, Norm
+from engines.models.shape import DenseShape
 from research.errors import InputError
-from research.models.shape import ModelShape
 
 MIN_DOT_SIZE = 16  # of each dimension of a `tl.dot`
 SPLIT_CHOICES = (1, 2, 4, 8, 16)  # how many programs may share one context
@@ -39,7 +39,7 @@ class TritonKernels(Kernels):
     name = "triton"
 
     def __init__(
-        self, shape: ModelShape, block_size: int, device: torch.device, dtype: torch.dtype
+        self, shape: DenseShape, block_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(shape, block_size, device, dtype)
         if device.type != "cuda" and not triton.knobs.runtime.interpret:

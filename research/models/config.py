@@ -1,0 +1,78 @@
+"""A Hugging Face `config.json`, whose values are checked as they are read."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from research.errors import InputError
+from research.models.families import FAMILIES
+from research.settings import Count, check, count_up_to
+
+MAX_DIMENSION = 10**12
+MAX_LAYERS = 10_000
+
+Dimension = Annotated[Count, count_up_to(MAX_DIMENSION)]
+OptionalDimension = Annotated[int, count_up_to(MAX_DIMENSION, least=0)]
+LayerCount = Annotated[Count, count_up_to(MAX_LAYERS)]
+Flag = Annotated[Any, "true or false", lambda value: value in (True, False, None)]
+
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# Each of these changes the weights or the KV in a way that no layer group describes.
+_NOT_MODELLED = (
+    "num_kv_shared_layers",
+    "hidden_size_per_layer_input",
+    "use_double_wide_mlp",
+    "index_topk",
+    "moe_latent_size",
+)
+
+
+class ModelConfig:
+    """The text model's keys, over its family's defaults. Errors are `InputError`s that name one."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        text = given.get("text_config") or {}
+        check("the model config's text_config", text, dict)
+        values = {**given, **text}
+        self.model_type = str(values.get("model_type"))
+        if self.model_type not in FAMILIES:
+            raise InputError(
+                f"model_type {self.model_type!r} is not an architecture that Headway can model; "
+                f"it knows {', '.join(sorted(FAMILIES))}"
+            )
+        self.family = FAMILIES[self.model_type]
+        self._values = {**self.family.defaults, **values}
+        self._refuse_unknown_features()
+
+    def get(self, name: str, annotation: Any = Any) -> Any:
+        """The value of a key, or None if there is none."""
+        value = self._values.get(name)
+        if value is not None:
+            check(f"the model config's {name}", value, annotation)
+        return value
+
+    def size(self, *names: str, default: int | None = None, kind: Any = Dimension) -> int:
+        """The value under the first of these names that the config has."""
+        for name in names:
+            if self._values.get(name) is not None:
+                return int(self.get(name, kind))
+        check(f"the model config's {names[0]}", default, kind)
+        return int(default or 0)
+
+    def optional_size(self, *names: str) -> int:
+        """As `size`, but 0 if there is none."""
+        return self.size(*names, default=0, kind=OptionalDimension)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.get(name, Flag)) if name in self._values else default
+
+    def _refuse_unknown_features(self) -> None:
+        refused = list(_NOT_MODELLED)
+        if not self.family.has_experts:
+            refused += EXPERT_COUNTS
+        if not self.family.has_latent_attention:
+            refused.append("kv_lora_rank")
+        for key in refused:
+            if self._values.get(key):
+                raise InputError(
+                    f"this {self.model_type} model sets {key}, which Headway cannot model"
+                )

@@ -1,0 +1,119 @@
+"""How long one layer's attention kernel takes. `operators.py` says why a time is `Any`."""
+
+import math
+from collections import defaultdict
+from functools import cache
+from typing import Any, NamedTuple
+
+from research.costs import Shape
+from research.models.layers import Heads
+from simulator.cost.hardware import BYTES_PER_VALUE
+from simulator.cost.profile import ZERO, Profile
+
+REREAD_OCTAVES = 9  # there are curves for 1, 2, 4 and so on to 256 decodes
+
+
+class DecodeLine(NamedTuple):
+    """For a given number of decodes, time is linear in their summed context and their longest."""
+
+    base: Any
+    per_context: Any
+    per_longest: Any
+
+
+def within(shape: Shape, window: int) -> Shape:
+    """A batch that takes full attention as much work as this one takes within a window."""
+    chunks = []
+    for tokens, start in shape.chunks:
+        # In a piece that starts half of itself short of the window, a query has that many keys.
+        for offset in range(0, tokens, window):
+            width = min(window, tokens - offset)
+            chunks.append((width, min(start + offset, window - width // 2)))
+    return shape._replace(
+        chunks=chunks,
+        decode_context=min(shape.decode_context, shape.decodes * window),
+        longest_context=min(shape.longest_context, window),
+    )
+
+
+class AttentionCosts:
+    """For one GPU's share of the heads."""
+
+    def __init__(self, profile: Profile, heads: Heads, kv_bytes: float | None = None) -> None:
+        """`kv_bytes` is what a decode reads for each key, if that is not 16-bit keys and values."""
+        curves = defaultdict(lambda: ZERO, profile.curves)
+        self._curves = curves
+        self._heads = heads
+        self._values_per_key = kv_bytes / BYTES_PER_VALUE if kv_bytes else 2 * heads.kv * heads.dim
+        self._packs_decodes = profile.packs_decodes
+        self._tile = profile.tile_tokens
+        self._chunk_longest = curves["chunk_longest"]
+        self.call_s = curves["attention_call"]()
+        self.decode_line = cache(self._decode_line)
+
+        width = heads.queries * heads.dim
+        kv_width = heads.kv * heads.dim
+        # For one tile and one key: the two products, and the softmax.
+        products_s = curves["chunk_work"]() * width
+        softmax_s = curves["chunk_softmax"]() * heads.queries
+        self._key_s = self._tile * (products_s + softmax_s)
+        # For one tile, however many keys it attends to.
+        self._tile_s = curves["chunk_tile"]() * width + curves["chunk_store"]() * kv_width
+
+    def seconds(self, shape: Shape) -> Any:
+        """One layer's attention over the whole batch."""
+        chunks, decodes, context, longest, _ = shape
+        seconds = self.call_s
+        tiles = 0
+        keys = 0  # that the tiles attend to, summed
+        reach = 0  # the most that any one tile attends to
+        if decodes and (self._packs_decodes or not chunks):
+            base, per_context, per_longest = self.decode_line(decodes)
+            seconds = seconds + base + per_context * context + per_longest * longest
+        elif decodes:
+            tiles = decodes
+            keys = context
+            reach = longest
+            seconds = seconds + self._unpacked_decodes(shape)
+        if not chunks:
+            return seconds
+        for tokens, start in chunks:
+            count = (tokens + self._tile - 1) // self._tile
+            tiles += count
+            # Each tile attends to the context, to the tiles before it, and to itself.
+            keys += count * start + (count - 1) * count * self._tile // 2 + tokens
+            if start + tokens > reach:
+                reach = start + tokens
+        # The longest tile sets a floor when there is too little other work to fill the device.
+        heads = self._heads
+        floor = self._chunk_longest(keys * heads.queries / reach) * (reach * heads.dim)
+        return seconds + floor + self._key_s * keys + self._tile_s * tiles
+
+    def _unpacked_decodes(self, shape: Shape) -> Any:
+        """Beside a chunk, FlashAttention-2 gives each head of a decode a tile. This is the rest."""
+        curves = self._curves
+        heads = self._heads
+        # Its grid is a rectangle, so each decode also launches as many empty tiles as the widest
+        # chunk has full ones.
+        widest, _ = max(shape.chunks)
+        empty_s = curves["empty_tile"]() * (shape.decodes * heads.queries * (widest // self._tile))
+        # Heads that share KV reread it from memory once it has left the L2 cache. That depends on
+        # how much lies between their turns and on how many decodes there are, so blend the curves
+        # of the two nearest batch sizes.
+        octave = min(math.log2(shape.decodes), REREAD_OCTAVES - 1)
+        fewer = 2 ** int(octave)
+        blend = octave % 1
+        head_values = shape.decode_context * heads.dim
+        lower = curves[f"reread_value_{fewer}"](head_values)
+        upper = curves[f"reread_value_{2 * fewer}"](head_values)
+        return empty_s + (lower * (1 - blend) + upper * blend) * (head_values * heads.queries)
+
+    def _decode_line(self, decodes: int) -> DecodeLine:
+        curves = self._curves
+        heads = self._heads
+        rows = decodes * heads.kv
+        return DecodeLine(
+            base=curves["decode_rows"](rows),
+            per_context=curves["decode_value"](rows) * self._values_per_key,
+            per_longest=curves["decode_longest"](rows) * heads.dim,
+        )
