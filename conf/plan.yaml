@@ -7,6 +7,8 @@ plan:
   prices:                 # of one GPU for an hour, in any currency; those that have one are the candidates
     h100: null
     h200: null
+    b200: null
+    l40s: null
     a100: null
     rtx4090: null
     rtx_pro_6000: null

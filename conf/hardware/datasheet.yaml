@@ -10,3 +10,4 @@ link_gb_per_s: 16         # one way, between GPUs
 link_latency_s: 2.0e-5
 memory_utilization: 0.9
 tensor_parallel: 1
+expert_parallel: false    # spread whole experts over those GPUs, in place of splitting each

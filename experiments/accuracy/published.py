@@ -17,7 +17,9 @@ from simulator.fitting.tables import read_timings
 
 TABLES = {
     "h100": "aiconfigurator/h100_sxm",
-    "h200": "aiconfigurator/h200_sxm",
+    "h200": "aiconfigurator/h200_sxm/vllm-0.25.0",
+    "b200": "aiconfigurator/b200_sxm",
+    "l40s": "aiconfigurator/l40s",
     "a100": "aiconfigurator/a100_sxm",
     "rtx4090": "llmservingsim/profiler/perf/RTX4090",
     "rtx_pro_6000": "llmservingsim/profiler/perf/RTXPRO6000",
@@ -42,7 +44,7 @@ def rebuild_profiles(data: Path) -> Iterator[Profile]:
     yield from _rtx_profiles(data, operators)
     h100 = _h100_profile(data, operators["h100"])
     yield h100
-    for name in ("h200", "a100"):  # these have no runs of their own
+    for name in ("h200", "b200", "l40s", "a100"):  # these have no runs of their own
         yield _scored(replace(operators[name], overheads=h100.overheads), "the H100's runs", {})
 
 

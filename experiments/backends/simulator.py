@@ -17,7 +17,7 @@ from research.results.work import Peak
 from research.settings import check
 from research.workloads.client import Workload
 from simulator.actors import simulate
-from simulator.cost.caveats import caveats, estimated_parts
+from simulator.cost.caveats import caveats, is_plain
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 from simulator.cost.step import ConstantCost, CostModel, Timing
@@ -72,7 +72,7 @@ class SimulatorBackend:
             device = self.profile.device or gpu
             blocks = kv.blocks or device.kv_tokens(setup.shape) // kv.block_size
             self._notice_unsuited(self.profile)
-            for caveat in caveats(setup.shape, gpu):
+            for caveat in caveats(setup.shape, gpu, self.profile):
                 setup.notice(caveat)
             if gpu.profile:
                 self._compare_speeds(gpu, configured)
@@ -104,7 +104,7 @@ class SimulatorBackend:
                 self._notice_out_of_range(self.profile, outside)
             about["profile"] = {
                 "name": self.profile.name,
-                "calibrated": self.profile.calibrated and not estimated_parts(self._setup.shape),
+                "calibrated": self.profile.calibrated and is_plain(self._setup.shape),
                 "steps_outside_fitted_range": outside,
             }
         return summarize_run(

@@ -13,6 +13,7 @@ from experiments.config.validation import validate_config
 from research.cluster.cluster import Fleet
 from research.core import own_hooks
 from research.errors import InputError
+from research.models.layers import Experts
 from research.models.reading import read_model
 from research.models.shape import ModelShape
 from research.policy import Policy
@@ -131,6 +132,8 @@ class Setup:
         is_in_files = on_engine or settings.model.path is not None
         config = self.checkpoint.config if is_in_files else settings.model.written_config
         shape = read_model(config, settings.model.quantization, settings.serving.kv.dtype)
+        if not any(isinstance(group, Experts) for group in shape.groups):
+            self.notice_unused([unused.Unused("hardware.expert_parallel", "without experts")])
         if not on_engine:
             return shape
         from engines.models.shape import DenseShape

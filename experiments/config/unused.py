@@ -225,7 +225,7 @@ def _by_hardware(settings: Settings) -> Iterator[Unused]:
         if f"all_reduce_{gpu.tensor_parallel}" in profile.curves:
             yield Unused(links, f"beside profile {profile.name}, whose all-reduces were measured")
     if gpu.tensor_parallel == 1:
-        yield Unused(links, "without hardware.tensor_parallel")
+        yield Unused(f"{links} hardware.expert_parallel", "without hardware.tensor_parallel")
     if settings.serving.kv.blocks:
         yield Unused("hardware.memory_utilization", "beside kv.blocks")
 

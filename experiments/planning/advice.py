@@ -15,7 +15,7 @@ from experiments.planning.trial import Trial
 from experiments.planning.trials import has_full_window
 from experiments.reports import wording
 from research.models.shape import ModelShape
-from simulator.cost.caveats import estimated_parts
+from simulator.cost.caveats import is_plain
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 
@@ -170,7 +170,7 @@ def _what_deployment_needs(chosen: Setup, found: Found) -> list[str]:
 
 def _profile_error(profile: Profile, model: ModelShape) -> str:
     """Describes the profile's error on anything that it was not fitted to."""
-    if estimated_parts(model):
+    if not is_plain(model):
         return "unknown: it was fitted and scored only on dense 16-bit models"
     errors = profile.held_out_error
     means = []

@@ -39,6 +39,8 @@ def vllm_command(chosen: Setup, pool: Pool, gpu: GPU) -> str:
     if kv.blocks:
         blocks = math.ceil(kv.blocks * kv.block_size / block_size)
         words += ["--num-gpu-blocks-override", blocks + 1]  # vLLM reserves one
+    if gpu.expert_parallel:
+        words += ["--enable-expert-parallel"]
     if kv.dtype != "auto" or chosen.shape.kv_type != "bf16":
         words += ["--kv-cache-dtype", VLLM_KV_TYPES[chosen.shape.kv_type]]
     if not kv.prefix_cache:

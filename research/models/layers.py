@@ -244,6 +244,7 @@ class Experts(LayerGroup, frozen=True, kw_only=True):
     chosen: int
     expert: MLP
     shared: MLP | None = None
+    spread: int = 1  # under expert parallelism, this is one of so many GPUs' share of `routed`
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -258,15 +259,20 @@ class Experts(LayerGroup, frozen=True, kw_only=True):
 
     @property
     def weights(self) -> int:
-        return super().weights + self.routed * self.expert.weights
+        return super().weights + self.held * self.expert.weights
 
     @property
     def weight_bytes(self) -> float:
-        return super().weight_bytes + self.routed * self.expert.weight_bytes
+        return super().weight_bytes + self.held * self.expert.weight_bytes
 
     @property
     def active_weights(self) -> int:
         return super().weights + self.chosen * self.expert.weights
+
+    @property
+    def held(self) -> int:
+        """The routed experts that are on this GPU."""
+        return self.routed // self.spread
 
     def untouched_share(self, tokens: Any) -> Any:
         """The share of routed experts that none of so many tokens goes to, if all are as likely."""
@@ -275,6 +281,11 @@ class Experts(LayerGroup, frozen=True, kw_only=True):
     def shard(self, ways: int) -> Self:
         shared = self.shared.shard(ways) if self.shared else None
         return replace(self, expert=self.expert.shard(ways), shared=shared)
+
+    def spread_over(self, ways: int) -> Self:
+        """One GPU's part under expert parallelism, which keeps the routed experts whole."""
+        _split(self.routed, ways, "experts")
+        return replace(self.shard(ways), expert=self.expert, spread=ways)
 
 
 AnyGroup = Attention | LatentAttention | Recurrent | MLP | Experts

@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from research.models.layers import AnyGroup, AttentionGroup
+from research.models.layers import AnyGroup, AttentionGroup, Experts
 from research.models.precision import BF16, KV_BYTES, KVType
 
 
@@ -76,10 +76,15 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         """What its recurrent layers keep for each request."""
         return sum(group.count * group.state_bytes for group in self.groups)
 
-    def shard(self, ways: int) -> Self:
+    def shard(self, ways: int, *, expert_parallel: bool = False) -> Self:
         """One GPU's part under tensor parallelism. Raises `DoesNotFit` if it is uneven."""
-        groups = tuple(group.shard(ways) for group in self.groups)
-        return replace(self, groups=groups, vocab=math.ceil(self.vocab / ways))
+        groups: list[AnyGroup] = []
+        for group in self.groups:
+            if expert_parallel and isinstance(group, Experts):
+                groups.append(group.spread_over(ways))
+            else:
+                groups.append(group.shard(ways))
+        return replace(self, groups=tuple(groups), vocab=math.ceil(self.vocab / ways))
 
     def within_window(self) -> Self:
         """The same with its context cut to any window, inside which all attention is full."""

@@ -1,4 +1,4 @@
-"""What a user must be told when a model is not of the kind that profiles were fitted on."""
+"""What a user must be told when a model is not of the kind that profiles were calibrated on."""
 
 from collections.abc import Iterator
 
@@ -6,29 +6,26 @@ from research.models.layers import Experts, LatentAttention, Recurrent
 from research.models.precision import BF16, Precision
 from research.models.shape import ModelShape
 from simulator.cost.hardware import GPU
+from simulator.cost.operators import expert_curves, gemm_curves
+from simulator.cost.profile import Profile
 
-_KINDS = {Experts: "experts", LatentAttention: "latent attention", Recurrent: "recurrent layers"}
+_KINDS = {LatentAttention: "latent attention", Recurrent: "recurrent layers"}
 _FLOAT_FORMATS = ("fp8", "fp8_block", "nvfp4")  # whose products a GPU may do natively
 
 
-def estimated_parts(model: ModelShape) -> list[str]:
-    """Names the parts whose times are scaled from those of dense 16-bit layers."""
-    parts = [_KINDS[type(group)] for group in model.groups if type(group) in _KINDS]
-    if any(group.window for group in model.attention):
-        parts.append("sliding windows")
-    parts += [f"{precision.name} weights" for precision in _precisions(model)]
-    if model.kv_type != "bf16":
-        parts.append(f"{model.kv_type} KV")
-    return parts
+def is_plain(model: ModelShape) -> bool:
+    """Whether it is dense, in 16 bits and with full attention, as in the runs of every profile."""
+    has_experts = any(isinstance(group, Experts) for group in model.groups)
+    return not (has_experts or _precisions(model) or _never_timed(model))
 
 
-def caveats(model: ModelShape, gpu: GPU) -> Iterator[str]:
+def caveats(model: ModelShape, gpu: GPU, profile: Profile) -> Iterator[str]:
     """Yields a notice for each way in which the simulation may be off for this model."""
-    if parts := estimated_parts(model):
-        yield (
-            f"this model is uncalibrated: the times of its {', '.join(parts)} "
-            "are scaled from those of dense 16-bit layers"
-        )
+    if not is_plain(model):
+        text = "this model is uncalibrated: the profile was fitted to runs of dense 16-bit models"
+        if parts := _never_timed(model) + _not_in_profile(model, profile):
+            text += f", and the times of its {', '.join(parts)} are scaled from theirs"
+        yield text
     for precision in _precisions(model):
         if precision.name in _FLOAT_FORMATS and gpu.speedup(precision) == 1:
             yield (
@@ -39,6 +36,26 @@ def caveats(model: ModelShape, gpu: GPU) -> Iterator[str]:
         yield "windowed layers are simulated as keeping all their KV, so more tokens really fit"
     if model.state_bytes:
         yield "recurrent state is not counted against the KV pool, so fewer requests really fit"
+
+
+def _never_timed(model: ModelShape) -> list[str]:
+    """Names the parts that no profile has curves for."""
+    parts = [_KINDS[type(group)] for group in model.groups if type(group) in _KINDS]
+    if any(group.window for group in model.attention):
+        parts.append("sliding windows")
+    if model.kv_type != "bf16":
+        parts.append(f"{model.kv_type} KV")
+    return parts
+
+
+def _not_in_profile(model: ModelShape, profile: Profile) -> list[str]:
+    parts = {}  # by what their curves' names start with
+    for group in model.groups:
+        if isinstance(group, Experts):
+            parts[expert_curves(group.precision)] = "experts"
+        for matrix in group.matrices.values():
+            parts[gemm_curves(matrix.precision)] = f"{matrix.precision.name} matrices"
+    return [part for name, part in parts.items() if f"{name}_weight" not in profile.curves]
 
 
 def _precisions(model: ModelShape) -> list[Precision]:

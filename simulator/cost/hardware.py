@@ -28,7 +28,12 @@ class GPU:
     narrowest_float: Literal["bf16", "fp8", "fp4"] = "bf16"  # that it can multiply
     memory_utilization: Share = 0.9
     tensor_parallel: Count = 1
+    expert_parallel: bool = False  # whole experts are spread over those GPUs, and not split
     profile: str | None = None  # a shipped profile's name or a file; None runs uncalibrated
+
+    def part_of(self, model: ModelShape) -> ModelShape:
+        """What each of a replica's GPUs holds. Raises `DoesNotFit` if that is uneven."""
+        return model.shard(self.tensor_parallel, expert_parallel=self.expert_parallel)
 
     def speedup(self, precision: Precision) -> int:
         """Its peak rate of products with such weights, over that in 16 bits.
@@ -43,7 +48,7 @@ class GPU:
 
     def kv_tokens(self, model: ModelShape) -> int:
         """How many tokens' KV fits beside the weights. Raises `DoesNotFit` if those do not."""
-        part = model.shard(self.tensor_parallel)
+        part = self.part_of(model)
         usable_bytes = self.memory_gb * GB * (self.memory_utilization - WORKSPACE_SHARE)
         weight_bytes = part.weight_bytes
         if weight_bytes >= usable_bytes:

@@ -5,12 +5,22 @@ code on curves of unit vectors, and the two cannot disagree. That is why a time 
 is a float in a simulation and an array in a fit, which must never be added to in place.
 """
 
+import math
 from collections import defaultdict
 from typing import Any
 
 from research.models.layers import Experts, Matrix
 from research.models.precision import BF16, Precision
 from simulator.cost.profile import MANY_ROWS, ZERO, Profile
+
+
+def gemm_curves(precision: Precision) -> str:
+    """What the names of the curves for such GEMMs start with."""
+    return "gemm" if precision == BF16 else f"{precision.name}_gemm"
+
+
+def expert_curves(precision: Precision) -> str:
+    return "experts" if precision == BF16 else f"{precision.name}_experts"
 
 
 class OperatorCosts:
@@ -22,26 +32,43 @@ class OperatorCosts:
     def gemm(self, rows: int, matrix: Matrix, speedup: int = 1) -> Any:
         """A matrix that was itself measured has its own curve. Any other takes the general form.
 
-        `speedup` is the GPU's for the matrix's precision.
+        `speedup` is the GPU's for the matrix's precision, in case that was not measured.
         """
         curves = self._curves
         outputs, inputs, precision = matrix
-        if precision != BF16:
-            weight_s = max(self._reading_s(precision), rows * self._multiplying_s() / speedup)
-        elif measured := curves.get(f"gemm_{outputs}x{inputs}"):
+        if precision == BF16 and (measured := curves.get(f"gemm_{outputs}x{inputs}")):
             return measured(rows)
+        name = gemm_curves(precision)
+        if precision == BF16 or f"{name}_weight" in curves:
+            weight_s = curves[f"{name}_weight"](rows)
         else:
-            weight_s = curves["gemm_weight"](rows)
-        edges = curves["gemm_output"](rows) * outputs + curves["gemm_input"](rows) * inputs
-        return curves["gemm_call"](rows) + edges + weight_s * matrix.weights
+            name = gemm_curves(BF16)
+            weight_s = max(self._reading_s(precision), rows * self._multiplying_s() / speedup)
+        edges = curves[f"{name}_output"](rows) * outputs + curves[f"{name}_input"](rows) * inputs
+        return curves[f"{name}_call"](rows) + edges + weight_s * matrix.weights
 
-    def routed_experts(self, tokens: int, group: Experts, speedup: int) -> Any:
-        """The longer of reading each expert that some token chose, and multiplying."""
-        touched = group.routed * (1 - group.untouched_share(tokens))
-        reading_s = touched * self._reading_s(group.precision)
-        multiplying_s = tokens * group.chosen * self._multiplying_s() / speedup
-        calls_s = len(group.expert.matrices) * self._curves["gemm_call"](tokens)
-        return calls_s + max(reading_s, multiplying_s) * group.expert.weights
+    def routed_experts(self, tokens: int, group: Experts, speedup: int = 1) -> Any:
+        """The busiest GPU's time for one layer, without its router and any shared expert."""
+        curves = self._curves
+        name = expert_curves(group.precision)
+        rows = tokens * group.chosen / group.spread
+        touched = group.held * (1 - group.untouched_share(tokens))
+        if f"{name}_weight" not in curves:
+            reading_s = touched * self._reading_s(group.precision)
+            multiplying_s = rows * self._multiplying_s() / speedup
+            calls_s = len(group.expert.matrices) * curves["gemm_call"](tokens)
+            return calls_s + max(reading_s, multiplying_s) * group.expert.weights
+
+        # These curves go by the rows that an expert would get if routing were even. Real routing
+        # is skewed, so fewer experts are touched, and the curves take that up.
+        load = tokens * group.chosen / group.routed
+        per_weight_s = curves[f"{name}_weight"](load)
+        # The more GPUs share the experts, the further the busiest is above their mean.
+        per_weight_s = per_weight_s + curves[f"{name}_imbalance"](load) * math.log2(group.spread)
+        edges_s = curves[f"{name}_edge"](load) * group.hidden
+        per_expert_s = per_weight_s * group.expert.weights + edges_s
+        sorting_s = curves[f"{name}_sort"]() * (tokens * group.chosen * group.hidden)
+        return curves[f"{name}_call"](tokens) + touched * per_expert_s + sorting_s
 
     def elementwise(self, values: int) -> Any:
         return self._curves["elementwise"](values)

@@ -84,7 +84,7 @@ class CostModel:
         """`draft_cost` is the time to draft one token, in decode steps of the model."""
         self.profile = profile
         self.gpu = gpu
-        self._part = model.shard(gpu.tensor_parallel)
+        self._part = gpu.part_of(model)
         self._operators = OperatorCosts(profile)
         self._overheads = profile.overheads
         self._draft_cost = draft_cost

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from research.costs import Shape
-from research.models.layers import Heads, Matrix
+from research.models.layers import Experts, Heads, Matrix
+from research.models.precision import BF16, Precision
 from simulator.cost.attention import REREAD_OCTAVES, AttentionCosts
-from simulator.cost.operators import OperatorCosts
+from simulator.cost.operators import OperatorCosts, expert_curves, gemm_curves
 from simulator.cost.profile import Curve, Profile, constant, elementwise_curve
 from simulator.fitting.curves import Curves, fit, knots
 
@@ -25,12 +26,19 @@ STAIR_TOPS = (
     16384,
     32768,
 )
+EXPERT_LOADS = (1 / 64, 1 / 16, 1 / 4, 1, 4, 16, 32, 64, 128, 256, 512)  # rows for each expert
 
 
 class GemmTiming(NamedTuple):
     rows: int
     outputs: int
     inputs: int
+    seconds: float
+
+
+class ExpertsTiming(NamedTuple):
+    tokens: int
+    part: Experts  # one GPU's
     seconds: float
 
 
@@ -57,6 +65,8 @@ class OperatorTimings:
     of_real_models: bool = False
     gemm: list[GemmTiming] = field(default_factory=list)
     attention: list[AttentionTiming] = field(default_factory=list)
+    quantised_gemm: dict[Precision, list[GemmTiming]] = field(default_factory=dict)
+    experts: dict[Precision, list[ExpertsTiming]] = field(default_factory=dict)
     # The other operators, by the name of their curve.
     by_size: dict[str, list[SizeTiming]] = field(default_factory=lambda: defaultdict(list))
 
@@ -64,7 +74,12 @@ class OperatorTimings:
 def fit_operators(name: str, timings: OperatorTimings) -> Profile:
     """A profile with every curve that the cost model needs, and no overheads."""
     timings = _without_impossible_prefill(timings)
-    fits = {"gemm": _fit_gemm(timings), "attention": _fit_attention(timings)}
+    fits = {"gemm": _fit_gemm(timings, BF16, timings.gemm), "attention": _fit_attention(timings)}
+    for precision, gemms in timings.quantised_gemm.items():
+        if not _has_false_floor(gemms, timings.gemm):
+            fits[gemm_curves(precision)] = _fit_gemm(timings, precision, gemms)
+    for precision, layers in timings.experts.items():
+        fits[expert_curves(precision)] = _fit_experts(timings, precision, layers)
     for operator, points in timings.by_size.items():
         fits[operator] = _fit_by_size(operator, points, _size_knots(points))
     if timings.of_real_models:
@@ -120,6 +135,14 @@ def _without_impossible_prefill(timings: OperatorTimings) -> OperatorTimings:
     return replace(timings, source=timings.source + note, attention=decodes)
 
 
+def _has_false_floor(gemms: list[GemmTiming], plain: list[GemmTiming]) -> bool:
+    """Whether even the smallest were slow, as when timed without CUDA graphs.
+
+    The L40S's `fp8_block` GEMMs were.
+    """
+    return min(each.seconds for each in gemms) > 10 * min(each.seconds for each in plain)
+
+
 def _profile(curves: Curves, timings: OperatorTimings) -> Profile:
     return Profile(name="", source="", curves=curves, packs_decodes=timings.packs_decodes)
 
@@ -149,21 +172,47 @@ def _size_knots(points: list[SizeTiming]) -> list[int]:
     return [low, *between, high]
 
 
-def _fit_gemm(timings: OperatorTimings) -> tuple[Curves, float]:
+def _fit_gemm(
+    timings: OperatorTimings, precision: Precision, gemms: list[GemmTiming]
+) -> tuple[Curves, float]:
     """Whole matrices are held out, so the error is that of a model that was never measured."""
-    rows = _row_knots({timing.rows for timing in timings.gemm})
-    blank = {"gemm_call": knots(rows), "gemm_weight": knots(rows, scales=True)}
+    name = gemm_curves(precision)
+    rows = _row_knots({timing.rows for timing in gemms})
+    blank = {f"{name}_call": knots(rows), f"{name}_weight": knots(rows, scales=True)}
     if not timings.of_real_models:  # a handful of matrices cannot tell these from the rest
-        blank["gemm_output"] = knots(rows, scales=True)
-        blank["gemm_input"] = knots(rows, scales=True)
+        blank[f"{name}_output"] = knots(rows, scales=True)
+        blank[f"{name}_input"] = knots(rows, scales=True)
 
     def predict(curves: Curves) -> Iterator[Any]:
         costs = OperatorCosts(_profile(curves, timings))
-        return (costs.gemm(each.rows, Matrix(each.outputs, each.inputs)) for each in timings.gemm)
+        for each in gemms:
+            yield costs.gemm(each.rows, Matrix(each.outputs, each.inputs, precision))
 
-    seconds = [timing.seconds for timing in timings.gemm]
-    matrices = [(timing.outputs, timing.inputs) for timing in timings.gemm]
+    seconds = [timing.seconds for timing in gemms]
+    matrices = [(timing.outputs, timing.inputs) for timing in gemms]
     return fit(blank, predict, seconds, matrices, floor_s=2e-5)
+
+
+def _fit_experts(
+    timings: OperatorTimings, precision: Precision, layers: list[ExpertsTiming]
+) -> tuple[Curves, float]:
+    """Whole models are held out, or where there are too few, whole ways to shard them."""
+    name = expert_curves(precision)
+    blank = {
+        f"{name}_call": knots(_geometric(1, 4096, ratio=4)),
+        f"{name}_weight": knots(EXPERT_LOADS, scales=True),
+        f"{name}_imbalance": knots(EXPERT_LOADS, scales=True),
+        f"{name}_edge": knots(EXPERT_LOADS, scales=True),
+        f"{name}_sort": knots(),
+    }
+
+    def predict(curves: Curves) -> Iterator[Any]:
+        costs = OperatorCosts(_profile(curves, timings))
+        return (costs.routed_experts(each.tokens, each.part) for each in layers)
+
+    models = [(each.part.hidden, each.part.routed, each.part.chosen) for each in layers]
+    groups = models if len(set(models)) > 2 else [each.part for each in layers]
+    return fit(blank, predict, [each.seconds for each in layers], groups, floor_s=2e-5)
 
 
 def _fit_each_matrix(timings: OperatorTimings) -> tuple[Curves, float]:

@@ -8,15 +8,36 @@ from typing import Any
 
 from research.costs import Shape
 from research.errors import InputError
-from research.models.layers import Heads
+from research.models.layers import MLP, DoesNotFit, Experts, Heads
+from research.models.precision import BF16, PRECISIONS
 from research.models.reading import read_model
 from research.models.shape import ModelShape
-from simulator.fitting.operators import AttentionTiming, GemmTiming, OperatorTimings, SizeTiming
+from simulator.fitting.operators import (
+    AttentionTiming,
+    ExpertsTiming,
+    GemmTiming,
+    OperatorTimings,
+    SizeTiming,
+)
 
 MS_PER_S = 1e3
 US_PER_S = 1e6
+MAX_HEAD_DIM = 256  # larger heads get another, slower kernel
 MIN_MATRIX_SIDE = 512  # no model has smaller matrices
 
+_ANY_GEMMS = "gemm_v*_perf.parquet"
+# AIConfigurator's names for formats. Its `w4a8_mxfp4_mxfp8` also narrows the activations.
+_PRECISIONS = {
+    "bfloat16": BF16,
+    "fp8": PRECISIONS["fp8"],
+    "fp8_block": PRECISIONS["fp8_block"],
+    "int4_wo": PRECISIONS["int4"],
+    "nvfp4": PRECISIONS["nvfp4"],
+    "w4a16_mxfp4": PRECISIONS["mxfp4"],
+}
+_ROUTING = "power_law_1.01"  # the milder of its two skews
+_MOST_GPUS = 8  # in a replica
+_MIN_EXPERT_WIDTH = 128  # on one GPU
 # skew.csv holds sums: where the two tables overlap, it is 3.0 times attention.csv.
 _SKEW_ITERATIONS = 3
 # LLMServingSim's names for layers, and ours.
@@ -32,13 +53,13 @@ _ELEMENTWISE = {
 def read_timings(folder: Path) -> OperatorTimings:
     """Reads one GPU's tables, which may lie at any depth in the folder."""
     try:
-        if found := sorted(folder.rglob("gemm_perf.parquet")):
+        if found := sorted(folder.rglob("gemm_perf.parquet")) or sorted(folder.glob(_ANY_GEMMS)):
             if len(found) > 1:
                 raise InputError(
                     f"{folder} holds {len(found)} sets of tables; "
                     f"name one, such as {found[0].parent}"
                 )
-            return _read_aiconfigurator(found[0].parent)
+            return _read_aiconfigurator(found[0])
         if found := sorted(folder.resolve().rglob("dense.csv")):
             return _read_llmservingsim([path.parent for path in found])
     except (OSError, KeyError) as error:
@@ -55,13 +76,23 @@ def _rows(path: Path) -> list[dict[str, Any]]:
     return read(path).to_pylist()  # type: ignore[no-any-return]
 
 
-def _read_aiconfigurator(folder: Path) -> OperatorTimings:
-    gemms = _rows(folder / "gemm_perf.parquet")
+def _read_aiconfigurator(gemm_table: Path) -> OperatorTimings:
+    folder = gemm_table.parent
+    gemms = _rows(gemm_table)
     source = "ai-dynamo/aiconfigurator (Apache-2.0): {device}, vLLM {version}".format(**gemms[0])
     timings = OperatorTimings(source=source, packs_decodes=True)
     for row in gemms:
-        if row["gemm_dtype"] == "bfloat16" and min(row["n"], row["k"]) >= MIN_MATRIX_SIDE:
-            timings.gemm.append(GemmTiming(row["m"], row["n"], row["k"], row["latency"] / MS_PER_S))
+        precision = _PRECISIONS.get(row["gemm_dtype"])
+        if precision is None or min(row["n"], row["k"]) < MIN_MATRIX_SIDE:
+            continue
+        timing = GemmTiming(row["m"], row["n"], row["k"], row["latency"] / MS_PER_S)
+        if precision == BF16:
+            timings.gemm.append(timing)
+        else:
+            timings.quantised_gemm.setdefault(precision, []).append(timing)
+    if (folder / "moe_perf.parquet").is_file():
+        for layer in _aiconfigurator_experts(folder / "moe_perf.parquet"):
+            timings.experts.setdefault(layer.part.precision, []).append(layer)
     for phase in ("context", "generation"):
         timings.attention += _aiconfigurator_attention(folder, phase)
     for row in _rows(folder / "custom_allreduce_perf.parquet"):
@@ -71,9 +102,31 @@ def _read_aiconfigurator(folder: Path) -> OperatorTimings:
     return timings
 
 
+def _aiconfigurator_experts(table: Path) -> Iterator[ExpertsTiming]:
+    for row in _rows(table):
+        precision = _PRECISIONS.get(row["moe_dtype"])
+        split = row["moe_tp_size"]
+        spread = row["moe_ep_size"]
+        if precision is None or row["distribution"] != _ROUTING or split * spread > _MOST_GPUS:
+            continue
+        sizes = {"count": 1, "hidden": row["hidden_size"], "precision": precision}
+        expert = MLP(**sizes, width=row["inter_size"])
+        whole = Experts(**sizes, routed=row["num_experts"], chosen=row["topk"], expert=expert)
+        try:
+            part = whole.spread_over(spread) if spread > 1 else whole.shard(split)
+        except DoesNotFit:
+            continue
+        if part.expert.width >= _MIN_EXPERT_WIDTH:
+            yield ExpertsTiming(row["num_tokens"], part, row["latency"] / MS_PER_S)
+
+
 def _aiconfigurator_attention(folder: Path, phase: str) -> Iterator[AttentionTiming]:
     for row in _rows(folder / f"{phase}_attention_perf.parquet"):
-        if row["kv_cache_dtype"] != "bfloat16" or row.get("window_size", 0):
+        if (
+            row["kv_cache_dtype"] != "bfloat16"
+            or row.get("window_size", 0)
+            or row["head_dim"] > MAX_HEAD_DIM
+        ):
             continue
         batch = row["batch_size"]
         context = row["step"]
