@@ -1,6 +1,7 @@
 _target_: research.policies.VLLM
-max_batch_size: ${pick:${hardware.name},{a100:256,rtx4090:256,local:256},${default:VLLM.max_batch_size}}
-token_budget: ${pick:${hardware.name},{a100:2048,rtx4090:2048,local:2048},${default:VLLM.token_budget}}
+# As vLLM 0.35's server chooses them, by the GPU's memory in GiB.
+max_batch_size: ${pick:${hardware.name},{a100:256,local:256},${by_memory:${oc.select:hardware.memory_gb,null},{0:256,70:1024},${default:VLLM.max_batch_size}}}
+token_budget: ${pick:${hardware.name},{a100:2048,local:2048},${by_memory:${oc.select:hardware.memory_gb,null},{0:2048,70:8192,160:16384},${default:VLLM.token_budget}}}
 chunk_prefill: ${default:VLLM.chunk_prefill}
 preemption: ${default:VLLM.preemption}
 # Null leaves each of these as the class has it.

@@ -36,6 +36,15 @@ def _pick(key: Any, choices: DictConfig, default: Any) -> Any:
     return choices.get(key, default)
 
 
+def _by_memory(memory_gb: Any, from_gib: DictConfig, default: Any) -> Any:
+    """`${by_memory:gb,{0:a,70:b},default}`: the choice for the most GiB that a GPU has."""
+    if not isinstance(memory_gb, int | float):
+        return default
+    choices = cast(dict[int, Any], from_gib)
+    reached = [gib for gib in choices if memory_gb * 1e9 >= gib * 2**30]
+    return choices[max(reached)] if reached else default
+
+
 def _class_default(name: str) -> Any:
     """`${default:FCFS.token_budget}`: an attribute of a built-in policy's class."""
     value = attrgetter(name)(policies)
@@ -52,6 +61,7 @@ def _wandb_env(variable: str, default: str | None) -> str | None:
 
 OmegaConf.register_new_resolver("wandb_env", _wandb_env, replace=True)
 OmegaConf.register_new_resolver("pick", _pick, replace=True)
+OmegaConf.register_new_resolver("by_memory", _by_memory, replace=True)
 OmegaConf.register_new_resolver("default", _class_default, replace=True)
 
 

@@ -226,3 +226,33 @@ def test_repeated_steps_cross_a_window_as_single_steps_do():
     repeated = cost.repeats_ns(singly[0], 60)
     assert repeated == [cost.repeats_ns(step, 1)[0] for step in singly]
     assert repeated == pytest.approx([cost.step_s(step) * 1e9 for step in singly], abs=2)
+
+
+@pytest.mark.parametrize(
+    "overrides, budget, cap",
+    [
+        ("hardware=b200", 16384, 1024),
+        ("hardware=h100", 8192, 1024),
+        ("hardware=a100", 2048, 256),
+        ("hardware=l40s", 2048, 256),
+        (
+            "hardware=datasheet hardware.memory_gb=64 hardware.memory_gb_per_s=1 hardware.tflops=1",
+            2048,
+            256,
+        ),
+        ("hardware=constant", 8192, 1024),
+    ],
+)
+def test_vllms_defaults_follow_the_gpus_memory(overrides, budget, cap):
+    policy = compose_setup(["policy=vllm", *overrides.split()]).policy()
+    assert (policy.token_budget, policy.max_batch_size) == (budget, cap)
+
+
+def test_spread_experts_take_the_same_memory_and_stay_whole():
+    shape = model("qwen3_235b_fp8")
+    split = shape.shard(8)
+    spread = shape.shard(8, expert_parallel=True)
+    assert spread.weight_bytes == split.weight_bytes
+    assert (spread.groups[-1].held, spread.groups[-1].expert.width) == (16, 1536)
+    with pytest.raises(DoesNotFit, match="8 experts"):
+        model("mixtral_8x7b").shard(16, expert_parallel=True)
