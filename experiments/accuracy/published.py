@@ -12,7 +12,7 @@ from experiments.accuracy.measurements import Measurement
 from experiments.accuracy.scores import fit_overheads, mean_errors
 from experiments.accuracy.sources import read_measurements
 from simulator.cost.profile import Profile
-from simulator.fitting.operators import fit_operators
+from simulator.fitting.operators import OperatorTimings, fit_operators
 from simulator.fitting.tables import read_timings
 
 TABLES = {
@@ -24,6 +24,8 @@ TABLES = {
     "rtx4090": "llmservingsim/profiler/perf/RTX4090",
     "rtx_pro_6000": "llmservingsim/profiler/perf/RTXPRO6000",
 }
+# Later tables, for the formats of experts that those above lack.
+MORE_EXPERTS = {"h100": "aiconfigurator/h100_sxm/vllm-0.25.0"}
 RTX_RUNS = {
     "rtx4090": "llmservingsim/bench/examples/RTX4090/Llama-3.1-8B",
     "rtx_pro_6000": "llmservingsim/bench/examples/RTXPRO6000/Llama-3.1-8B",
@@ -38,14 +40,21 @@ H100_CONSTANTS = ["kernel_scale", "step_s", "row_s", "frontend_s", "frontend_tok
 
 def rebuild_profiles(data: Path) -> Iterator[Profile]:
     """Yields each shipped profile as soon as it is fitted. `data` holds both sources."""
-    operators = {
-        name: fit_operators(name, read_timings(data / folder)) for name, folder in TABLES.items()
-    }
+    operators = {name: fit_operators(name, _timings(data, name)) for name in TABLES}
     yield from _rtx_profiles(data, operators)
     h100 = _h100_profile(data, operators["h100"])
     yield h100
     for name in ("h200", "b200", "l40s", "a100"):  # these have no runs of their own
         yield _scored(replace(operators[name], overheads=h100.overheads), "the H100's runs", {})
+
+
+def _timings(data: Path, name: str) -> OperatorTimings:
+    timings = read_timings(data / TABLES[name])
+    if name not in MORE_EXPERTS:
+        return timings
+    later = read_timings(data / MORE_EXPERTS[name])
+    source = f"{timings.source}, with some experts from {Path(MORE_EXPERTS[name]).name}"
+    return replace(timings, source=source, experts=later.experts | timings.experts)
 
 
 def _rtx_profiles(data: Path, operators: dict[str, Profile]) -> Iterator[Profile]:

@@ -15,7 +15,7 @@ from simulator.fitting.operators import fit_operators
 from simulator.fitting.tables import read_timings
 from tests.simulator.support import gpu, kernels_only, model
 
-GPUS = ("h100", "h200", "a100", "rtx4090", "rtx_pro_6000")
+GPUS = ("h100", "h200", "b200", "l40s", "a100", "rtx4090", "rtx_pro_6000")
 
 
 def decodes(count, context):
@@ -127,14 +127,28 @@ def test_a_profile_survives_saving_and_a_bad_one_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "name, folder",
-    [("h200", "aiconfigurator/h200_sxm"), ("rtx4090", "llmservingsim/profiler/perf/RTX4090")],
+    [("a100", "aiconfigurator/a100_sxm"), ("rtx4090", "llmservingsim/profiler/perf/RTX4090")],
 )
 def test_the_shipped_curves_are_what_the_tables_give(data, name, folder):
     fitted = fit_operators(name, read_timings(data / "measured" / folder))
     rebuilt = CostModel(fitted, gpu(name), model())
     for shape in (decodes(1, 50), decodes(64, 1500), Shape([(700, 900)], 20, 30000, 2500, 21)):
         assert rebuilt.step_s(shape) == pytest.approx(kernels_only(name).step_s(shape), rel=2e-3)
-    assert ("more than the peak" in fitted.source) == (name == "h200")
+    experts = CostModel(fitted, gpu(name), model("qwen3_30b_a3b"))
+    shipped = kernels_only(name, model("qwen3_30b_a3b"))
+    assert experts.step_s(decodes(9, 50)) == pytest.approx(shipped.step_s(decodes(9, 50)), rel=2e-3)
+
+
+def test_a_table_that_outruns_the_peak_is_not_believed(data):
+    timings = read_timings(data / "measured/aiconfigurator/h200_sxm/vllm-0.19.0")
+    fewer = replace(timings, attention=timings.attention[::20], quantised_gemm={}, experts={})
+    fitted = fit_operators("", fewer)
+    assert "more than the peak" in fitted.source
+    prefill = Shape([(16384, 0)], logits=1)
+    sound_s = kernels_only("h200").step_s(prefill)
+    assert CostModel(fitted, gpu("h200"), model()).step_s(prefill) == pytest.approx(
+        sound_s, rel=0.15
+    )
 
 
 def test_the_gemm_form_carries_over_to_an_unmeasured_model(data):
