@@ -31,7 +31,8 @@ class Checkpoint:
         # NVIDIA's ModelOpt may declare its quantisation only in a file of its own.
         beside = file.with_name("hf_quant_config.json")
         if beside.is_file() and not config.get("quantization_config"):
-            config["quantization_config"] = read_json(beside).get("quantization")
+            declared = read_json(beside)
+            config["quantization_config"] = declared.get("quantization", declared)
         return cls(path, config, random_weights)
 
     @property

@@ -220,9 +220,10 @@ def _steps(summary: Summary) -> str:
 
 def _memory(memory: dict[str, int]) -> str:
     text = f"{amount(memory['weight_bytes'] / 1e9)} GB of weights"
-    text += f"; {amount(memory['kv_bytes_per_token'] / 1e3)} kB of KV a token"
-    if memory["windowed_kv_bytes_per_token"]:
-        text += f", {amount(memory['windowed_kv_bytes_per_token'] / 1e3)} kB more in a window"
+    windowed = memory["windowed_kv_bytes_per_token"]
+    text += f"; {amount((memory['kv_bytes_per_token'] + windowed) / 1e3)} kB of KV a token"
+    if windowed:
+        text += f" ({amount(windowed / 1e3)} of it in a window)"
     if memory["state_bytes_per_request"]:
         text += f", {amount(memory['state_bytes_per_request'] / 1e6)} MB of state a request"
     return f"{text}; {memory['kv_tokens']:,} tokens fit"

@@ -23,6 +23,7 @@ _NOT_MODELLED = (
     "use_double_wide_mlp",
     "index_topk",
     "moe_latent_size",
+    "quantization",  # as MLX declares it
 )
 
 

@@ -22,7 +22,13 @@ _TIED = {"tie_word_embeddings": True}
 _QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN_MOE = {"use_sliding_window": False, "num_key_value_heads": 4}
 _GEMMA = _TIED | {"head_dim": 256}
-_GEMMA_3 = _GEMMA | {"num_key_value_heads": 4, "sliding_window": 4096, "sliding_window_pattern": 6}
+_GEMMA_2 = _GEMMA | {"num_key_value_heads": 4, "sliding_window": 4096, "sliding_window_pattern": 2}
+_GEMMA_3 = _GEMMA_2 | {
+    "sliding_window_pattern": 6,
+    "num_attention_heads": 8,
+    "vocab_size": 262208,
+    "max_position_embeddings": 131072,
+}
 _GPT_OSS = {
     "num_key_value_heads": 8,
     "head_dim": 64,
@@ -40,7 +46,7 @@ FAMILIES = {
     "qwen3": Family(qk_norm=True, defaults=_QWEN | {"head_dim": 128}),
     "phi3": Family(),
     "gemma": Family(defaults=_GEMMA | {"num_key_value_heads": 16}),
-    "gemma2": Family(defaults=_GEMMA_3 | {"sliding_window_pattern": 2}),
+    "gemma2": Family(defaults=_GEMMA_2),
     "gemma3_text": Family(qk_norm=True, defaults=_GEMMA_3),
     "olmo": Family(),
     "olmo2": Family(qk_norm=True),

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
 from research.errors import InputError
@@ -22,7 +21,8 @@ class Precision(NamedTuple):
 
 def _int4(group_size: int) -> Precision:
     """Each group has a 16-bit scale. A size of -1 is a whole row, whose scale is negligible."""
-    return Precision("int4", 0.5 + max(2 / group_size, 0))
+    check("the model config's group_size", group_size, int)
+    return Precision("int4", 0.5 + 2 / group_size if group_size > 0 else 0.5)
 
 
 BF16 = Precision("none", 2.0)
@@ -38,6 +38,16 @@ PRECISIONS: dict[Quantization, Precision] = {
 # Each quantiser has its own key for the modules that it left alone.
 _SPARED_KEYS = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers")
 _MODELOPT: dict[str, Quantization] = {"FP8": "fp8", "FP8_PB_WO": "fp8_block", "NVFP4": "nvfp4"}
+# What checkpoints put before `layers.N`.
+_ROOTS = ("model", "model.language_model", "language_model.model", "backbone")
+
+
+class Modules(NamedTuple):
+    """The names that checkpoints give to one part of a layer, and to two of its matrices."""
+
+    parents: tuple[str, ...]
+    first: tuple[str, ...]
+    last: str
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,8 @@ class Scheme:
 
     precision: Precision = BF16
     kv_type: KVType = "bf16"
-    spared: tuple[str, ...] = ()  # patterns for the modules that stay in 16 bits
+    spared: re.Pattern[str] | None = None  # matches the modules that stay in 16 bits
+    lenient: bool = False  # a part that is only half spared counts as quantised
 
     @classmethod
     def declared(cls, section: Any) -> "Scheme":
@@ -55,29 +66,43 @@ class Scheme:
             return cls()
         check("the model config's quantization_config", section, dict)
         try:
-            spared = [str(each) for key in _SPARED_KEYS for each in section.get(key) or ()]
-            return cls(_precision(section), _kv_type(section), tuple(spared))
-        except (AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
+            return cls(_precision(section), _kv_type(section), _spared(section))
+        except (AttributeError, LookupError, TypeError, re.error) as error:
             raise InputError(
                 f"the model config's quantization_config cannot be read: {error!r}"
             ) from error
 
-    def of(self, module: str) -> Precision:
-        """The precision of a module, named as in a checkpoint: `model.layers.0.mlp.up_proj`."""
-        if any(_matches(pattern, module) for pattern in self.spared):
-            return BF16
-        return self.precision
+    def of(self, layer: int, modules: Modules) -> Precision:
+        """The precision of one part of a layer. Raises an `InputError` if it has two."""
+        first = self._spares(layer, modules.parents, modules.first)
+        last = self._spares(layer, modules.parents, (modules.last,))
+        if first != last and not self.lenient:
+            raise _unknown(f"different for the matrices of one {modules.parents[0]}")
+        return BF16 if first and last else self.precision
+
+    def _spares(self, layer: int, parents: tuple[str, ...], matrices: tuple[str, ...]) -> bool:
+        if self.spared is None:
+            return False
+        names = (f"{root}.layers.{layer}.{parent}" for root in _ROOTS for parent in parents)
+        return any(self.spared.match(f"{name}.{matrix}") for name in names for matrix in matrices)
 
 
-def _matches(pattern: str, module: str) -> bool:
-    if pattern.startswith("re:"):
-        try:
-            return bool(re.match(pattern.removeprefix("re:"), module))
-        except re.error as error:
-            raise InputError(f"quantization_config has a bad pattern, {pattern}: {error}") from None
-    # A pattern names some run of the module's dotted parts. Multimodal models add a part to it.
-    pattern = pattern.replace("language_model.", "")
-    return fnmatchcase(f".{module}.", f"*.{pattern}.*")
+def _spared(section: Mapping[str, Any]) -> re.Pattern[str] | None:
+    listed = []
+    for key in _SPARED_KEYS:
+        check(f"the model config's quantization_config.{key}", section.get(key), list | None)
+        listed += section.get(key) or ()
+    patterns = [each.removeprefix("re:") for each in listed if each.startswith("re:")]
+    # Any other names some run of a module's dotted parts, with stars as wildcards.
+    if names := [re.escape(each.strip(".")) for each in listed if not each.startswith("re:")]:
+        any_name = "|".join(names).replace(r"\*", ".*")
+        patterns.append(rf"(?:.*\.)?(?:{any_name})(?:\.|$)")
+    # GPTQ's rules leave a module alone if they start with a minus, and otherwise change its format.
+    for rule in section.get("dynamic") or ():
+        if not rule.startswith("-:"):
+            raise _unknown(f"changed for {rule}")
+        patterns.append(rule.removeprefix("-:"))
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns)) if patterns else None
 
 
 def _precision(section: Mapping[str, Any]) -> Precision:
@@ -91,19 +116,23 @@ def _precision(section: Mapping[str, Any]) -> Precision:
     elif method == "mxfp4":
         return PRECISIONS["mxfp4"]
     elif method in ("awq", "gptq"):
-        if section.get("bits", 4) == 4:
+        bits = section.get("bits") or section.get("w_bit", 4)
+        if bits == 4:
             return _int4(section.get("group_size", 128))
-        method = f"{method} with {section['bits']} bits"
+        method = f"{method} with {bits} bits"
     elif method == "compressed-tensors":
-        found = {_compressed(group["weights"]) for group in section["config_groups"].values()}
+        found = {_compressed(group) for group in section["config_groups"].values()}
         if len(found) == 1:
             return found.pop()
         method = f"{method} with several formats"
-    raise _unknown(method)
+    raise _unknown(method or "without a quant_method")
 
 
-def _compressed(weights: Mapping[str, Any]) -> Precision:
+def _compressed(group: Mapping[str, Any]) -> Precision:
     """Reads one group of the compressed-tensors library."""
+    if group.get("targets", ["Linear"]) != ["Linear"]:
+        raise _unknown(f"only for {group['targets']}")
+    weights = group["weights"]
     kind = f"{weights['type']}{weights['num_bits']}"
     if kind == "int4":
         return _int4(weights.get("group_size") or -1)
@@ -116,7 +145,12 @@ def _compressed(weights: Mapping[str, Any]) -> Precision:
 
 def _kv_type(section: Mapping[str, Any]) -> KVType:
     bits = (section.get("kv_cache_scheme") or {}).get("num_bits")
-    return "fp8" if bits == 8 or section.get("kv_cache_quant_algo") == "FP8" else "bf16"
+    declared = section.get("kv_cache_quant_algo") or bits
+    if declared in (None, "none"):
+        return "bf16"
+    if declared in ("FP8", 8):
+        return "fp8"
+    raise _unknown(f"{declared} for the KV cache")
 
 
 def _unknown(method: object) -> InputError:

@@ -10,7 +10,8 @@ from simulator.cost.operators import expert_curves, gemm_curves
 from simulator.cost.profile import Profile
 
 _KINDS = {LatentAttention: "latent attention", Recurrent: "recurrent layers"}
-_FLOAT_FORMATS = ("fp8", "fp8_block", "nvfp4")  # whose products a GPU may do natively
+# The narrowest float that a GPU needs, to multiply each format as it is.
+_NEEDS = {"fp8": ("fp8", "fp4"), "fp8_block": ("fp8", "fp4"), "nvfp4": ("fp4",), "mxfp4": ("fp4",)}
 
 
 def is_plain(model: ModelShape) -> bool:
@@ -27,7 +28,7 @@ def caveats(model: ModelShape, gpu: GPU, profile: Profile) -> Iterator[str]:
             text += f", and the times of its {', '.join(parts)} are scaled from theirs"
         yield text
     for precision in _precisions(model):
-        if precision.name in _FLOAT_FORMATS and gpu.speedup(precision) == 1:
+        if precision.name in _NEEDS and gpu.narrowest_float not in _NEEDS[precision.name]:
             yield (
                 f"{gpu.name} cannot multiply {precision.name} (hardware.narrowest_float), "
                 "so those weights are priced as widened to 16 bits as they are read"

@@ -57,5 +57,5 @@ class GPU:
                 f"{self.name}, which has {usable_bytes / GB:.1f} GB for weights and KV. "
                 "Raise hardware.tensor_parallel or choose a larger GPU"
             )
-        token_bytes = max(part.kv_bytes_per_token, 1)
+        token_bytes = part.kv_bytes_per_token
         return int((usable_bytes - weight_bytes) // token_bytes)

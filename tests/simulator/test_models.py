@@ -124,6 +124,10 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(family, extra):
     assert shape.context_tokens == 65536
 
 
+def test_a_window_that_holds_the_whole_context_is_none():
+    assert read_model(LLAMA | {"sliding_window": 2**20}) == read_model(LLAMA)
+
+
 def test_yarn_stretches_the_context():
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     config = LLAMA | {"max_position_embeddings": 32768, "rope_scaling": yarn}
@@ -138,6 +142,10 @@ def test_yarn_stretches_the_context():
         ({"quant_method": "fp8"}, 1),
         ({"quant_algo": "NVFP4"}, 0.5625),
         ({"quant_method": "fp8", "modules_to_not_convert": ["self_attn", "mlp"]}, 2),
+        ({"quant_method": "fp8", "ignore": [r"re:model\.layers\.[01]\..*"]}, 1 + 2 / 32),
+        ({"quant_method": "fp8", "ignore": ["model.layers.1."]}, 1 + 1 / 32),
+        ({"quant_method": "fp8", "ignore": [r"re:model\.language_model\.layers\.7\."]}, 1 + 1 / 32),
+        ({"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}, "-:.*mlp.*": {}}}, 2),
     ],
 )
 def test_a_format_sets_the_bytes_of_the_layers_alone(declared, bytes_per_weight):
@@ -152,6 +160,12 @@ def test_a_format_sets_the_bytes_of_the_layers_alone(declared, bytes_per_weight)
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq with 3 bits"),
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "config_groups"),
+        ({"quantization_config": {"quant_method": "awq", "w_bit": 8}}, "awq with 8 bits"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["down_proj"]}}, "one mlp"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": "lm_head*"}}, "ignore must be"),
+        ({"quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}}, "NVFP4"),
+        ({"quantization": {"bits": 4}}, "sets quantization"),
+        ({"hybrid_override_pattern": "--"}, "no attention"),
         ({"layer_types": 32 * ["chunked_attention"]}, "chunked_attention"),
         ({"layer_types": ["full_attention"]}, "1 of its 32 layers"),
         ({"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
