@@ -33,7 +33,7 @@ class DenseShape:
                     "backend=simulator can"
                 )
         *mixers, mlp = model.groups
-        attention = model.attention[0] if model.attention else None
+        attention = model.attention[0]
         is_dense = all(isinstance(group, Attention) for group in mixers) and isinstance(mlp, MLP)
         if not is_dense or len({group.kernel_heads for group in model.attention}) != 1:
             raise InputError(

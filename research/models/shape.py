@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from research.models.layers import AnyGroup, AttentionGroup, Experts
+from research.models.layers import MLP, AnyGroup, Attention, AttentionGroup, Experts
 from research.models.precision import BF16, KV_BYTES, KVType
 
 
@@ -94,7 +94,19 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, context_tokens=int(window), context_name="the model's sliding window")
 
     def to_json(self) -> dict[str, Any]:
+        """A dense model also has the flat sizes that readers of the first release expect."""
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        attention = self.groups[0]
+        mlp = self.groups[-1]
+        if isinstance(attention, Attention) and isinstance(mlp, MLP):
+            stored |= {
+                "layers": mlp.count,
+                "mlp": mlp.width,
+                "heads": attention.heads,
+                "kv_heads": attention.kv_heads,
+                "head_dim": attention.head_dim,
+                "sliding_window": attention.window,
+            }
         return stored
 
     @classmethod

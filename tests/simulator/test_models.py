@@ -11,6 +11,7 @@ from research.models.layers import DoesNotFit
 from research.models.reading import read_model, stored_model
 from simulator.cost.attention import within
 from tests.experiments.support import simulate
+from tests.released.support import STORED, read_json
 from tests.simulator.support import gpu, kernels_only, model, preset
 
 LLAMA = preset("model", "llama3_8b")["config"]
@@ -126,6 +127,12 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(family, extra):
 
 def test_a_window_that_holds_the_whole_context_is_none():
     assert read_model(LLAMA | {"sliding_window": 2**20}) == read_model(LLAMA)
+
+
+def test_a_dense_model_is_stored_with_the_keys_of_the_first_release():
+    released = read_json(STORED / "simulated/summary.json")["run"]["model_shape"]
+    stored = stored_model(released).to_json()
+    assert {key: stored[key] for key in released} == released
 
 
 def test_yarn_stretches_the_context():
