@@ -143,7 +143,6 @@ def candidates(setup: Setup, options: PlanSettings, gpu: str, longest_tokens: in
 
 def kv_pool_tokens(setup: Setup) -> int:
     """Returns how many tokens one replica's KV pool holds. Raises `DoesNotFit`."""
-    SimulatorBackend(setup.with_keys(kv={"blocks": None}))  # the weights must fit in any case
     limits = SimulatorBackend(setup).limits
     return limits.blocks * limits.block_size
 
