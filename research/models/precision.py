@@ -88,7 +88,7 @@ class Scheme:
 
 
 def _spared(section: Mapping[str, Any]) -> re.Pattern[str] | None:
-    listed = []
+    listed: list[str] = []
     for key in _SPARED_KEYS:
         check(f"the model config's quantization_config.{key}", section.get(key), list | None)
         listed += section.get(key) or ()

@@ -50,12 +50,13 @@ def read_model(
     """
     config = ModelConfig(given)
     scheme = _scheme(config, quantization)
+    hidden = config.size("hidden_size", "n_embd")
     context_tokens = _context_tokens(config)
-    sizes = LayerSizes(config, context_tokens)
+    sizes = LayerSizes(config, hidden, context_tokens)
     alike = Counter(_layer(scheme, number, kind) for number, kind in _layer_kinds(config))
     shape = ModelShape(
         family=config.model_type,
-        hidden=sizes.hidden,
+        hidden=hidden,
         vocab=config.size("vocab_size"),
         groups=tuple(sizes.group(layer, count) for layer, count in alike.items()),
         context_tokens=context_tokens,

@@ -17,10 +17,10 @@ class Layer(NamedTuple):
 
 
 class LayerSizes:
-    def __init__(self, config: ModelConfig, context_tokens: int) -> None:
+    def __init__(self, config: ModelConfig, hidden: int, context_tokens: int) -> None:
         self._config = config
         self._context_tokens = context_tokens
-        self.hidden = config.size("hidden_size", "n_embd")
+        self._hidden = hidden
 
     def group(self, layer: Layer, count: int) -> AnyGroup:
         kind, precision, shared_precision = layer
@@ -45,7 +45,7 @@ class LayerSizes:
         config = self._config
         heads = config.size("num_attention_heads", "n_head")
         kv_heads = config.size("num_key_value_heads", default=heads)
-        head_dim = config.size("head_dim", default=self.hidden // heads)
+        head_dim = config.size("head_dim", default=self._hidden // heads)
         if not sliding:  # Gemma 4's full layers have heads of their own
             kv_heads = config.size("num_global_key_value_heads", default=kv_heads)
             head_dim = config.size("global_head_dim", default=head_dim)
@@ -55,7 +55,7 @@ class LayerSizes:
             )
         return Attention(
             count=count,
-            hidden=self.hidden,
+            hidden=self._hidden,
             precision=precision,
             heads=heads,
             kv_heads=kv_heads,
@@ -70,7 +70,7 @@ class LayerSizes:
         config = self._config
         return LatentAttention(
             count=count,
-            hidden=self.hidden,
+            hidden=self._hidden,
             precision=precision,
             heads=config.size("num_attention_heads"),
             query_rank=config.optional_size("q_lora_rank") or None,
@@ -84,7 +84,7 @@ class LayerSizes:
         config = self._config
         return Recurrent(
             count=count,
-            hidden=self.hidden,
+            hidden=self._hidden,
             precision=precision,
             heads=config.size("linear_num_value_heads"),
             head_dim=config.size("linear_value_head_dim"),
@@ -98,7 +98,7 @@ class LayerSizes:
         config = self._config
         return Recurrent(
             count=count,
-            hidden=self.hidden,
+            hidden=self._hidden,
             precision=precision,
             heads=config.size("mamba_num_heads"),
             head_dim=config.size("mamba_head_dim"),
@@ -109,13 +109,13 @@ class LayerSizes:
         )
 
     def _mlp_width(self) -> int:
-        usual = None if self._config.family.gated_mlp else 4 * self.hidden
+        usual = None if self._config.family.gated_mlp else 4 * self._hidden
         return self._config.size("intermediate_size", "n_inner", "ffn_dim", default=usual)
 
     def _mlp(self, count: int, precision: Precision, width: int) -> MLP:
         return MLP(
             count=count,
-            hidden=self.hidden,
+            hidden=self._hidden,
             precision=precision,
             width=width,
             gated=self._config.family.gated_mlp,
@@ -131,7 +131,7 @@ class LayerSizes:
         shared_width = self._shared_width(width)
         return Experts(
             count=count,
-            hidden=self.hidden,
+            hidden=self._hidden,
             precision=precision,
             routed=routed,
             chosen=chosen,
