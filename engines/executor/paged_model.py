@@ -12,8 +12,8 @@ from engines.kernels.batch import Batch, Row, split_rows
 from engines.kernels.reference import Inputs
 from engines.models.checkpoint import Checkpoint
 from engines.models.loading import check_supported, load_model
-from engines.models.shape import DenseShape
 from engines.settings import EngineSettings
+from engines.shape import DenseShape
 from research.models.reading import read_model
 
 MAX_PASS_TOKENS = 8192  # a larger step takes several forward passes, which bounds its memory

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import torch
 
 from engines.kernels.reference import Kernels
-from engines.models.shape import DenseShape
 from engines.settings import EngineSettings
+from engines.shape import DenseShape
 from research.errors import InputError
 
 

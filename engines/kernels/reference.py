@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines.kernels.batch import Batch
-from engines.models.shape import DenseShape
+from engines.shape import DenseShape
 
 # The columns of `Batch.rows`: a row's first token in the batch, its number of tokens, the position
 # at which they start, and where its block table begins in `Batch.tables`.

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from engines.shape import DenseShape
 from experiments.config import unused
 from experiments.config.logs import LATENCY_COLUMNS, measured_runs
 from experiments.config.settings import Settings
@@ -136,8 +137,6 @@ class Setup:
             self.notice_unused([unused.Unused("hardware.expert_parallel", "without experts")])
         if not on_engine:
             return shape
-        from engines.models.shape import DenseShape
-
         DenseShape.of(shape)  # refuses the settings that only the simulator has
         return shape.within_window()
 

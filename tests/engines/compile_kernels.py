@@ -19,7 +19,7 @@ from engines.executor.kv_cache import KVCache
 from engines.kernels.batch import Batch, Row
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import HeadNorms, Norm
-from engines.models.shape import DenseShape
+from engines.shape import DenseShape
 
 SHARED_BYTES = 99 * 1024  # what the smallest GPUs from sm_80 on offer
 BLOCK_SIZE = 16

@@ -15,7 +15,7 @@ from engines.executor.kv_cache import KVCache
 from engines.kernels import choose_kernels
 from engines.kernels.batch import Batch, Row, split_rows
 from engines.kernels.reference import HeadNorms, Kernels, Norm
-from engines.models.shape import DenseShape
+from engines.shape import DenseShape
 from research.core import Copy
 from tests.engines.support import GPU, needs_triton, settings
 

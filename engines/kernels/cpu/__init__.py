@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engines.kernels.cpu import attention, elementwise, gemm
 from engines.kernels.reference import HeadNorms, Inputs, Kernels, Norm
-from engines.models.shape import DenseShape
+from engines.shape import DenseShape
 
 if "NUMBA_THREADING_LAYER" not in os.environ:
     # With OpenMP, numba shares torch's threads; another layer's would fight them for the cores.

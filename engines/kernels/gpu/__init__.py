@@ -14,7 +14,7 @@ from engines.kernels.batch import Batch, Ints
 from engines.kernels.gpu import attention, elementwise
 from engines.kernels.gpu.staging import Parts, lay_out, stage, view
 from engines.kernels.reference import COUNT, ROW_FIELDS, START, HeadNorms, Inputs, Kernels, Norm
-from engines.models.shape import DenseShape
+from engines.shape import DenseShape
 from research.errors import InputError
 
 MIN_DOT_SIZE = 16  # of each dimension of a `tl.dot`
