@@ -9,8 +9,8 @@ import numpy as np
 from experiments.config import SLO
 from experiments.folder import Run
 from experiments.reports import wording
+from experiments.reports.coverage import window_of
 from research.results.tables import LIMITED_LATENCIES, over_limits
-from research.results.window import WHOLE_RUN, Window
 from research.workloads.job import Tier
 
 STABLE_QUEUE = "a stable queue"
@@ -51,8 +51,7 @@ class Quota:
 
 def quotas(run: Run, slo: SLO, *, whole: bool = False) -> list[Quota]:
     """Holds each tier by itself, so that a small one cannot hide behind the others."""
-    metrics = judged(run.summary, whole=whole)
-    window = Window(*metrics["window_s"]) if "window_s" in metrics else WHOLE_RUN
+    window = window_of(judged(run.summary, whole=whole))
     requests = run.results.requests
     jobs = run.results.jobs
     arrived = window.holds(requests["arrival_s"])
