@@ -8,12 +8,14 @@ from engines.models.text import TextStream
 from research.core import Sample
 from research.workloads.job import Job
 
+FinishReason = Literal["stop", "length"]
+
 
 @dataclass(frozen=True)
 class Token:
     id: int
     text: str  # empty while a character is incomplete, or it may be the start of a stop string
-    finish_reason: Literal["stop", "length"] | None = None  # set on the last token
+    finish_reason: FinishReason | None = None  # set on the last token
 
 
 class Output:
@@ -30,6 +32,8 @@ class Output:
         """The output is appended to `prompt` itself, for the caller to start a next turn from."""
         self.token_ids = prompt
         self.text = ""
+        self.finish_reason: FinishReason | None = None
+        self.stops_next = False  # its next token is its last
         self._max_tokens = len(prompt) + job.output_tokens
         self._eos = eos if job.stop_at_eos else ()
         self._stream = stream
@@ -46,11 +50,11 @@ class Output:
                 break
         return Sample(len(taken), taken, stopped=finish_reason == "stop")
 
-    def _append(self, token_id: int) -> Literal["stop", "length"] | None:
+    def _append(self, token_id: int) -> FinishReason | None:
         """Returns why the request ends with this token, if it does."""
         self.token_ids.append(token_id)
-        finish_reason: Literal["stop", "length"] | None = None
-        if token_id in self._eos:
+        finish_reason: FinishReason | None = None
+        if token_id in self._eos or self.stops_next:
             finish_reason = "stop"
         elif len(self.token_ids) == self._max_tokens:
             finish_reason = "length"
@@ -61,6 +65,7 @@ class Output:
             self.text += text
             if self._stream.stopped:
                 finish_reason = "stop"
+        self.finish_reason = finish_reason
         if self._listener:
             self._listener(Token(token_id, text, finish_reason))
         return finish_reason

@@ -5,7 +5,7 @@ Its model runs on another thread or in a worker process, so the event loop never
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Future
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -25,6 +25,7 @@ class Host(Protocol):
 
     devices: Devices
     cluster: Cluster
+    tell_tokens: Callable[[list[Sequence], list[int]], None]
 
     @property
     def outputs(self) -> Mapping[Sequence, Output]: ...
@@ -117,6 +118,9 @@ class AsyncReplica:
                 if grant.drafts:
                     sample = sample._replace(untried_drafts=grant.drafts - made.drafts)
                 samples[sequence] = sample
+        owners = [sequence for sequence, sample in samples.items() for _ in sample.token_ids]
+        tokens = [token for sample in samples.values() for token in sample.token_ids]
+        self._service.tell_tokens(owners, tokens)
         now = self._service.now()
         self._service.dispatch(self._scheduler.commit(now, samples), now)
 

@@ -28,6 +28,8 @@ class Service:
         self._held_ns: int | None = None  # the time, while an outcome is being passed on
         self.outputs: dict[Sequence, Output] = {}  # of the requests that have not ended
         self.tell_ended: Callable[[Sequence, Output], None] = lambda sequence, output: None
+        # Hears of each step's tokens, and whose each is, before it hears of any who end with them.
+        self.tell_tokens: Callable[[list[Sequence], list[int]], None] = lambda owners, tokens: None
         self.failure: Exception | None = None  # that stopped every replica
         self._replicas = [AsyncReplica(self, index) for index in range(len(fleet.policies))]
         self._transfers: set[asyncio.Task[None]] = set()
@@ -62,6 +64,11 @@ class Service:
     def abort(self, request_id: str) -> None:
         """Cancels a request, unless it has ended."""
         self.cluster.abort(request_id, self.now())
+
+    def stop(self, sequence: Sequence) -> None:
+        """Has a request finish with its next token, unless it has ended."""
+        if sequence in self.outputs:
+            self.outputs[sequence].stops_next = True
 
     def announce_ended(self) -> None:
         """Calls `tell_ended` for each request that has ended, also while it is being called."""

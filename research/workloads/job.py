@@ -75,6 +75,7 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     not_before_ns: int = 0  # but no sooner than this after the first turn of the conversation
 
     stop_at_eos: bool = False
+    min_tokens: int = 0  # of output that must come before an end token may
     sampling: Sampling = GREEDY
 
     session: str = ""  # the conversation or the agent's task that it is a turn of
