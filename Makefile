@@ -29,7 +29,7 @@ lint: .venv/.dev
 gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
 	$(BIN)/python -m pytest tests/engines/test_kernels.py tests/engines/test_models.py tests/engines/test_serving.py \
-		tests/engines/test_generation.py -m "not downloads" -k "not older_cpus"
+		tests/engines/test_generation.py tests/engines/test_memory.py -m "not downloads" -k "not older_cpus"
 	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random $(ARGS)
 
 # Rebuilds the shipped profiles from the public measurements: see docs/accuracy.md.

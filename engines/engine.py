@@ -14,7 +14,7 @@ from engines.runtime.output import Token
 from engines.settings import EngineSettings
 from research.cluster.cluster import Fleet
 from research.cluster.settings import KV, Admission, ServingSettings, Speculation
-from research.errors import HeadwayError
+from research.errors import HeadwayError, InputError
 from research.policies import ChunkedPrefill
 from research.policy import Policy
 from research.settings import Count, build, check
@@ -132,7 +132,10 @@ class Engine:
         from engines.runtime.service import Service
 
         checkpoint = Checkpoint.open(self._model)
-        tokenizer = Tokenizer(self._model)
+        try:
+            tokenizer = Tokenizer(self._model)
+        except InputError:
+            tokenizer = None  # token ids need none
         swaps = self._policy.preemption in ("swap", "auto")
         deployment = Deployment(checkpoint, self._settings, self._serving, swaps=swaps)
         service = Service(deployment, Fleet([self._policy]))

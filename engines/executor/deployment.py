@@ -11,6 +11,7 @@ from engines.executor.probe import probe_costs, probe_peak
 from engines.executor.runner import Runner
 from engines.executor.step_input import GrantOutput, StepInput
 from engines.models.checkpoint import Checkpoint
+from engines.models.end_tokens import end_token_ids
 from engines.settings import EngineSettings
 from research.cluster.settings import ServingSettings, Speculation
 from research.core import Limits
@@ -77,7 +78,7 @@ class Deployment:
             )
             self.limits = serving.limits(self.shape, sizes.blocks, sizes.swap_blocks)
             self.roofline = self.call(probe_costs, self.model)
-            self.eos = checkpoint.eos_token_ids()
+            self.eos = end_token_ids(checkpoint)
             self.about = self.call(self._describe)
         except BaseException:
             self.close()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engines.executor.memory import upload
+from engines.executor.memory import host_pool, upload
 from engines.kernels.reference import Kernels
 from research.core import Copy
 
@@ -47,10 +47,11 @@ class KVCache:
 
         # Block first, so that neighbouring blocks cross the bus as one copy. Pinned, so that the
         # host need not wait.
-        pinned = self.on_device.is_cuda
-        self.on_host = torch.empty(
-            (self.host_blocks, shape.layers, 2, *block), dtype=kernels.dtype, pin_memory=pinned
-        )
+        keys = f"kv.swap_blocks={sizes.swap_blocks}"
+        if sizes.host_cache_blocks:
+            keys += f" with kv.host_cache_blocks={sizes.host_cache_blocks}"
+        host_shape = (self.host_blocks, shape.layers, 2, *block)
+        self.on_host = host_pool(keys, host_shape, kernels.dtype, pinned=self.on_device.is_cuda)
 
     def copy(self, copy: Copy) -> None:
         """Copies blocks out to the host, or back in.

@@ -1,5 +1,7 @@
 """A device's memory: how much of it is free, and copies into it."""
 
+import math
+
 import psutil
 import torch
 from torch import Tensor
@@ -24,6 +26,17 @@ def require_memory(what: str, size_bytes: int, device: torch.device) -> None:
             f"not enough memory for {what}: {size_bytes / 1e9:.1f} GB needed, "
             f"{free / 1e9:.1f} GB free on {device}"
         )
+
+
+def host_pool(what: str, shape: tuple[int, ...], dtype: torch.dtype, *, pinned: bool) -> Tensor:
+    """Returns an unwritten tensor on the host, or raises an `InputError` that names `what`."""
+    size_bytes = math.prod(shape) * dtype.itemsize
+    if pinned and size_bytes:
+        # torch's allocator of pinned memory takes this much, and locks all of it at once.
+        size_bytes = 1 << (size_bytes - 1).bit_length()
+        what += ", pinned and so rounded up to a power of two"
+    require_memory(what, size_bytes, torch.device("cpu"))
+    return torch.empty(shape, dtype=dtype, pin_memory=pinned)
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:

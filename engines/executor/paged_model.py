@@ -46,11 +46,6 @@ class PagedModel:
         """Makes the KV cache and any CUDA graphs. Raises `InputError` if a pool does not fit."""
         device = self.kernels.device
         require_memory(f"kv.blocks={sizes.blocks}", sizes.blocks * self.block_bytes, device)
-        keys = f"kv.swap_blocks={sizes.swap_blocks}"
-        if sizes.host_cache_blocks:
-            keys += f" with kv.host_cache_blocks={sizes.host_cache_blocks}"
-        host_blocks = sizes.swap_blocks + sizes.host_cache_blocks
-        require_memory(keys, host_blocks * self.block_bytes, torch.device("cpu"))
         self.cache = KVCache(self.kernels, sizes)
         if self._use_graphs:
             from engines.kernels.gpu import TritonKernels

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from research.errors import InputError
 
-CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
+GENERATION_CONFIG = "generation_config.json"
+CONFIG_FILES = ("config.json", GENERATION_CONFIG, "hf_quant_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -20,9 +22,12 @@ class Checkpoint:
     path: str  # a hub name, a folder or a config.json
     config: Mapping[str, Any]
     random_weights: bool = False
+    tokenizer: str | None = None  # a hub name or a folder, in place of the model's own
 
     @classmethod
-    def open(cls, path: str, *, random_weights: bool = False) -> "Checkpoint":
+    def open(
+        cls, path: str, *, random_weights: bool = False, tokenizer: str | None = None
+    ) -> "Checkpoint":
         """Reads the config. No weights are downloaded until `weight_files` asks for them."""
         file = Path(path).expanduser()
         if not file.is_file():
@@ -33,7 +38,7 @@ class Checkpoint:
         if beside.is_file() and not config.get("quantization_config"):
             declared = read_json(beside)
             config["quantization_config"] = declared.get("quantization", declared)
-        return cls(path, config, random_weights)
+        return cls(path, config, random_weights, tokenizer)
 
     @property
     def dtype(self) -> str:
@@ -55,14 +60,14 @@ class Checkpoint:
             )
         return files
 
-    def eos_token_ids(self) -> frozenset[int]:
-        """Returns every token that ends an output, in the config or the generation config."""
-        ids = _eos_token_ids(self.config)
-        if not self.random_weights:
-            file = folder_of(self.path, CONFIG_FILES, "config.json") / "generation_config.json"
-            if file.is_file():
-                ids |= _eos_token_ids(read_json(file))
-        return ids
+    def generation_config(self) -> dict[str, Any]:
+        """Returns generation_config.json, or nothing for a model that has none."""
+        folder = folder_of(self.path, CONFIG_FILES, "config.json")
+        file = folder / GENERATION_CONFIG
+        is_local = Path(self.path).expanduser().exists()
+        if not is_local and not file.is_file():
+            _ask_for_generation_config(self.path, commit=folder.name)
+        return read_json(file) if file.is_file() else {}
 
 
 def folder_of(path: str, patterns: tuple[str, ...], needed: str) -> Path:
@@ -126,10 +131,14 @@ def _is_complete(folder: Path, needed: str) -> bool:
     return shard is None or len(files) == int(shard["total"])
 
 
-def _eos_token_ids(config: Mapping[str, Any]) -> frozenset[int]:
-    ids = config.get("eos_token_id")
-    if ids is None:
-        return frozenset()
-    if isinstance(ids, list):
-        return frozenset(ids)
-    return frozenset([ids])
+def _ask_for_generation_config(name: str, commit: str) -> None:
+    """A cache that was filled file by file may lack it only because nobody asked."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    known_to_have_none = try_to_load_from_cache(name, GENERATION_CONFIG, revision=commit)
+    if known_to_have_none:
+        return
+    # The client then keeps the model's list of files, and need not ask again. A model may well have
+    # none, so a hub that is out of reach is no error.
+    with suppress(Exception):
+        snapshot_download(name, revision=commit, allow_patterns=list(CONFIG_FILES))

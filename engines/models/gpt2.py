@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines.kernels.reference import Inputs, Kernels
-from engines.models.weights import Weights
+from engines.models.weights import Weights, embedding_and_head
 
 
 class GPT2Layer:
@@ -44,17 +44,13 @@ class GPT2:
         shape = kernels.shape
         eps = config.get("layer_norm_epsilon", 1e-5)
 
-        self._embedding = kernels.table(weights.get("wte.weight", shape.vocab, shape.hidden))
+        self._embedding, self._head = embedding_and_head(weights, "wte.weight", kernels)
         positions = weights.get("wpe.weight", shape.context_tokens, shape.hidden)
         self._positions = kernels.table(positions)
         self._layers = [
             GPT2Layer(weights, f"h.{index}", kernels, eps) for index in range(shape.layers)
         ]
         self._norm = _layer_norm(weights, "ln_f", kernels, eps)
-        if shape.tied_head:
-            self._head = kernels.matrix(self._embedding)
-        else:
-            self._head = kernels.matrix(weights.get("lm_head.weight", shape.vocab, shape.hidden))
 
     def hidden(self, inputs: Inputs, caches: list[Tensor]) -> Tensor:
         kernels = self._kernels

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engines.kernels.reference import HeadNorms, Inputs, Kernels, Norm
 from engines.models.rope import rope_table
-from engines.models.weights import Weights
+from engines.models.weights import Weights, embedding_and_head
 
 
 class LlamaLayer:
@@ -61,16 +61,11 @@ class Llama:
         shape = kernels.shape
         eps = float(config.get("rms_norm_eps", 1e-6))
 
-        embedding = weights.get("embed_tokens.weight", shape.vocab, shape.hidden)
-        self._embedding = kernels.table(embedding)
+        self._embedding, self._head = embedding_and_head(weights, "embed_tokens.weight", kernels)
         self._layers = [
             LlamaLayer(weights, f"layers.{index}", kernels, eps) for index in range(shape.layers)
         ]
         self._norm = Norm(kernels.vector(weights.get("norm.weight", shape.hidden)), eps)
-        if shape.tied_head:
-            self._head = kernels.matrix(self._embedding)
-        else:
-            self._head = kernels.matrix(weights.get("lm_head.weight", shape.vocab, shape.hidden))
         self._rope = rope_table(config, shape.context_tokens, shape.head_dim).to(kernels.device)
 
     def hidden(self, inputs: Inputs, caches: list[Tensor]) -> Tensor:

@@ -8,11 +8,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engines.kernels.reference import Kernels
 from engines.models.checkpoint import Checkpoint
 from research.errors import InputError
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 RANDOM_STD = 0.02
+HEAD = "lm_head.weight"
 
 
 class Weights:
@@ -62,3 +64,20 @@ class Weights:
         mean = 1.0 if is_norm_scale else 0.0
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         return tensor.normal_(mean, RANDOM_STD, generator=generator)
+
+
+def embedding_and_head(weights: Weights, embedding: str, kernels: Kernels) -> tuple[Tensor, Any]:
+    """Returns the table named `embedding` and the output head, as the kernels store them.
+
+    As in transformers, tying only stands in for the one that is not stored. A checkpoint that has
+    both keeps both, whatever its config says.
+    """
+    shape = kernels.shape
+    names = [embedding, HEAD]
+    if shape.tied_head:
+        names = [name for name in names if name in weights] or [embedding]
+    matrices = [weights.get(name, shape.vocab, shape.hidden) for name in names]
+    table = kernels.table(matrices[0])
+    if torch.equal(matrices[0], matrices[-1]):
+        return table, kernels.matrix(table)  # which shares the table's memory where it can
+    return table, kernels.matrix(matrices[-1])

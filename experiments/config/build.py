@@ -133,7 +133,9 @@ class Setup:
         loads_weights = self.settings.backend == "engine" and not random_weights
         if model.path is None and not loads_weights:
             return Checkpoint(model.hub, model.written_config, random_weights)
-        return Checkpoint.open(model.source, random_weights=random_weights)
+        return Checkpoint.open(
+            model.source, random_weights=random_weights, tokenizer=model.tokenizer
+        )
 
     @cached_property
     def shape(self) -> ModelShape:

@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 
 from engines.models.checkpoint import Checkpoint
+from engines.models.end_tokens import end_token_ids
 from research import InputError
 
 NAME = "someone/tiny"
@@ -49,6 +50,7 @@ class Hub:
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path.resolve())
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     return hub
 
 
@@ -57,7 +59,7 @@ def test_a_cached_model_opens_without_the_network(hub):
     hub.reachable = False
     checkpoint = Checkpoint.open(NAME)
     assert checkpoint.weight_files() == [hub.snapshot / shard for shard in SHARDS]
-    assert checkpoint.eos_token_ids() == {1, 2, 3}
+    assert end_token_ids(checkpoint) == {1, 2, 3}
 
 
 @pytest.mark.parametrize("cached", [[], ["config.json"], ["config.json", SHARDS[0]]])
@@ -74,3 +76,25 @@ def test_an_interrupted_download_is_not_loaded_when_the_hub_is_out_of_reach(hub)
     hub.reachable = False
     with pytest.raises(InputError, match=r"could not be fetched .*: no route to the hub$"):
         Checkpoint.open(NAME).weight_files()
+
+
+def test_a_generation_config_that_the_cache_never_asked_for_is_fetched_once(hub):
+    hub.cache(["config.json", *SHARDS])
+    for _ in range(2):
+        assert Checkpoint.open(NAME).generation_config() == {"eos_token_id": [2, 3]}
+    assert hub.downloads == 1
+
+
+def test_a_generation_config_that_is_known_not_to_exist_is_not_asked_for(hub):
+    hub.cache(["config.json", *SHARDS])
+    absent = hub.repo / ".no_exist" / COMMIT  # as transformers leaves it
+    absent.mkdir(parents=True)
+    (absent / "generation_config.json").touch()
+    assert Checkpoint.open(NAME).generation_config() == {}
+    assert hub.downloads == 0
+
+
+def test_a_model_opens_without_a_generation_config_when_the_hub_is_out_of_reach(hub):
+    hub.cache(["config.json", *SHARDS])
+    hub.reachable = False
+    assert end_token_ids(Checkpoint.open(NAME)) == {1}

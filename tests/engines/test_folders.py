@@ -1,0 +1,86 @@
+"""Folders whose files disagree, or are missing, through the Python API."""
+
+import asyncio
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from engines import Engine
+from engines.models.end_tokens import end_token_ids
+from experiments.config.compose import compose_setup
+from research import InputError
+
+PROMPT = [5, 17, 40, 3, 99]
+MAX_TOKENS = 8
+
+
+def generated_by_engine(folder, prompt=PROMPT):
+    async def main():
+        backend = {"kernels": "reference", "dtype": "float32"}
+        async with Engine(folder, backend=backend, kv={"blocks": 4}) as engine:
+            return [token.id async for token in engine.generate(prompt, max_tokens=MAX_TOKENS)]
+
+    return asyncio.run(main())
+
+
+def generated_by_transformers(folder, **options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    prompt = torch.tensor([PROMPT])
+    (tokens,) = model.generate(prompt, do_sample=False, max_new_tokens=MAX_TOKENS, **options)
+    return tokens[len(PROMPT) :].tolist()
+
+
+def save_tokenizer(folder, end_token):
+    vocab = {f"w{index}": index for index in range(101)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "w0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token=f"w{end_token}"
+    )
+    tokenizer.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["llama3", "gpt2"])
+@pytest.mark.parametrize("keeps_embedding", [True, False])
+def test_a_stored_head_is_used_though_the_config_says_tied(tiny, tmp_path, name, keeps_embedding):
+    model, _ = tiny(name)
+    assert model.config.tie_word_embeddings
+    embedding = model.get_input_embeddings().weight
+    tensors = {
+        key: tensor.data
+        for key, tensor in model.named_parameters()
+        if keeps_embedding or tensor is not embedding
+    }
+    tensors["lm_head.weight"] = embedding.data.flip(0)
+    save_file(tensors, tmp_path / "model.safetensors")
+    model.config.save_pretrained(tmp_path)
+    assert generated_by_engine(tmp_path) == generated_by_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("named_in", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_an_end_token_that_only_the_tokenizer_names_ends_the_output(tiny, tmp_path, named_in):
+    model, _ = tiny()
+    model.save_pretrained(tmp_path)
+    end_token = generated_by_transformers(tmp_path)[3]
+    save_tokenizer(tmp_path, end_token)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / named_in).write_text(json.dumps({"eos_token": f"w{end_token}"}))
+    want = generated_by_transformers(tmp_path, eos_token_id=end_token)
+    assert generated_by_engine(tmp_path) == want
+
+
+def test_the_end_token_is_that_of_the_tokenizer_in_use(tiny, tmp_path):
+    _, folder = tiny()
+    save_tokenizer(tmp_path, end_token=7)
+    setup = compose_setup(["backend=engine", f"model.path={folder}", f"model.tokenizer={tmp_path}"])
+    assert end_token_ids(setup.checkpoint) == {7}
+
+
+def test_token_ids_need_no_tokenizer(tiny):
+    _, folder = tiny()
+    assert generated_by_engine(folder) == generated_by_transformers(folder)
+    with pytest.raises(InputError, match="has no tokenizer, so the prompt must be token ids"):
+        generated_by_engine(folder, "text")
