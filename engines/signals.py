@@ -49,6 +49,17 @@ def on_first_stop_signal(action: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextmanager
+def ignoring_stop_signals() -> Iterator[None]:
+    """A process that is started during the block ignores them too, from its first instant."""
+    earlier = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
 def _leave_a_closed_terminal() -> None:
     """Discards what is printed to a terminal that has gone, where every print would fail."""
     for descriptor in (1, 2):

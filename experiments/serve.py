@@ -6,15 +6,17 @@ Ctrl-C, SIGTERM or SIGHUP drains the server, and then writes what it served as a
 import asyncio
 import gc
 import ipaddress
-import math
 import os
+import signal
 import socket
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from engines.runtime.journal import Journal
-from engines.runtime.realtime import allow_many_sockets
+from engines.server.link import Drain, Link
 from engines.signals import handle_stop_signals
 from experiments import cli
 from experiments.backends.engine import EngineBackend
@@ -29,10 +31,10 @@ from experiments.reports.run import conclude, show_users_policy
 from research.errors import InputError
 from research.workloads.client import Workload
 
-if TYPE_CHECKING:
-    from engines.runtime.frontend import Frontend
+if TYPE_CHECKING:  # the front process imports this file too, and must not import torch
+    from engines.runtime.service import Service
+    from engines.server.front import FrontSettings
 
-LAST_WORDS_S = 10  # after the drain, for the step in flight and for clients to read their errors
 SHUT_DOWN = "the server shut down"
 
 
@@ -40,25 +42,27 @@ def serve(setup: Setup) -> None:
     options = setup.settings.server
     assert options, "conf/serve.yaml has the section"
     _check(setup)
-    from engines.runtime.frontend import Frontend
     from engines.runtime.service import Service
+    from engines.server.front import front_process
 
     out = setup.invocation.folder
-    (tier,) = setup.settings.tiers.values()
     with (
         _bind(options) as listener,  # before the model loads, so a busy port is reported at once
         closing(EngineBackend(setup)) as backend,
     ):
         service = Service(backend.devices, setup.fleet(), backend.costs)
-        tokenizer = backend.tokenizer()
         if backend.profile:
             write_policy_profile(out, backend.profile)
-        with open_journal(out, _describe(setup, backend)) as file:
+        host, port, *_ = listener.getsockname()
+        with (
+            front_process(listener, _front_settings(setup, options, service)) as link_end,
+            open_journal(out, _describe(setup, backend)) as file,
+        ):
             journal = Journal(service, file, keep_prompts=options.record_prompts)
-            frontend = Frontend(service, tokenizer, journal, tier)
+            announce = partial(_announce, setup, options, host, port)
             gc.freeze()  # a full collection over torch's objects would stall every stream
             gc.set_threshold(10_000, 10, 10)
-            asyncio.run(_listen(frontend, journal, setup, options, listener))
+            asyncio.run(_run_engine(service, journal, link_end, options.drain_s, announce))
             gc.unfreeze()
             journal.close()
 
@@ -95,60 +99,87 @@ def _bind(options: ServerSettings) -> socket.socket:
     return listener
 
 
-async def _listen(
-    frontend: "Frontend",
-    journal: Journal,
-    setup: Setup,
-    options: ServerSettings,
-    listener: socket.socket,
-) -> None:
-    """Serves until a signal comes, and then until the requests in flight end or time runs out."""
-    import uvicorn
+def _front_settings(setup: Setup, options: ServerSettings, service: "Service") -> "FrontSettings":
+    from engines.server.app import EndpointSettings
+    from engines.server.client import EngineFacts
+    from engines.server.front import FrontSettings
 
-    from engines.server.app import Endpoint
+    model = setup.settings.model
+    (tier,) = setup.settings.tiers.values()
+    endpoint = EndpointSettings(
+        names=[model.path] if model.path else [model.hub, model.name],
+        api_key=os.environ.get(options.api_key_env, ""),
+        max_body_bytes=options.max_body_bytes,
+    )
+    return FrontSettings(
+        endpoint=endpoint,
+        engine=EngineFacts.of(service, tier),
+        tokenizer=model.tokenizer or model.source,
+        needs_tokenizer=bool(model.tokenizer),
+    )
 
-    host, port, *_ = listener.getsockname()
-    key = os.environ.get(options.api_key_env, "")
-    if not key and not ipaddress.ip_address(host).is_loopback:
+
+def _announce(setup: Setup, options: ServerSettings, host: str, port: int) -> None:
+    if not os.environ.get(options.api_key_env) and not ipaddress.ip_address(host).is_loopback:
         terminal.notice(
             f"anyone who can reach {host} can use this server; "
             f"set ${options.api_key_env} to require a key"
         )
-    model = setup.settings.model
-    names = [model.path] if model.path else [model.hub, model.name]
-    config = uvicorn.Config(
-        Endpoint(frontend, names, key, options.max_body_bytes).app,
-        log_level="warning",
-        lifespan="off",
-        timeout_graceful_shutdown=math.ceil(options.drain_s) + LAST_WORDS_S,
-    )
-    server = uvicorn.Server(config)
-
-    def drain() -> None:
-        server.should_exit = True
-
-    # For good: uvicorn raises a signal again once it has drained, when the run is still unwritten.
-    handle_stop_signals(drain)
-    allow_many_sockets()
-    listener.listen(config.backlog)
+    model = setup.settings.model.source
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    terminal.say(f"Serving {model.source} under {setup.labels.policy} at http://{address}/v1")
+    terminal.say(f"Serving {model} under {setup.labels.policy} at http://{address}/v1")
     show_users_policy(setup)
 
-    async def end_the_drain() -> None:
-        while not server.should_exit:
-            await asyncio.sleep(0.1)
-        await asyncio.sleep(options.drain_s)
-        frontend.service.close(SHUT_DOWN)
 
-    serving = asyncio.create_task(frontend.service.run())
-    deadline = asyncio.create_task(end_the_drain())
+async def _run_engine(
+    service: "Service",
+    journal: Journal,
+    link_end: socket.socket,
+    drain_s: float,
+    announce: Callable[[], None],
+) -> None:
+    """Serves until a signal comes, and then until the requests in flight end or time runs out."""
+    from engines.server.front import LAST_WORDS_S
+    from engines.server.relay import Relay
+
+    link = await Link.over(link_end)
+    relaying = asyncio.create_task(Relay(service, journal, link).run())
+    serving = asyncio.create_task(service.run())
     saving = asyncio.create_task(journal.keep_saving())
-    await server.serve([listener])
-    saving.cancel()
-    deadline.cancel()
-    frontend.service.close(SHUT_DOWN)
+    with _stop_signals() as (drain, hurry):
+        announce()
+        await asyncio.wait([relaying, drain], return_when=asyncio.FIRST_COMPLETED)
+        link.send(Drain())
+        await asyncio.wait([relaying, hurry], timeout=drain_s, return_when=asyncio.FIRST_COMPLETED)
+    service.close(SHUT_DOWN)
     await serving
+    await asyncio.wait([relaying], timeout=LAST_WORDS_S)
+    saving.cancel()
+
+
+@contextmanager
+def _stop_signals() -> Iterator[tuple[asyncio.Task[Any], asyncio.Task[Any]]]:
+    """Yields a task that ends at any signal to stop, and one that ends at a Ctrl-C after that.
+
+    After the block they all do nothing, since the run is still unwritten.
+    """
+    loop = asyncio.get_running_loop()
+    drain = asyncio.Event()
+    hurry = asyncio.Event()
+
+    def on_signal() -> None:
+        loop.call_soon_threadsafe(drain.set)
+
+    def on_ctrl_c(*_: object) -> None:
+        event = hurry if drain.is_set() else drain
+        loop.call_soon_threadsafe(event.set)
+
+    handle_stop_signals(on_signal)
+    signal.signal(signal.SIGINT, on_ctrl_c)
+    try:
+        yield loop.create_task(drain.wait()), loop.create_task(hurry.wait())
+    finally:
+        handle_stop_signals(lambda: None)
 
 
 def _describe(setup: Setup, backend: EngineBackend) -> dict[str, Any]:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from engines.models.checkpoint import folder_of
 from research.errors import InputError
+from research.workloads.job import Job
 
 if TYPE_CHECKING:
     import tokenizers
@@ -26,6 +31,15 @@ CONTEXT_TOKENS = 4  # of a prompt, that its output is decoded after
 Messages = list[dict[str, str]]
 
 
+@dataclass(frozen=True)
+class Chat:
+    messages: Messages
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+
+
+Prompt = str | list[int] | Messages | Chat
+
+
 class Tokenizer:
     """A model's tokenizer and chat template, from a folder or the hub."""
 
@@ -43,9 +57,11 @@ class Tokenizer:
         # No length limit, so no warning: the scheduler rejects what is too long.
         self._inner: Any = AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
 
-    def encode(self, prompt: str | Messages, *, special_tokens: bool = True) -> list[int]:
+    def encode(self, prompt: str | Messages | Chat, *, special_tokens: bool = True) -> list[int]:
         """Returns the ids of a text, or of a chat that is ready for the assistant's answer."""
-        if not isinstance(prompt, str):
+        if isinstance(prompt, list):
+            prompt = Chat(prompt)
+        if isinstance(prompt, Chat):
             prompt = self._render_chat(prompt)
             special_tokens = False  # the template has put them in
         try:
@@ -60,7 +76,9 @@ class Tokenizer:
         )
         return str(text)
 
-    def stream(self, stop: Sequence[str] = (), context: Sequence[int] = ()) -> TextStream:
+    def stream(
+        self, stop: Sequence[str] = (), context: Sequence[int] = (), min_tokens: int = 0
+    ) -> TextStream:
         """Returns a stream for the output that follows the prompt `context`."""
         backend = getattr(self._inner, "backend_tokenizer", None)
         if backend is None:
@@ -68,32 +86,52 @@ class Tokenizer:
                 f"the tokenizer of {self.path} cannot stream text, since the tokenizers library "
                 "does not run it; name another with model.tokenizer"
             )
-        return TextStream(backend, stop, context)
+        return TextStream(backend, stop, context, min_tokens)
 
-    def _render_chat(self, messages: Messages) -> str:
+    def _render_chat(self, chat: Chat) -> str:
         if not self._inner.chat_template:
             raise InputError(f"{self.path} has no chat template, so prompts must be plain text")
+        for name in chat.variables:
+            self._check_variable(name)
         try:
             text = self._inner.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                chat.messages, add_generation_prompt=True, tokenize=False, **chat.variables
             )
         except Exception as error:  # a template may raise anything
             raise InputError(f"the chat template refused these messages: {error}") from error
         return str(text)
 
+    def _check_variable(self, name: str) -> None:
+        # One of these would replace the template itself with the client's.
+        if name in inspect.signature(self._inner.apply_chat_template).parameters:
+            raise InputError(f"chat_template_kwargs cannot set {name}, which is not a variable")
+        if name not in str(self._inner.chat_template):
+            _say_once(f"note: the chat template of {self.path} has no use for {name!r:.80}")
+
+
+@lru_cache
+def _say_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
 
 class TextStream:
     """Turns one request's tokens into text as they come, up to the first stop string.
 
-    It holds back half a character, and any text that may yet become a stop string.
+    It holds back half a character, and any text that may yet become a stop string. One that is
+    complete within the first `min_tokens` tokens is only text.
     """
 
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        stop: Sequence[str] = (),
+        context: Sequence[int] = (),
+        min_tokens: int = 0,
     ) -> None:
         self.stopped = False  # whether a stop string has come
         self._tokenizer = tokenizer
         self._stop = stop
+        self._tokens_owed = min_tokens
         self._decoder = self._decoder_after(context)
         self._undecoded: list[int] = []  # tokens for which the decoder has given no text yet
         self._held = ""  # text that may be the start of a stop string
@@ -104,6 +142,7 @@ class TextStream:
         Push no more tokens after the last, or once `stopped` is true.
         """
         text = self._held + self._step(token_id)
+        self._tokens_owed -= 1
         # One token can both complete a stop string and begin a character.
         unfinished = self._decode(self._undecoded) if self._undecoded else ""
         if last:
@@ -112,13 +151,13 @@ class TextStream:
         else:
             searched = text + unfinished.rstrip(REPLACEMENT)
 
-        stops_at = [searched.index(stop) for stop in self._stop if stop in searched]
-        if stops_at:
+        stop_at = self._find_stop(searched) if self._tokens_owed < 0 else None
+        if stop_at is not None:
             self.stopped = True
-            return searched[: min(stops_at)]
-        if last:
+            return searched[:stop_at]
+        if last or not self._stop:
             return text
-        safe = len(text) - self._begun_stop_length(text)
+        safe = self._find_begun_stop(text)
         self._held = text[safe:]
         return text[:safe]
 
@@ -151,14 +190,47 @@ class TextStream:
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
 
-    def _begun_stop_length(self, text: str) -> int:
-        """The length of the longest end of `text` that is the start of a stop string."""
-        longest = 0
-        for stop in self._stop:
-            for length in range(longest + 1, len(stop)):
-                if text.endswith(stop[:length]):
-                    longest = length
-        return longest
+    def _find_stop(self, text: str) -> int | None:
+        """Where the first stop string begins, of those that end after the text that was held."""
+        starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stop]
+        return min((start for start in starts if start >= 0), default=None)
+
+    def _find_begun_stop(self, text: str) -> int:
+        """Where the longest end of `text` that may become a stop string begins."""
+        for start in range(len(text)):
+            end = text[start:]
+            if any(stop.startswith(end) for stop in self._stop):
+                return start
+        return len(text)
+
+
+def encode_prompt(prompt: Any, tokenizer: Tokenizer | None, vocab: int) -> list[int]:
+    """Returns the checked token ids of any `Prompt`. Any thread may call it."""
+    if isinstance(prompt, Chat):
+        is_text = True
+    elif isinstance(prompt, str | list | tuple):
+        is_text = len(prompt) > 0 and isinstance(prompt[0], str | dict)
+    else:
+        raise InputError(
+            f"the prompt must be text, token ids or chat messages, not {type(prompt).__name__}"
+        )
+    if isinstance(prompt, tuple):
+        prompt = list(prompt)
+    if is_text:
+        if tokenizer is None:
+            raise InputError("the model has no tokenizer, so the prompt must be token ids")
+        prompt = tokenizer.encode(prompt)
+    check_prompt("the prompt", prompt, vocab)
+    return list(prompt)
+
+
+def stream_for(job: Job, tokenizer: Tokenizer | None) -> TextStream | None:
+    """Returns the stream for a job's output, or None without a tokenizer."""
+    if tokenizer is not None:
+        return tokenizer.stream(job.sampling.stop, job.token_ids or (), job.min_tokens)
+    if job.sampling.stop:
+        raise InputError("the model has no tokenizer, so stop strings cannot apply")
+    return None
 
 
 def check_prompt(name: str, token_ids: Sequence[object], vocab: int) -> None:

@@ -69,3 +69,8 @@ class Output:
         if self._listener:
             self._listener(Token(token_id, text, finish_reason))
         return finish_reason
+
+
+def why_incomplete(status: str, reason: str) -> str:
+    """What a client is told of a request that ended without its last token."""
+    return f"the request was not completed ({status.replace('_', ' ')}): {reason}"

@@ -2,9 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from engines.server.link import Ended
 from research.clock import NS_PER_S
-from research.cluster.cluster import Cluster
-from research.core import Sequence
+from research.core import Load
 
 BUCKETS_S = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
@@ -12,9 +12,8 @@ BUCKETS_S = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5,
 class Metrics:
     """The server's counters, histograms and gauges, in a `registry` of their own."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self._cluster = cluster
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"headway_{name}", meaning, labels, registry=self.registry)
@@ -25,7 +24,7 @@ class Metrics:
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"headway_{name}", meaning, ["replica"], registry=self.registry)
 
-        self.ttft = histogram("ttft_seconds", "From arrival to the first token")
+        self._ttft = histogram("ttft_seconds", "From arrival to the first token")
         self._e2e = histogram("e2e_seconds", "From arrival to the finish, of finished requests")
         self._requests = counter("requests", "Requests that have ended", "status")
         self._tokens = counter("tokens", "Tokens of requests that have ended", "kind")
@@ -34,21 +33,23 @@ class Metrics:
         self._waiting = gauge("requests_waiting", "Requests without one")
         self._kv = gauge("kv_usage_ratio", "Share of the KV pool in use")
 
-    def count_ended(self, sequence: Sequence) -> None:
-        """Adds a request to the totals. Call it once for each, whichever way it has ended."""
-        self._requests.labels(sequence.status).inc()
-        self._preemptions.inc(sequence.preemptions)
-        if sequence.scheduled_ns is not None:
-            self._tokens.labels("prompt").inc(sequence.job.prompt_tokens)
-            self._tokens.labels("cached").inc(sequence.cached_tokens)
-            self._tokens.labels("output").inc(sequence.emitted)
-        if sequence.status == "finished" and sequence.ended_ns:
-            self._e2e.observe((sequence.ended_ns - sequence.job.arrival_ns) / NS_PER_S)
+    def count_first_token(self, ttft_ns: int) -> None:
+        self._ttft.observe(ttft_ns / NS_PER_S)
 
-    def refresh_gauges(self) -> None:
-        """Reads each replica's present load. Call it before every scrape."""
-        for index, scheduler in enumerate(self._cluster.schedulers):
-            load = scheduler.load()
+    def count_ended(self, ended: Ended) -> None:
+        """Adds a request to the totals. Call it once for each, whichever way it has ended."""
+        self._requests.labels(ended.status).inc()
+        self._preemptions.inc(ended.preemptions)
+        if ended.was_scheduled:
+            self._tokens.labels("prompt").inc(ended.prompt_tokens)
+            self._tokens.labels("cached").inc(ended.cached_tokens)
+            self._tokens.labels("output").inc(ended.output_tokens)
+        if ended.status == "finished":
+            self._e2e.observe(ended.e2e_ns / NS_PER_S)
+
+    def set_gauges(self, loads: list[Load]) -> None:
+        """Takes each replica's present load. Call it before every scrape."""
+        for index, load in enumerate(loads):
             self._running.labels(index).set(load.running)
             self._waiting.labels(index).set(load.waiting)
             self._kv.labels(index).set(1 - load.free_kv_tokens / load.total_kv_tokens)

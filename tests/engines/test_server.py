@@ -1,4 +1,7 @@
-"""A real server on loopback, in front of a tiny model, under pressure."""
+"""A real server on loopback, in front of a tiny model, under pressure.
+
+Both ends of its link are in this process, so that a test can see what the engine holds.
+"""
 
 import asyncio
 import gc
@@ -6,25 +9,34 @@ import json
 import socket
 import tempfile
 import threading
+import tracemalloc
 from collections import Counter
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import aiohttp
+import openai
 import pytest
+import tokenizers
+import transformers
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from engines.models.text import Tokenizer
 from engines.runtime import journal
-from engines.runtime.frontend import Frontend
 from engines.runtime.service import Service
-from engines.server.app import Endpoint
+from engines.server.app import Endpoint, EndpointSettings
+from engines.server.client import EngineClient, EngineFacts
+from engines.server.link import Link
+from engines.server.protocol import ChatCompletionRequest, CompletionRequest, Refusal
+from engines.server.relay import Relay
 from research.cluster.cluster import Fleet
 from research.core import Sequence
 from research.policies import FCFS
 from research.results.metrics import summarize
 from research.results.tables import Results
 from research.workloads.client import Workload
+from research.workloads.job import DEFAULT_TIER
 from tests.engines.support import deploy, generated_by_transformers, mixed_jobs
 
 
@@ -46,7 +58,6 @@ class Rig:
         (self.scheduler,) = self.service.cluster.schedulers
         self.journal = journal.Journal(self.service, file)
         self.file = file
-        self.endpoint = Endpoint(Frontend(self.service, None, self.journal), ["tiny"], "", 10_000)
         self.fault = None  # for the model to raise
         self.gate = threading.Event()
         self.gate.set()
@@ -59,6 +70,14 @@ class Rig:
             return logits(rows)
 
         deployment.model.logits = gated
+
+    async def connect(self, tokenizer):
+        self.links = [await Link.over(end) for end in socket.socketpair()]
+        self.relay = Relay(self.service, self.journal, self.links[0])
+        facts = EngineFacts.of(self.service, DEFAULT_TIER)
+        self.client = EngineClient(self.links[1], facts, tokenizer)
+        settings = EndpointSettings(names=["tiny", "org/tiny"], api_key="", max_body_bytes=10_000)
+        self.endpoint = Endpoint(self.client, settings)
 
     def post(self, **fields):
         body = {"prompt": [1, 2, 3], "temperature": 0} | fields
@@ -93,28 +112,48 @@ def folder(tiny):
     return folder
 
 
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    """The text of token 7 is "<7>". Its chat template shows each name, and a variable."""
+    vocab = {f"<{index}>": index for index in range(101)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    inner.decoder = tokenizers.decoders.Fuse()
+    template = "{% for each in messages %}{{ each.name }} {{ each.content }} {% endfor %}{{ end }}"
+    folder = tmp_path_factory.mktemp("tokenizer")
+    whole = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template)
+    whole.save_pretrained(folder)
+    return Tokenizer(str(folder))
+
+
 @asynccontextmanager
-async def serving(path, policy=None, **settings):
+async def serving(path, policy=None, tokenizer=None, **settings):
     with (
         deploy(path, **settings) as deployment,
         socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
         tempfile.TemporaryFile() as file,
     ):
         rig = Rig(deployment, policy or FCFS(), file)
+        await rig.connect(tokenizer)
         config = uvicorn.Config(rig.endpoint.app, log_level="warning", lifespan="off")
         server = uvicorn.Server(config)
         tasks = asyncio.gather(rig.service.run(), server.serve([listener]))
+        ends = asyncio.gather(rig.relay.run(), rig.client.run(drain=lambda: None))
         host, port = listener.getsockname()
         try:
             unlimited = aiohttp.TCPConnector(limit=0)
             session = aiohttp.ClientSession(f"http://{host}:{port}", connector=unlimited)
-            async with session as rig.session:
+            official = openai.AsyncOpenAI(base_url=f"http://{host}:{port}/v1", api_key="none")
+            async with session as rig.session, official as rig.official:
                 yield rig
         finally:
             rig.gate.set()
             rig.service.close()
             server.should_exit = True
             await tasks
+            await rig.links[0].close()
+            await ends
+            await rig.links[1].close()
 
 
 @pytest.mark.parametrize("state", ["queued", "streaming", "unstreamed"])
@@ -169,7 +208,13 @@ BAD = [
     ({"max_tokens": 0}, 400, "max_tokens"),
     ({"max_tokens": "5"}, 400, "max_tokens"),
     ({"max_tokens": 254}, 400, "exceed the model's context"),
-    ({"prompt": [[1], [2]]}, 400, "several prompts"),
+    ({"prompt": [[1], [101]]}, 400, "token id 101"),
+    ({"prompt": [[1]] * 257}, 400, "at most 256 prompts"),
+    ({"prompt": [1] * 300}, 400, "its 316 tokens exceed the model's context"),
+    ({"min_tokens": 17}, 400, "min_tokens is more than max_tokens"),
+    ({"service_tier": "flex"}, 400, "service_tier is not supported"),
+    ({"tool_choice": "required"}, 400, "tool_choice is not supported"),
+    ({"top_logprobs": 1}, 400, "top_logprobs is not supported"),
     ({"prompt": "text"}, 400, "no tokenizer"),
     ({"temperature": float("nan")}, 400, "temperature"),
     ({"user": "\ud800"}, 400, "JSON"),
@@ -189,11 +234,11 @@ def test_bad_requests_are_refused_and_touch_nobody(tiny):
     async def main():
         async with serving(folder) as rig:
             ended = []
-            tell_frontend = rig.service.tell_ended
+            tell_relay = rig.service.tell_ended
 
             def tell_ended(sequence, output):
                 ended.append(sequence)
-                tell_frontend(sequence, output)
+                tell_relay(sequence, output)
 
             rig.service.tell_ended = tell_ended
             rig.gate.clear()
@@ -216,6 +261,148 @@ def test_bad_requests_are_refused_and_touch_nobody(tiny):
             return ended[-1].output_ids
 
     assert [asyncio.run(main())] == generated_by_transformers(model, [job])
+
+
+MANY = 20_000
+
+
+@pytest.mark.parametrize(
+    "kind, body",
+    [
+        (ChatCompletionRequest, {"messages": [1] * MANY}),
+        (ChatCompletionRequest, {"messages": [{"role": "user", "content": [1] * MANY}]}),
+        (ChatCompletionRequest, {"chat_template_kwargs": dict.fromkeys(range(MANY), ())}),
+        (CompletionRequest, {"prompt": [None] * MANY}),
+        (CompletionRequest, {"prompt": [[None] * MANY]}),
+        (CompletionRequest, {"prompt": "a", "stop": [1] * MANY}),
+        (CompletionRequest, {"prompt": "a", "metadata": dict.fromkeys(range(MANY), 1)}),
+        (CompletionRequest, dict.fromkeys(range(MANY), 1)),
+    ],
+)
+def test_a_body_that_is_all_faults_takes_little_more_memory_than_reading_it(kind, body):
+    def peak_bytes(function):
+        tracemalloc.start()
+        try:
+            function()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    def refuse():
+        with pytest.raises(Refusal):
+            kind.parse(raw)
+
+    raw = json.dumps(body).encode()
+    assert peak_bytes(refuse) < 2 * peak_bytes(lambda: json.loads(raw))
+
+
+def test_a_list_of_prompts_has_a_choice_for_each_and_their_usage_summed(folder, tokenizer):
+    prompts = ["<1> <2> <3> <4> <5>", "<6>", "<7> <8>"]
+    fields = {"model": "tiny", "temperature": 0, "max_tokens": 4}
+
+    async def main():
+        async with serving(folder, tokenizer=tokenizer) as rig:
+            create = rig.official.completions.create
+            alone = [(await create(prompt=each, **fields)).choices[0].text for each in prompts]
+            whole = await create(prompt=prompts, **fields)
+            assert [(each.index, each.text) for each in whole.choices] == list(enumerate(alone))
+            assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (8, 12)
+
+            options = {"include_usage": True}
+            stream = await create(prompt=prompts, stream=True, stream_options=options, **fields)
+            *chunks, last = [chunk async for chunk in stream]
+            assert last.usage == whole.usage
+            for index, text in enumerate(alone):
+                own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
+                assert "".join(each.text for each in own) == text
+                assert [each.finish_reason for each in own] == [None, None, None, "length"]
+
+            rig.gate.clear()
+            one_too_long = await rig.ask(prompt=[[1], [1] * 200], max_tokens=100)
+            assert one_too_long.error["code"] == "context_length_exceeded"
+            other = rig.scheduler.record.sequences[-2]
+            await rig.until(lambda: other.cancelled_ns)
+
+    asyncio.run(main())
+
+
+def test_a_stop_string_cuts_the_answer_and_the_request_is_recorded_as_finished(folder, tokenizer):
+    async def main():
+        async with serving(folder, tokenizer=tokenizer) as rig:
+
+            async def answer(**fields):
+                body = json.loads((await rig.ask(max_tokens=200, **fields)).text)
+                (choice,) = body["choices"]
+                return choice["text"], choice["finish_reason"], body["usage"]["completion_tokens"]
+
+            text, _, _ = await answer()
+            words = [f"{word}>" for word in text.split(">")]
+            assert await answer(stop="><") == (words[0][:-1], "stop", 2)
+            assert await answer(stop="><", min_tokens=5) == ("".join(words[:5])[:-1], "stop", 6)
+
+            await rig.until(lambda: rig.client.is_idle)
+            _, stopped, _ = rig.scheduler.record.sequences
+            assert stopped.status == "finished"
+            assert 2 <= stopped.emitted < 200
+
+    asyncio.run(main())
+
+
+def test_what_the_official_client_may_send_is_served(folder, tokenizer, caplog):
+    async def main():
+        async with serving(folder, tokenizer=tokenizer) as rig:
+            assert (await rig.official.models.retrieve("org/tiny")).id == "org/tiny"
+            with pytest.raises(openai.NotFoundError, match="only the model tiny"):
+                await rig.official.models.retrieve("org/another")
+
+            async def chat(variables, **fields):
+                return await rig.official.chat.completions.create(
+                    model="tiny",
+                    messages=[{"role": "user", "name": "<1>", "content": "<2>"}],
+                    max_tokens=2,
+                    extra_body={"chat_template_kwargs": variables},
+                    **fields,
+                )
+
+            await chat(
+                {"end": "<3>", "enable_thinking": False},
+                metadata={"team": "search"},
+                prompt_cache_key="key",
+                safety_identifier="someone",
+                service_tier="auto",
+                tool_choice="auto",
+                parallel_tool_calls=False,
+                top_logprobs=0,
+            )
+            (sequence,) = rig.scheduler.record.sequences
+            assert (sequence.job.token_ids, sequence.job.tenant) == ((1, 2, 3), "someone")
+            assert "no use for 'enable_thinking'" in caplog.text
+            with pytest.raises(openai.BadRequestError, match="cannot set chat_template"):
+                await chat({"chat_template": "<4>"})
+
+            for wanted in (False, True):
+                options = {"include_obfuscation": wanted}
+                async for chunk in await chat({}, stream=True, stream_options=options):
+                    assert ("obfuscation" in chunk.to_dict()) == wanted
+            padded = await rig.ask(stream=True, stream_options={"include_obfuscation": True})
+            assert len({len(event) % 64 for event in padded.text.split("\n\n")[:-2]}) == 1
+
+    asyncio.run(main())
+
+
+def test_a_front_that_has_stopped_reading_holds_up_no_step(folder):
+    async def main():
+        async with serving(folder) as rig:
+            to_front = rig.links[0]._writer
+            to_front.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+            rig.links[1]._writer.transport.pause_reading()
+            asking = asyncio.create_task(rig.ask(max_tokens=100))
+            await rig.until(lambda: rig.scheduler.record.jobs)
+            assert to_front.transport.get_write_buffer_size() > 0
+            rig.links[1]._writer.transport.resume_reading()
+            assert json.loads((await asking).text)["usage"]["completion_tokens"] == 100
+
+    asyncio.run(main())
 
 
 def test_when_the_model_raises_everyone_gets_an_error_and_health_says_503(folder):

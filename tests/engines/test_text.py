@@ -53,8 +53,9 @@ def push_all(stream, ids):
     return texts
 
 
-def streamed(*pieces, stop=(), prompt=()):
-    return push_all(TextStream(TOKENIZER, stop, ids_of(*prompt)), ids_of(*pieces))
+def streamed(*pieces, stop=(), prompt=(), min_tokens=0):
+    stream = TextStream(TOKENIZER, stop, ids_of(*prompt), min_tokens)
+    return push_all(stream, ids_of(*pieces))
 
 
 def test_a_character_split_over_tokens_streams_whole():
@@ -69,6 +70,13 @@ def test_half_a_character_comes_out_with_the_last_token():
 def test_no_part_of_a_stop_string_leaks():
     assert streamed("ab", "cd", "ef", stop=["bcde"]) == ["a", "", ""]
     assert "".join(streamed("ab", "cd", "ef", stop=["fg"])) == "abcdef"
+
+
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens():
+    assert "".join(streamed("ab", "cd", "ab", "ef", stop=["b"], min_tokens=2)) == "abcda"
+    assert streamed("ab", "cd", "ef", stop=["de"], min_tokens=2) == ["ab", "c", ""]
+    # The "c" is held back as the start of the longer one.
+    assert "".join(streamed("cd", "ab", stop=["c", "cde"], min_tokens=1)) == "cdab"
 
 
 def test_a_token_that_ends_a_stop_string_and_begins_a_character_stops_at_once():

@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 from aiohttp import web
 
@@ -24,16 +26,23 @@ CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @contextmanager
-def served(folder, *overrides):
-    """Yields the server's process and its URL."""
+def served(folder, *overrides, **options):
+    """Yields the server's process, which leads a group of its own, and its URL."""
     line = [sys.executable, "-m", "experiments.serve", "server.port=0", "hydra.run.dir=served"]
     line += [*overrides, *QUIET]
     env = os.environ | {"HEADWAY_API_KEY": KEY}
-    with subprocess.Popen(line, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+    options |= {"stdout": subprocess.PIPE, "text": True, "process_group": 0}
+    with subprocess.Popen(line, cwd=folder, env=env, **options) as process:
         try:
             yield process, process.stdout.readline().split()[-1]
         finally:
             process.kill()
+
+
+def front_of(process):
+    children = psutil.Process(process.pid).children()
+    (front,) = [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+    return front
 
 
 @pytest.mark.downloads
@@ -41,6 +50,8 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
     with served(tmp_path, "kv.blocks=64", "backend.dtype=float32") as (process, url):
         client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
         (model,) = [each.id for each in client.models.list()]
+        assert client.models.retrieve(model).id == model
+        assert not [each for each in front_of(process).memory_maps() if "libtorch" in each.path]
         answer = client.chat.completions.create(model=model, messages=CHAT, temperature=0)
         assert answer.choices[0].message.content == "The capital of France is Paris."
         assert answer.choices[0].finish_reason == "stop"
@@ -77,7 +88,7 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
             client.with_options(api_key="wrong").models.list()
 
         in_flight = client.completions.create(**sampled | {"max_tokens": 60}, stream=True)
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
         assert len(list(in_flight)) == 60
         assert process.wait(60) == 0
 
@@ -146,6 +157,53 @@ def test_a_request_that_outlasts_the_drain_is_failed_with_the_reason(tmp_path):
     assert read(tmp_path / "served/requests.csv")[0]["reason"] == "the server shut down"
     refused = command("validate", tmp_path, "validate.runs=served", ok=False)
     assert "no request finished" in refused.stderr
+
+
+@contextmanager
+def served_with_a_request_held(folder, model):
+    """Yields the server's process, and the future answer to a request that it never admits."""
+    (folder / "mine.py").write_text(
+        "from research import Policy\n"
+        "class Mine(Policy):\n"
+        "    def admit(self, heads, now):\n"
+        "        return None\n"
+        "    def wake_at(self, now):\n"
+        "        return now + 0.1\n"
+        "    def on_arrival(self, request, now):\n"
+        "        print('arrived', flush=True)\n"
+    )
+    settings = [f"model.path={model}", "policy._target_=mine.Mine"]
+    settings += ["kv.blocks=64", "backend.kernels=reference"]
+    with (
+        ThreadPoolExecutor(1) as pool,
+        served(folder, *settings, stderr=subprocess.PIPE) as (process, url),
+    ):
+        client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
+        answer = pool.submit(client.completions.create, model=model, prompt=[1])
+        assert "arrived\n" in process.stdout
+        yield process, answer
+
+
+def test_when_the_engine_is_killed_its_front_tells_the_clients_and_ends(tmp_path, tiny):
+    _, model = tiny()
+    with served_with_a_request_held(tmp_path, model) as (process, answer):
+        process.kill()
+        with pytest.raises(openai.InternalServerError, match="the engine's process died"):
+            answer.result()
+        _, errors = process.communicate(timeout=60)  # which waits for all who share its pipes
+    assert "error: the engine's process died" in errors
+    assert "Traceback" not in errors
+
+
+def test_when_the_front_is_killed_the_engine_writes_its_run_and_ends(tmp_path, tiny):
+    _, model = tiny()
+    with served_with_a_request_held(tmp_path, model) as (process, _):
+        front_of(process).kill()
+        _, errors = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "the process that serves HTTP died" in errors
+    assert "Traceback" not in errors
+    assert "serves HTTP died" in read(tmp_path / "served/requests.csv")[0]["reason"]
 
 
 @contextmanager
