@@ -1,12 +1,11 @@
 """The engine beside transformers, llama.cpp and the roofline of this device."""
 
 import gc
-import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +16,21 @@ from engines.clients.prompts import prompt_ids
 from engines.executor.deployment import Deployment
 from engines.executor.runner import step_rows
 from engines.executor.step_input import StepInput
-from engines.kernels.batch import Batch, Row
+from engines.kernels.batch import Batch
 from experiments.benchmarks.peers import llama_server, transformers_batching, transformers_model
+from experiments.benchmarks.precision import Precision, measure_precision
 from experiments.benchmarks.race import BASELINE, Contender, Ours, race
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings, BenchWorkload
 from experiments.reports import terminal
 from research.core import Scheduler, Sequence
-from research.errors import HeadwayError, InputError
+from research.errors import InputError
 from research.policies import ChunkedPrefill
 from research.workloads.job import Job
 from research.workloads.settings import Trace
 from research.workloads.synthetic import generate
 from research.workloads.traces.reader import read_trace
 
-# Of the logits, by norm. Rounding in 16 bits adds up over the layers, and a wrong kernel gives an
-# error near 1.
-MAX_LOGIT_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}
-CHECKED_PROMPT_TOKENS = 700
 GPU_MEMORY_SHARE = 2 / 3  # of the usual, which leaves room for transformers' copy of the model
 
 
@@ -45,20 +41,26 @@ def bench_engine(setup: Setup, options: BenchSettings) -> dict[str, Any]:
     more OpenMP threads than cores, they sleep between kernels and do not spin, which slows all.
     """
     llama_cpp = _llama_cpp_contenders(options)
+    precision = _check_precision(setup)
     with closing(_deploy(setup)) as first:
         peak = first.peak
-        reference = first.call(transformers_model, setup.checkpoint, first.model.kernels)
+        device = first.model.kernels.device
+        dtype = first.model.kernels.dtype
+        reference = first.call(transformers_model, setup.checkpoint, device, dtype)
         result: dict[str, Any] = first.about | {
             "model": setup.labels.model,
             "peak": asdict(peak),
-            "logit_error": first.call(_logit_error, first, reference),
+            "logit_error": precision.ours.worst,
+            "precision": asdict(precision),
             "host_us": {f"{n} running": first.call(_host_us, first, n) for n in (16, 256)},
         }
     del first  # and its memory, before the next one loads
     terminal.say(
-        f"{result['model']} on {result['device']} ({result['kernels']}, {result['dtype']}); "
-        f"logits differ from transformers' by {result['logit_error']:.1e}"
+        f"{result['model']} on {result['device']} ({result['kernels']}, {result['dtype']})"
     )
+    terminal.say(f"Error of its logits, against transformers in float32: {precision.ours}")
+    if precision.transformers:
+        terminal.say(f"Transformers' own in {result['dtype']}: {precision.transformers}")
     terminal.say(
         f"Measured peaks: {peak.flops_per_s / 1e9:,.0f} GFLOP/s, {peak.bytes_per_s / 1e9:,.1f} GB/s"
     )
@@ -80,6 +82,15 @@ def bench_engine(setup: Setup, options: BenchSettings) -> dict[str, Any]:
         times = ", ".join(f"{part} {us:,.0f} us" for part, us in parts.items())
         terminal.say(f"Host work in a decode step, {running}: {times}")
     return result
+
+
+def _check_precision(setup: Setup) -> Precision:
+    settings = setup.settings
+    arguments = (setup.checkpoint, settings.engine, settings.serving.kv.block_size, settings.seed)
+    with ThreadPoolExecutor(1) as short_lived:
+        precision = short_lived.submit(measure_precision, *arguments).result()
+    precision.require_right()
+    return precision
 
 
 def _deploy(setup: Setup, **changes: Any) -> Deployment:
@@ -115,32 +126,6 @@ def _jobs(workload: BenchWorkload, setup: Setup) -> list[Job]:
         job.replace(token_ids=tuple(token % vocab for token in prompt_ids(job, vocab, seed)))
         for job in jobs
     ]
-
-
-def _logit_error(deployment: Deployment, reference: Any) -> float:
-    """Returns the worst relative error against transformers, or raises if it is too large.
-
-    The prompt runs as a long chunk, a short one and three decodes, to check every kind of pass.
-    """
-    model = deployment.model
-    limits = deployment.limits
-    length = min(CHECKED_PROMPT_TOKENS, limits.kv_tokens, limits.context_tokens)
-    token_ids = np.random.default_rng(0).integers(model.shape.vocab, size=length).tolist()
-    blocks = list(reversed(range(math.ceil(length / limits.block_size))))
-    cuts = {max(length - from_end, 0) for from_end in (length, 60, 3, 2, 1, 0)}
-    pieces = []
-    for start, end in pairwise(sorted(cuts)):
-        row = Row(token_ids[start:end], start, blocks, logits=range(end - start))
-        pieces.append(model.logits([row]).float())
-    ours = torch.cat(pieces)
-    (theirs,) = reference(torch.tensor([token_ids], device=reference.device)).logits.float()
-    error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
-    if math.isnan(error) or error > MAX_LOGIT_ERROR[model.kernels.dtype]:
-        raise HeadwayError(
-            f"the engine's logits differ from transformers' by {error:.1e}: "
-            "its kernels are wrong here"
-        )
-    return error
 
 
 def _host_us(deployment: Deployment, running: int, steps: int = 50) -> dict[str, float]:

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from engines.kernels.reference import Kernels
 from engines.models.checkpoint import WEIGHT_FILES, Checkpoint, folder_of
 from engines.models.weights import Weights
 from research.errors import HeadwayError
@@ -31,8 +30,8 @@ REPLY_TIMEOUT_S = 600
 _without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def transformers_model(checkpoint: Checkpoint, kernels: Kernels) -> Any:
-    """Returns transformers' model, with the engine's weights, device and precision."""
+def transformers_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    """Returns transformers' model, with the engine's weights."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -40,12 +39,12 @@ def transformers_model(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
     if not checkpoint.random_weights:
         folder = folder_of(checkpoint.path, WEIGHT_FILES, "model*.safetensors")
-        return auto.from_pretrained(folder, dtype=kernels.dtype).to(kernels.device)
+        return auto.from_pretrained(folder, dtype=dtype).to(device)
 
     config = transformers.AutoConfig.for_model(**checkpoint.config)
-    with kernels.device:
-        model = auto.from_config(config, dtype=kernels.dtype)
-    weights = Weights(checkpoint, kernels.device)
+    with device:
+        model = auto.from_config(config, dtype=dtype)
+    weights = Weights(checkpoint, device)
     for name, parameter in model.named_parameters():
         # The engine's random Llama-family models have no biases. Its GPT-2 has them all.
         if name.endswith("_proj.bias") and config.model_type != "gpt2":
