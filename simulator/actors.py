@@ -109,7 +109,7 @@ class ReplicaActor(Actor):
         if self._end_ns:
             scheduler.repeat(self._end_ns)
             self._end_ns = []
-        samples = None
+        samples = {}
         if scheduler.limits.draft_tokens:
             samples = self.simulation.acceptance.draw(step)
         outcome = scheduler.commit(now, samples)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from engines.executor.probe import probe_costs, probe_peak
 from engines.executor.runner import Runner
-from engines.executor.step_input import GrantOutput, StepInput
+from engines.executor.step_input import StepInput, StepOutput
 from engines.models.checkpoint import Checkpoint
 from engines.models.end_tokens import end_token_ids
 from engines.settings import EngineSettings
@@ -39,7 +39,7 @@ class Devices(Protocol):
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
         """Queues `function(runner, *args)`. A replica runs its calls one at a time, in order."""
 
-    def launch(self, replica: int, step: StepInput) -> Future[list[GrantOutput]]:
+    def launch(self, replica: int, step: StepInput) -> Future[StepOutput]:
         """Queues a step, in order with those calls. The future is done when the step has ended."""
 
     def close(self) -> None:
@@ -67,9 +67,10 @@ class Deployment:
         )
         self._collector = ThreadPoolExecutor(max_workers=1, thread_name_prefix="collector")
         kv = serving.kv
-        draft = _draft_source(serving.speculation, checkpoint)
+        draft = _draft_model(serving.speculation, checkpoint)
         try:
-            self.runner = self.call(Runner, checkpoint, settings, kv.block_size, draft)
+            self.eos = end_token_ids(checkpoint)
+            self.runner = self.call(Runner, checkpoint, settings, kv.block_size, draft, self.eos)
             self.model = self.runner.model
             self.shape = self.model.shape
             swap_blocks = kv.swap_blocks if swaps else 0
@@ -78,7 +79,6 @@ class Deployment:
             )
             self.limits = serving.limits(self.shape, sizes.blocks, sizes.swap_blocks)
             self.roofline = self.call(probe_costs, self.model)
-            self.eos = end_token_ids(checkpoint)
             self.about = self.call(self._describe)
         except BaseException:
             self.close()
@@ -98,7 +98,7 @@ class Deployment:
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
         return self._thread.submit(function, self.runner, *args)
 
-    def launch(self, replica: int, step: StepInput) -> Future[list[GrantOutput]]:
+    def launch(self, replica: int, step: StepInput) -> Future[StepOutput]:
         # Another thread waits for the tokens, so that the model's can go on to the next step.
         launching = self.submit(replica, Runner.launch, step)
         return self._collector.submit(lambda: self.runner.collect(launching.result()))
@@ -121,12 +121,7 @@ class Deployment:
         }
 
 
-def _draft_source(
-    speculation: Speculation, target: Checkpoint
-) -> Checkpoint | Literal["ngram"] | None:
-    """Where drafts come from: a smaller model, prompt lookup, or nowhere."""
-    if not speculation.draft_tokens:
+def _draft_model(speculation: Speculation, target: Checkpoint) -> Checkpoint | None:
+    if not (speculation.draft_tokens and speculation.draft_model):
         return None
-    if not speculation.draft_model:
-        return "ngram"
     return Checkpoint.open(speculation.draft_model, random_weights=target.random_weights)

@@ -8,10 +8,8 @@ from array import array
 from typing import Protocol
 
 from engines.executor.paged_model import PagedModel
-from engines.executor.sampler import Draw, sample
-from engines.executor.step_input import StepInput
+from engines.executor.step_input import Draftable, StepOutput, Verdict
 from engines.kernels.batch import Row
-from research.core import Grant
 
 NGRAM_SIZES = (4, 3, 2)  # longer matches are tried first
 # Unicode's planes 1 to 16, whose million code points are all valid.
@@ -20,18 +18,34 @@ CODE_POINTS = 0x100000
 
 
 class Drafter(Protocol):
-    def propose(self, step: StepInput) -> list[list[int]]:
-        """For each grant, as many drafts as it allows, or fewer."""
+    def propose(self, rows: list[Row], draftables: list[Draftable]) -> list[list[int]]:
+        """For each row, as many drafts as it may have, or fewer."""
+
+
+def with_drafts(row: Row, drafts: list[int]) -> Row:
+    logits = range(row.logits.start, row.logits.stop + len(drafts))
+    return row._replace(token_ids=row.token_ids + drafts, logits=logits)
+
+
+def verify(drafts: list[list[int]], chosen: list[int]) -> StepOutput:
+    """`chosen` has the model's own token before each row's drafts, and after each of them."""
+    output = StepOutput(token_ids=[], verdicts=[])
+    first = 0
+    for guesses in drafts:
+        accepted = 0
+        while accepted < len(guesses) and guesses[accepted] == chosen[first + accepted]:
+            accepted += 1
+        output.token_ids.extend(chosen[first : first + accepted + 1])
+        output.verdicts.append(Verdict(len(guesses), accepted))
+        first += len(guesses) + 1
+    return output
 
 
 class NgramDrafter:
     """Prompt lookup: proposes what followed the latest earlier use of the last few tokens."""
 
-    def propose(self, step: StepInput) -> list[list[int]]:
-        return [
-            look_up(history, grant.drafts)
-            for grant, history in zip(step.grants, step.histories, strict=True)
-        ]
+    def propose(self, rows: list[Row], draftables: list[Draftable]) -> list[list[int]]:
+        return [look_up(history, count) for history, count in draftables]
 
 
 def look_up(tokens: list[int], count: int) -> list[int]:
@@ -55,37 +69,35 @@ class ModelDrafter:
     def __init__(self, model: PagedModel) -> None:
         self._model = model
 
-    def propose(self, step: StepInput) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in step.grants]
+    def propose(self, rows: list[Row], draftables: list[Draftable]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in rows]
         # The first pass computes all that the target will, which keeps the two caches level.
-        rows = list(map(_first_row, step.grants, step.histories))
-        wanting = [index for index, grant in enumerate(step.grants) if grant.drafts]
-        while rows:
-            positions = [len(step.histories[index]) + len(drafts[index]) for index in wanting]
-            samplings = [step.samplings[index] for index in wanting]
-            draws = list(map(Draw, samplings, positions))
-            tokens = sample(self._model.logits(rows), draws).tolist()
+        next_rows = {}
+        for index, (row, draftable) in enumerate(zip(rows, draftables, strict=True)):
+            end = row.start + len(row.token_ids) + draftable.drafts
+            if end <= self._model.shape.context_tokens:  # which may be shorter than the target's
+                next_rows[index] = _first_row(row, draftable)
 
-            rows = []
-            still_wanting = []
-            for index, position, token in zip(wanting, positions, tokens, strict=True):
-                grant = step.grants[index]
+        while next_rows:
+            tokens = self._model.sample(list(next_rows.values())).tolist()
+            sampling = [(index, row) for index, row in next_rows.items() if row.logits]
+            next_rows = {}
+            for (index, row), token in zip(sampling, tokens, strict=True):
                 drafts[index].append(token)
-                if len(drafts[index]) < grant.drafts:
-                    rows.append(Row([token], position, grant.blocks, logits=range(1)))
-                    still_wanting.append(index)
-            wanting = still_wanting
+                if len(drafts[index]) < draftables[index].drafts:
+                    position = row.start + len(row.token_ids)
+                    next_rows[index] = Row([token], position, row.handle, logits=range(1))
         return drafts
 
 
-def _first_row(grant: Grant, history: list[int]) -> Row:
-    start = grant.start
-    owes_only_the_last = start == len(history) - 1
+def _first_row(row: Row, draftable: Draftable) -> Row:
+    start = row.start
+    owes_only_the_last = start == len(draftable.history) - 1
     if owes_only_the_last and start > 0:
         # The draft model never ran its own last draft, and that may have been accepted.
         start -= 1
-    token_ids = history[start : grant.start + grant.tokens]
+    token_ids = draftable.history[start : row.start + len(row.token_ids)]
     logits = range(0)
-    if grant.drafts:
+    if draftable.drafts:
         logits = range(len(token_ids) - 1, len(token_ids))
-    return Row(token_ids, start, grant.blocks, logits)
+    return Row(token_ids, start, row.handle, logits)

@@ -1,6 +1,7 @@
-"""A device's memory: how much of it is free, and copies into it."""
+"""A device's memory: how much of it is free, and copies into it and out of it."""
 
 import math
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -44,3 +45,17 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return values.pin_memory().to(device, non_blocking=True)
     return values
+
+
+def download(values: Tensor) -> Callable[[], list[int]]:
+    """Queues a copy to the host. Returns a function that waits for it, on any thread."""
+    if not values.is_cuda:
+        return values.clone().tolist
+    on_host = values.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream().record_event()
+
+    def wait() -> list[int]:
+        done.synchronize()
+        return on_host.tolist()
+
+    return wait

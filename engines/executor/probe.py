@@ -1,4 +1,7 @@
-"""Quick measurements of a loaded model and its device."""
+"""Warms a loaded model up, and takes quick measurements of it and its device.
+
+These overwrite KV blocks and handles, so run them while there is no request.
+"""
 
 import math
 import time
@@ -7,11 +10,13 @@ from functools import partial
 
 import torch
 
+from engines.executor.memory import download
 from engines.executor.paged_model import PagedModel
 from engines.kernels.batch import Row
 from research.core import Copy
 from research.costs import Roofline
 from research.results.work import Peak
+from research.workloads.job import Sampling
 
 # Sizes, by the type of device.
 PREFILL_TOKENS = {"cuda": 1024, "cpu": 64}  # enough that arithmetic sets the step's time
@@ -19,6 +24,7 @@ PRODUCT_SIDE = {"cuda": 8192, "cpu": 1024}  # of the square matrices that are mu
 STREAMED_TILES = {"cuda": 256, "cpu": 64}  # of the matrix that is read: more than any cache holds
 TILE_SIDE = 1024
 SWAPPED_BLOCKS = 16
+WARM_UP_TOKENS = 40
 
 
 def timed(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
@@ -33,11 +39,20 @@ def timed(work: Callable[[], object], device: torch.device, repeats: int = 3) ->
     return min(seconds)
 
 
-def probe_costs(model: PagedModel) -> Roofline:
-    """Estimates what steps cost, by timing a decode, a prefill and a swap.
+def warm_up(model: PagedModel) -> None:
+    """Compiles every kernel and captures any graphs, so that no step's time includes that."""
+    model.kernels.tune(partial(timed, device=model.kernels.device))
+    tokens = min(WARM_UP_TOKENS, model.shape.context_tokens)
+    for count in (tokens, 1):
+        row = _lone_row(model, count, Sampling(temperature=1.0, top_k=2))
+        download(model.sample([row]))()
+    if model.cache.host_blocks:
+        for to_host in (True, False):
+            model.cache.copy(Copy(to_host, device_blocks=[0], host_blocks=[0]))
 
-    It overwrites KV blocks, so run it before any request.
-    """
+
+def probe_costs(model: PagedModel) -> Roofline:
+    """Estimates what steps cost, by timing a decode, a prefill and a swap."""
     kernels = model.kernels
     longest_request, _ = model.shape.context_limit
     prefill_tokens = min(PREFILL_TOKENS[kernels.device.type], longest_request)
@@ -84,10 +99,15 @@ def probe_peak(model: PagedModel) -> Peak:
 
 
 def _step_s(model: PagedModel, tokens: int) -> float:
-    """Times a step of one row with no context. All of its KV goes to block 0."""
+    row = _lone_row(model, tokens, Sampling())
+    return timed(partial(model.sample, [row]), model.kernels.device)
+
+
+def _lone_row(model: PagedModel, tokens: int, sampling: Sampling) -> Row:
+    """Sets up a request with no context. All of its KV goes to block 0."""
     table = [0] * math.ceil(tokens / model.kernels.block_size)
-    row = Row(token_ids=[0] * tokens, start=0, blocks=table, logits=range(1))
-    return timed(partial(model.logits, [row]), model.kernels.device)
+    (handle,) = model.requests.hold([table], sampling)
+    return Row([0] * tokens, start=0, handle=handle, logits=range(1))
 
 
 def _swap_block_s(model: PagedModel) -> float:

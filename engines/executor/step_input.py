@@ -1,52 +1,38 @@
-"""A step as plain data, which can cross to the model's thread or to a worker process."""
+"""A step and its result as plain data, which can cross to the model's thread or to a worker."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from research.core import Copy, Grant, Step
-from research.workloads.job import Sampling
+from engines.executor.request_state import Changes
+from engines.kernels.batch import NO_DECODES, Decodes, Row
+from research.core import Copy
+
+
+class Draftable(NamedTuple):
+    """What a drafter needs to know of a row."""
+
+    history: list[int]  # all of the request's known tokens
+    drafts: int  # the most that it may be given
 
 
 @dataclass(slots=True)
 class StepInput:
-    """The lists after `copies` have one entry for each grant."""
-
-    copies: list[Copy]
-    grants: list[Grant] = field(default_factory=list)
-    token_ids: list[list[int]] = field(default_factory=list)  # empty for a placeholder
-    samplings: list[Sampling] = field(default_factory=list)
-    histories: list[list[int]] = field(default_factory=list)  # all known tokens, for a drafter
-    # For the index of each grant whose token is a placeholder, the index of the grant in the step
-    # before that samples it.
-    fed_by: dict[int, int] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        step: Step,
-        previous: Step | None,
-        known: list[list[int]],
-        *,
-        drafting: bool,
-    ) -> "StepInput":
-        """`previous` is the step still in flight, and `known` each grant's committed tokens."""
-        step_input = cls(step.copies, list(step.grants.values()))
-        previous_index = {}
-        if previous is not None:
-            previous_index = {sequence: index for index, sequence in enumerate(previous.grants)}
-        for index, (sequence, grant) in enumerate(step.grants.items()):
-            history = known[index]
-            step_input.token_ids.append(history[grant.start : grant.start + grant.tokens])
-            step_input.samplings.append(sequence.job.sampling)
-            if grant.from_placeholder:
-                step_input.fed_by[index] = previous_index[sequence]
-            if drafting:
-                step_input.histories.append(history)
-        return step_input
+    copies: list[Copy] = field(default_factory=list)
+    changes: Changes = field(default_factory=Changes)
+    decodes: Decodes = NO_DECODES  # of the requests in lockstep
+    rows: list[Row] = field(default_factory=list)  # one for each grant
+    draftables: list[Draftable] = field(default_factory=list)  # likewise, if there is a drafter
 
 
-class GrantOutput(NamedTuple):
-    """What the model made of one grant."""
+class Verdict(NamedTuple):
+    """What came of a row's drafts."""
 
-    token_ids: list[int]  # its accepted drafts and one more, or none if it does not sample
-    drafts: int  # that were tried
+    tried: int
+    accepted: int
+
+
+class StepOutput(NamedTuple):
+    """For each decode, and then for each row that samples."""
+
+    token_ids: list[int]  # end to end: one each, and one more for each accepted draft
+    verdicts: list[Verdict]  # none without a drafter

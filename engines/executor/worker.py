@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from engines.executor.deployment import Deployment
+from engines.executor.step_input import StepInput
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
 from engines.signals import STOP_SIGNALS
@@ -16,10 +18,13 @@ from research.cluster.settings import ServingSettings
 T = TypeVar("T")
 
 _deployment: Deployment
+_results: Connection
 
 
-def start(cores: list[int]) -> None:
+def start(cores: list[int], results: Connection) -> None:
     """Pins this process to `cores`, if there are any, and ties its life to its parent's."""
+    global _results
+    _results = results
     # These signals reach a whole process group, and the parent may want to drain.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -44,6 +49,12 @@ def read(name: str) -> Any:
 def call(function: Callable[..., T], *args: Any) -> T:
     """Returns `function(runner, *args)`, run on the model's thread."""
     return _deployment.call(function, _deployment.runner, *args)
+
+
+def launch(step: StepInput) -> None:
+    """Queues a step. Its output or its error is sent to the parent when it has run."""
+    stepping = _deployment.launch(0, step)
+    stepping.add_done_callback(lambda done: _results.send(done.exception() or done.result()))
 
 
 def _end_with_parent() -> None:

@@ -7,9 +7,16 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
+from concurrent.futures import (
+    BrokenExecutor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    as_completed,
+)
 from dataclasses import replace
 from functools import cached_property
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,8 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from engines.executor import worker
-from engines.executor.runner import Runner
-from engines.executor.step_input import GrantOutput, StepInput
+from engines.executor.step_input import StepInput, StepOutput
 from engines.executor.transport import connect
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
@@ -57,11 +63,18 @@ class Workers:
         placements = _place_workers(settings, count)
         if not checkpoint.random_weights:
             checkpoint.weight_files()  # download once, not in every worker
-        self._executors = [_new_executor(placement) for placement in placements]
+        # Steps' results come by a pipe of their own, so that a worker can go on to the next launch.
+        pipes = [multiprocessing.Pipe(duplex=False) for _ in placements]
+        self._results = [receiver for receiver, _ in pipes]
+        senders = [sender for _, sender in pipes]
+        self._collectors = [ThreadPoolExecutor(1, "collector") for _ in placements]
+        self._executors = list(map(_new_executor, placements, senders))
         self._rendezvous_folder = tempfile.TemporaryDirectory()
         self.processes: list[BaseProcess] = []
         try:
             self.processes = self._start_processes()
+            for sender in senders:
+                sender.close()  # the worker's is then the only one, and its death ends the pipe
             self.sentinels = [process.sentinel for process in self.processes]
             loads = [
                 executor.submit(worker.load, checkpoint, placement.settings, serving, swaps)
@@ -87,15 +100,15 @@ class Workers:
     def submit(self, replica: int, function: Callable[..., T], *args: Any) -> Future[T]:
         return self._executors[replica].submit(worker.call, function, *args)
 
-    def launch(self, replica: int, step: StepInput) -> Future[list[GrantOutput]]:
-        # A step planned ahead waits in the worker's queue, and starts as the one before it ends.
-        return self.submit(replica, Runner.run, step)
+    def launch(self, replica: int, step: StepInput) -> Future[StepOutput]:
+        queued = self._executors[replica].submit(worker.launch, step)
+        return self._collectors[replica].submit(_collect, queued, self._results[replica])
 
     def close(self) -> None:
         # Workers keep nothing worth saving, and one may be stuck on a peer that has died.
         for process in self.processes:
             process.kill()
-        for executor in self._executors:
+        for executor in (*self._executors, *self._collectors):
             executor.shutdown(cancel_futures=True)
         self._rendezvous_folder.cleanup()
 
@@ -126,13 +139,24 @@ class Workers:
         return self._executors[0].submit(worker.read, name).result()
 
 
-def _new_executor(placement: Placement) -> ProcessPoolExecutor:
+def _new_executor(placement: Placement, results: Connection) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(
         max_workers=1,
         mp_context=multiprocessing.get_context("spawn"),
         initializer=worker.start,
-        initargs=(placement.cores,),
+        initargs=(placement.cores, results),
     )
+
+
+def _collect(queued: Future[None], results: Connection) -> StepOutput:
+    queued.result()
+    try:
+        output: StepOutput | Exception = results.recv()
+    except (EOFError, OSError) as error:
+        raise BrokenExecutor("the worker died") from error
+    if isinstance(output, Exception):
+        raise output
+    return output
 
 
 def _wait_for_start(futures: list[Future[T]]) -> list[T]:

@@ -1,6 +1,9 @@
-"""One ragged batch: every request's tokens end to end, with no padding between them."""
+"""One ragged batch: every request's tokens end to end, with no padding between them.
 
-from array import array
+A request appears in it by its handle, under which the device keeps its block table, its sampling
+settings and the token that it sampled last.
+"""
+
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,73 +12,103 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 
+LAST_SAMPLED = -1  # as a token id: the one that the request sampled last, which the device knows
+
+# The columns of `Batch.rows`: a row's first token in the batch, its number of tokens, the position
+# at which they start, and where its block table begins among those of all handles.
+ROW_FIELDS = 4
+FIRST, COUNT, START, TABLE = range(ROW_FIELDS)
+
 
 class Row(NamedTuple):
     """One request's part of a forward pass."""
 
     token_ids: list[int]
     start: int  # the first one's position; all before it are in the KV cache
-    blocks: list[int]
+    handle: int
     logits: range  # which of `token_ids` need them
+
+
+class Decodes(NamedTuple):
+    """Rows of just `LAST_SAMPLED`, which need its logits. Most are such, so they come in bulk."""
+
+    handles: Ints
+    positions: Ints
+
+
+NO_DECODES = Decodes(np.empty(0, np.int32), np.empty(0, np.int32))
 
 
 @dataclass
 class Batch:
-    """Rows as flat arrays, which is how the kernels take them."""
+    """Rows as flat arrays. The first three have an entry for each token."""
 
     token_ids: Ints
+    handles: Ints
     positions: Ints
-    slots: Ints  # where each token's KV goes: block * block_size + offset
-    # Four numbers for each row: its first token in the batch, its token count, its start, and
-    # where its table begins.
     rows: Ints
-    tables: Ints  # the block tables, end to end
-    logit_tokens: Ints
+    logit_tokens: Ints  # indexes of the tokens that need logits
 
     @classmethod
-    def pack(cls, rows: list[Row], block_size: int) -> "Batch":
-        token_ids = array("i")
-        tables = array("i")
-        layout = array("i")
-        logit_tokens = array("i")
-        for ids, start, blocks, logits in rows:
-            first = len(token_ids)
-            layout.fromlist([first, len(ids), start, len(tables)])
-            for index in logits:
-                logit_tokens.append(first + index)
-            token_ids.fromlist(ids)
-            tables.fromlist(blocks)
+    def pack(cls, rows: list[Row], table_width: int, decodes: Decodes = NO_DECODES) -> "Batch":
+        """The decodes come first. Each handle has room for a table of `table_width` blocks."""
+        count = len(decodes.handles)
+        tokens = count + sum(len(row.token_ids) for row in rows)
+        token_ids, handles, positions = np.empty((3, tokens), np.int32)
+        layout = np.empty((count + len(rows), ROW_FIELDS), np.int32)
 
-        row_array = np.asarray(layout).reshape(-1, 4)
-        table_array = np.asarray(tables)
-        firsts, counts, starts, table_starts = row_array.T
-        positions = np.arange(len(token_ids), dtype=np.int32) + np.repeat(starts - firsts, counts)
-        token_blocks = table_array[np.repeat(table_starts, counts) + positions // block_size]
-        return cls(
-            token_ids=np.asarray(token_ids),
-            positions=positions,
-            slots=token_blocks * block_size + positions % block_size,
-            rows=row_array,
-            tables=table_array,
-            logit_tokens=np.asarray(logit_tokens),
+        firsts = np.arange(count, dtype=np.int32)
+        token_ids[:count] = LAST_SAMPLED
+        handles[:count] = decodes.handles
+        positions[:count] = decodes.positions
+        layout[:count, FIRST] = firsts
+        layout[:count, COUNT] = 1
+        layout[:count, START] = decodes.positions
+        layout[:count, TABLE] = decodes.handles * table_width
+        if not rows:
+            return cls(token_ids, handles, positions, layout, logit_tokens=firsts)
+
+        row_tokens: list[int] = []
+        row_fields: list[int] = []
+        logit_tokens = list(range(count))
+        for ids, start, handle, logits in rows:
+            first = count + len(row_tokens)
+            row_fields += (first, len(ids), start, handle * table_width)
+            logit_tokens += range(first + logits.start, first + logits.stop)
+            row_tokens += ids
+        token_ids[count:] = row_tokens
+        layout[count:] = np.reshape(row_fields, (-1, ROW_FIELDS))
+        row_firsts, counts, starts, tables = layout[count:].T
+        handles[count:] = np.repeat(tables // table_width, counts)
+        positions[count:] = np.arange(count, tokens) + np.repeat(starts - row_firsts, counts)
+        return cls(token_ids, handles, positions, layout, np.array(logit_tokens, np.int32))
+
+    @property
+    def logit_handles(self) -> Ints:
+        return self.handles[self.logit_tokens]
+
+    @property
+    def logit_positions(self) -> Ints:
+        return self.positions[self.logit_tokens]
+
+    def split(self, max_tokens: int) -> list["Batch"]:
+        """Cuts it into passes of at most `max_tokens`, which together give the same result."""
+        begins = range(0, len(self.token_ids), max_tokens)
+        if len(begins) == 1:
+            return [self]
+        return [self._between(begin, begin + max_tokens) for begin in begins]
+
+    def _between(self, begin: int, end: int) -> "Batch":
+        firsts, counts, starts, tables = self.rows.T
+        kept_firsts = firsts.clip(begin, end)
+        kept_counts = (firsts + counts).clip(begin, end) - kept_firsts
+        kept_starts = starts + kept_firsts - firsts
+        rows = np.stack([kept_firsts - begin, kept_counts, kept_starts, tables], axis=1)
+        logit_tokens = self.logit_tokens[(begin <= self.logit_tokens) & (self.logit_tokens < end)]
+        return Batch(
+            token_ids=self.token_ids[begin:end],
+            handles=self.handles[begin:end],
+            positions=self.positions[begin:end],
+            rows=rows[kept_counts > 0],
+            logit_tokens=logit_tokens - begin,
         )
-
-
-def split_rows(rows: list[Row], max_tokens: int) -> list[list[Row]]:
-    """Cuts a step into passes of at most `max_tokens`, which together give the same result."""
-    if sum(len(row.token_ids) for row in rows) <= max_tokens:
-        return [rows]
-    passes: list[list[Row]] = []
-    room = 0
-    for ids, start, blocks, logits in rows:
-        done = 0
-        while done < len(ids):
-            if not room:
-                passes.append([])
-                room = max_tokens
-            count = min(room, len(ids) - done)
-            wanted = range(max(logits.start - done, 0), min(logits.stop - done, count))
-            passes[-1].append(Row(ids[done : done + count], start + done, blocks, wanted))
-            done += count
-            room -= count
-    return passes

@@ -4,6 +4,7 @@ The tuned kernels are subclasses of `Kernels`, and are tested against it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,24 +12,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engines.kernels.batch import Batch
+from engines.kernels import sampling
+from engines.kernels.batch import Batch, Ints
 from engines.shape import DenseShape
 
-# The columns of `Batch.rows`: a row's first token in the batch, its number of tokens, the position
-# at which they start, and where its block table begins in `Batch.tables`.
-ROW_FIELDS = 4
-FIRST, COUNT, START, TABLE = range(ROW_FIELDS)
+
+@dataclass
+class DeviceBatch:
+    """A `Batch` on the device."""
+
+    token_ids: Tensor
+    handles: Tensor
+    positions: Tensor
+    logit_tokens: Tensor
+    logit_handles: Tensor
+    logit_positions: Tensor
+    rows: Any  # in the form that this implementation's attention wants
 
 
 @dataclass
 class Inputs:
-    """A `Batch` on the device."""
+    """What a forward pass reads: a batch, with what the device knows of its requests."""
 
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
-    tables: Tensor
-    rows: Any  # in the form that this implementation's attention wants
+    slots: Tensor  # where each token's KV goes: block * block_size + offset
+    tables: Tensor  # the block tables, end to end
+    rows: Any
 
 
 @dataclass(frozen=True)
@@ -77,13 +87,22 @@ class Kernels:
         """Prepares an embedding table. Convert the rows that you look up to `dtype`."""
         return weight.to(self.device, self.dtype)
 
-    def load(self, batch: Batch) -> Inputs:
+    def tune(self, timed: Callable[[Callable[[], object]], float]) -> None:
+        """Chooses between kernels that do the same. `timed` gives the seconds that a call takes."""
+
+    def load(self, batch: Batch) -> DeviceBatch:
         """Puts a batch on the device."""
-        return Inputs(
-            token_ids=torch.from_numpy(batch.token_ids).to(self.device),
-            positions=torch.from_numpy(batch.positions).to(self.device),
-            slots=torch.from_numpy(batch.slots).to(self.device),
-            tables=torch.from_numpy(batch.tables).to(self.device),
+
+        def put(values: Ints) -> Tensor:
+            return torch.from_numpy(values).to(self.device)
+
+        return DeviceBatch(
+            token_ids=put(batch.token_ids),
+            handles=put(batch.handles),
+            positions=put(batch.positions),
+            logit_tokens=put(batch.logit_tokens),
+            logit_handles=put(batch.logit_handles),
+            logit_positions=put(batch.logit_positions),
             rows=batch.rows,
         )
 
@@ -136,18 +155,25 @@ class Kernels:
         for first, count, start, table in inputs.rows.tolist():
             tokens = slice(first, first + count)
             length = start + count
-            blocks = inputs.tables[table : table + math.ceil(length / self.block_size)]
-            context = cache[:, blocks].transpose(1, 2).flatten(2, 3)  # (2, KV heads, slots, size)
-            # Cut the unwritten slots off instead of masking them: they may hold NaN, and NaN times
-            # zero is NaN.
-            keys, values = context[:, None, :, :length]
-
+            keys, values = self._context(cache, inputs.tables[table:], length)[:, None]
             positions = torch.arange(length, device=self.device)
             visible = positions <= positions[start:, None]
             by_head = queries[None, tokens].transpose(1, 2)
             mixed = F.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
             out[tokens] = mixed.squeeze(0).transpose(0, 1)
         return out.flatten(1)
+
+    def sample(self, logits: Tensor, draws: sampling.Draws) -> Tensor:
+        """Returns a token id for each row of logits, as int32."""
+        return sampling.sample(logits, draws)
+
+    def _context(self, cache: Tensor, table: Tensor, length: int) -> Tensor:
+        """Gathers a request's keys and values, as (2, KV heads, positions, head size)."""
+        blocks = table[: math.ceil(length / self.block_size)]
+        slots = cache[:, blocks].transpose(1, 2).flatten(2, 3)
+        # Cut the unwritten slots off instead of masking them: they may hold NaN, and NaN times
+        # zero is NaN.
+        return slots[:, :, :length]
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Returns views of the queries, keys and values, each (tokens, heads, head size)."""

@@ -115,6 +115,9 @@ class Journal:
         self._flush(is_last=True)
 
     def _flush(self, *, is_last: bool = False) -> None:
+        if self._file:
+            for scheduler in self._service.cluster.schedulers:
+                scheduler.update_books()
         taken = [record.take_logs() for record in self._records]
         if self._file is None:
             return

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engines.models.text import TextStream
-from research.core import Sample
-from research.workloads.job import Job
+from research.core import Sequence
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,10 +22,10 @@ class Output:
 
     def __init__(
         self,
-        job: Job,
+        sequence: Sequence,
         prompt: list[int],
         eos: Collection[int],
-        stream: TextStream | None,
+        stream: TextStream | None = None,
         listener: Callable[[Token], None] | None = None,
     ) -> None:
         """The output is appended to `prompt` itself, for the caller to start a next turn from."""
@@ -34,41 +33,29 @@ class Output:
         self.text = ""
         self.finish_reason: FinishReason | None = None
         self.stops_next = False  # its next token is its last
-        self._max_tokens = len(prompt) + job.output_tokens
-        self._eos = eos if job.stop_at_eos else ()
+        self._output_ids = sequence.output_ids
+        self._max_tokens = len(prompt) + sequence.job.output_tokens
+        self._eos = eos if sequence.job.stop_at_eos else ()
         self._stream = stream
         self._listener = listener
 
-    def extend(self, token_ids: list[int]) -> Sample:
-        """Takes a step's tokens, as far as the first that ends the request."""
-        taken = []
-        finish_reason = None
-        for token_id in token_ids:
-            taken.append(token_id)
-            finish_reason = self._append(token_id)
-            if finish_reason:
-                break
-        return Sample(len(taken), taken, stopped=finish_reason == "stop")
-
-    def _append(self, token_id: int) -> FinishReason | None:
-        """Returns why the request ends with this token, if it does."""
+    def append(self, token_id: int) -> None:
+        """Takes the next token. Once there is a `finish_reason`, there is no next one."""
         self.token_ids.append(token_id)
-        finish_reason: FinishReason | None = None
+        self._output_ids.append(token_id)
         if token_id in self._eos or self.stops_next:
-            finish_reason = "stop"
+            self.finish_reason = "stop"
         elif len(self.token_ids) == self._max_tokens:
-            finish_reason = "length"
+            self.finish_reason = "length"
 
         text = ""
         if self._stream:
-            text = self._stream.push(token_id, last=finish_reason is not None)
+            text = self._stream.push(token_id, last=self.finish_reason is not None)
             self.text += text
             if self._stream.stopped:
-                finish_reason = "stop"
-        self.finish_reason = finish_reason
+                self.finish_reason = "stop"
         if self._listener:
-            self._listener(Token(token_id, text, finish_reason))
-        return finish_reason
+            self._listener(Token(token_id, text, self.finish_reason))
 
 
 def why_incomplete(status: str, reason: str) -> str:

@@ -5,14 +5,15 @@ Its model runs on another thread or in a worker process, so the event loop never
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import BrokenExecutor, Future
 from typing import NamedTuple, Protocol, TypeVar
 
 from engines.executor.deployment import Devices
-from engines.executor.step_input import GrantOutput, StepInput
+from engines.executor.step_input import StepOutput
 from engines.runtime.output import Output
 from engines.runtime.realtime import Mailbox
+from engines.runtime.step_writer import StepWriter
 from research.clock import NEVER
 from research.cluster.cluster import Cluster
 from research.core import Outcome, Sample, Sequence, Step
@@ -25,11 +26,11 @@ class Host(Protocol):
 
     devices: Devices
     cluster: Cluster
-    tell_tokens: Callable[[list[Sequence], list[int]], None]
 
     @property
     def outputs(self) -> Mapping[Sequence, Output]: ...
     def now(self) -> int: ...
+    def take_tokens(self, owners: list[Sequence], token_ids: list[int]) -> list[Sequence]: ...
     def dispatch(self, outcome: Outcome, called_ns: int) -> None: ...
     def announce_ended(self) -> None: ...
     def fault(self, replica: int, error: Exception) -> None: ...
@@ -37,7 +38,8 @@ class Host(Protocol):
 
 class _InFlight(NamedTuple):
     step: Step
-    future: Future[list[GrantOutput]]
+    sampling: list[Sequence]  # those who sample in it, in the order of its tokens
+    future: Future[StepOutput]
 
 
 class AsyncReplica:
@@ -48,6 +50,7 @@ class AsyncReplica:
         self._service = service
         self._index = index
         self._scheduler = service.cluster.schedulers[index]
+        self._writer = StepWriter(self._scheduler.limits, service.outputs)
         self._in_flight: deque[_InFlight] = deque()
         self._sentinels = service.devices.sentinels[index : index + 1]  # none without workers
         self._stopped_because = ""
@@ -97,32 +100,38 @@ class AsyncReplica:
         return NEVER
 
     def _launch(self, step: Step) -> None:
-        outputs = self._service.outputs
-        step_input = StepInput.of(
-            step,
-            previous=self._in_flight[-1].step if self._in_flight else None,
-            known=[outputs[sequence].token_ids for sequence in step.grants],
-            drafting=self._scheduler.limits.draft_tokens > 0,
-        )
-        future = self._service.devices.launch(self._index, step_input)
-        self._in_flight.append(_InFlight(step, future))
+        in_lockstep = self._scheduler.decodes_in_lockstep()
+        future = self._service.devices.launch(self._index, self._writer.write(step, in_lockstep))
+        granted = [sequence for sequence, grant in step.grants.items() if grant.samples]
+        self._in_flight.append(_InFlight(step, [*in_lockstep, *granted], future))
 
     async def _commit_oldest(self) -> None:
-        step, future = self._in_flight.popleft()
-        grant_outputs = await self.wait_for(future)
-        samples: dict[Sequence, Sample] = {}
-        for (sequence, grant), made in zip(step.grants.items(), grant_outputs, strict=True):
-            # A request that stopped or ended after this step was planned has no use for its token.
-            if grant.samples and sequence.wants_tokens:
-                sample = self._service.outputs[sequence].extend(made.token_ids)
-                if grant.drafts:
-                    sample = sample._replace(untried_drafts=grant.drafts - made.drafts)
-                samples[sequence] = sample
-        owners = [sequence for sequence, sample in samples.items() for _ in sample.token_ids]
-        tokens = [token for sample in samples.values() for token in sample.token_ids]
-        self._service.tell_tokens(owners, tokens)
+        step, sampling, future = self._in_flight.popleft()
+        output = await self.wait_for(future)
+        if output.verdicts:
+            samples = self._take_drafted(step, sampling, output)
+        else:
+            stopped = self._service.take_tokens(sampling, output.token_ids)
+            samples = dict.fromkeys(stopped, Sample(stopped=True))
         now = self._service.now()
         self._service.dispatch(self._scheduler.commit(now, samples), now)
+
+    def _take_drafted(
+        self, step: Step, sampling: list[Sequence], output: StepOutput
+    ) -> dict[Sequence, Sample]:
+        verdicts = dict(zip(sampling, output.verdicts, strict=True))
+        owners = []
+        for sequence, verdict in verdicts.items():
+            owners += [sequence] * (1 + verdict.accepted)
+        stopped = self._service.take_tokens(owners, output.token_ids)
+        return {
+            sequence: Sample(
+                tokens=len(sequence.output_ids) - sequence.emitted,
+                stopped=sequence in stopped,
+                untried_drafts=step.grants[sequence].drafts - verdict.tried,
+            )
+            for sequence, verdict in verdicts.items()
+        }
 
     def _on_worker_death(self) -> None:
         self.stop(f"the worker of replica {self._index} died")

@@ -23,7 +23,9 @@ class Service:
     def __init__(self, devices: Devices, fleet: Fleet, costs: Costs | None = None) -> None:
         self.devices = devices
         costs = costs or devices.roofline
-        self.cluster = Cluster(fleet, devices.limits, costs, self, stopwatch=perf_counter_ns)
+        self.cluster = Cluster(
+            fleet, devices.limits, costs, self, stopwatch=perf_counter_ns, shortcut=True
+        )
         self.clock = Clock()
         self._held_ns: int | None = None  # the time, while an outcome is being passed on
         self.outputs: dict[Sequence, Output] = {}  # of the requests that have not ended
@@ -58,7 +60,7 @@ class Service:
     ) -> Sequence:
         """Takes a request. Call `announce_ended` afterwards, since it may have been rejected."""
         sequence = self.cluster.add(job, self.now())
-        self.outputs[sequence] = Output(job, prompt, self.devices.eos, stream, listener)
+        self.outputs[sequence] = Output(sequence, prompt, self.devices.eos, stream, listener)
         return sequence
 
     def abort(self, request_id: str) -> None:
@@ -77,6 +79,24 @@ class Service:
                 self.tell_ended(sequence, self.outputs.pop(sequence))
 
     # For replicas
+
+    def take_tokens(self, owners: list[Sequence], token_ids: list[int]) -> list[Sequence]:
+        """Gives each of a step's tokens to its owner. Returns those who stop early with one."""
+        takers = []
+        taken = []
+        stopped = []
+        for sequence, token_id in zip(owners, token_ids, strict=True):
+            output = self.outputs.get(sequence)
+            # A request that stopped or ended after this step was planned has no use for its token.
+            if output is None or output.finish_reason:
+                continue
+            output.append(token_id)
+            takers.append(sequence)
+            taken.append(token_id)
+            if output.finish_reason == "stop":
+                stopped.append(sequence)
+        self.tell_tokens(takers, taken)
+        return stopped
 
     def dispatch(self, outcome: Outcome, called_ns: int) -> None:
         """Passes on what a replica's scheduler returned from a call at `called_ns`.

@@ -10,14 +10,13 @@ from functools import partial
 from engines.clients.local import play
 from engines.executor.deployment import Deployment
 from engines.executor.probe import timed
-from engines.executor.sampler import Draw, sample
 from engines.kernels.batch import Row
 from experiments.backends.summary import Advance
 from research.costs import Shape
 from research.models.shape import ModelShape
 from research.policies import FCFS
 from research.workloads.client import Workload
-from research.workloads.job import GREEDY, Job
+from research.workloads.job import Job
 from simulator.cost.profile import Curve, Device, Overheads, Profile
 from simulator.cost.step import CostModel
 from simulator.fitting.curves import Curves, fit, knots
@@ -117,7 +116,7 @@ def _time_steps(
         layer.normal_(0, 0.1)
 
     def run(rows: list[Row]) -> None:
-        sample(model.logits(rows), [Draw(GREEDY, position=0)] * len(rows)).tolist()
+        model.sample(rows).tolist()
 
     steps = _RandomSteps(deployment, most)
     shapes: list[Shape] = []
@@ -140,6 +139,7 @@ class _RandomSteps:
 
     def __init__(self, deployment: Deployment, most: StepRange) -> None:
         self._limits = deployment.limits
+        self._requests = deployment.model.requests
         self._vocab = deployment.model.shape.vocab
         self._most = most
         self._random = random.Random(0)
@@ -158,8 +158,7 @@ class _RandomSteps:
             context = self._random.choice([0, self._log_uniform(16, most.context)])
             chunks.append((tokens, context))
 
-        rows = [self._row(1, context) for context in contexts]
-        rows += [self._row(tokens, context) for tokens, context in chunks]
+        rows = self._rows([(1, context) for context in contexts] + chunks)
         shape = Shape(
             chunks=chunks,
             decodes=decodes,
@@ -172,13 +171,19 @@ class _RandomSteps:
     def _log_uniform(self, low: int, high: int) -> int:
         return round(low * math.pow(max(high, low) / low, self._random.random()))
 
-    def _row(self, tokens: int, context: int) -> Row:
+    def _rows(self, sizes: list[tuple[int, int]]) -> list[Row]:
+        """Sets up a request for each pair of tokens and context."""
+        handles = self._requests.hold([self._table(tokens + context) for tokens, context in sizes])
+        rows = []
+        for (tokens, context), handle in zip(sizes, handles, strict=True):
+            token_ids = [self._random.randrange(self._vocab) for _ in range(tokens)]
+            rows.append(Row(token_ids, context, handle, logits=range(tokens - 1, tokens)))
+        return rows
+
+    def _table(self, tokens: int) -> list[int]:
         pool = self._limits.blocks
         first = self._random.randrange(pool)
-        needed = math.ceil((context + tokens) / self._limits.block_size)
-        blocks = [(first + index) % pool for index in range(needed)]
-        token_ids = [self._random.randrange(self._vocab) for _ in range(tokens)]
-        return Row(token_ids, start=context, blocks=blocks, logits=range(tokens - 1, tokens))
+        return [(first + index) % pool for index in range(self._limits.blocks_for(tokens))]
 
 
 def _host_overheads(deployment: Deployment) -> Overheads:

@@ -1,6 +1,6 @@
 """A model with no arithmetic but real paging: wrong block tables give wrong tokens."""
 
-from research.core import Grant, Limits, Sample, Sequence, Step
+from research.core import Copy, Grant, Limits, Sample, Sequence
 from research.workloads.job import Job
 
 VOCABULARY = 3  # small, so that prompts and outputs often share prefixes
@@ -23,6 +23,17 @@ def expected_output(job: Job) -> list[int]:
     return _until_end_token(job, output)
 
 
+def take_tokens(sampled: dict[Sequence, list[int]]) -> dict[Sequence, Sample]:
+    """Gives a step's tokens to those who still want them. Returns what to commit it with."""
+    samples = {}
+    for sequence, tokens in sampled.items():
+        if sequence.wants_tokens:
+            sequence.output_ids += tokens
+            stopped = sequence.job.stop_at_eos and tokens[-1] == END_TOKEN
+            samples[sequence] = Sample(len(tokens), stopped)
+    return samples
+
+
 class FakeModel:
     """One replica's device. It runs each step as it is launched, so in the order of planning."""
 
@@ -31,11 +42,11 @@ class FakeModel:
         self._device: dict[int, list[Slot]] = {}
         self._swapped: dict[int, list[Slot]] = {}
         self._host_cache: dict[int, list[Slot]] = {}
-        self._last_samples: dict[Sequence, Sample] = {}
+        self._last_sampled: dict[Sequence, list[int]] = {}
 
-    def run(self, step: Step) -> dict[Sequence, Sample]:
-        """Returns what to commit the step with. Raises `BrokenInvariant` for a wrong grant."""
-        for copy in step.copies:
+    def run(self, copies: list[Copy], grants: dict[Sequence, Grant]) -> dict[Sequence, list[int]]:
+        """Returns the tokens that a step samples. Raises `BrokenInvariant` for a wrong grant."""
+        for copy in copies:
             host = self._host_cache if copy.of_cache else self._swapped
             for on_device, on_host in zip(copy.device_blocks, copy.host_blocks, strict=True):
                 if copy.to_host:
@@ -45,15 +56,15 @@ class FakeModel:
 
         # As in a real layer, every grant writes before any reads.
         contexts = {}
-        for sequence, grant in step.grants.items():
+        for sequence, grant in grants.items():
             contexts[sequence] = self._write(sequence, grant)
-        samples = {}
-        for sequence, grant in step.grants.items():
+        sampled = {}
+        for sequence, grant in grants.items():
             slots = self._read(grant, contexts[sequence])
             if grant.samples:
-                samples[sequence] = _sample(sequence.job, grant, contexts[sequence], slots)
-        self._last_samples = samples
-        return samples
+                sampled[sequence] = _sample(sequence.job, grant, contexts[sequence], slots)
+        self._last_sampled = sampled
+        return sampled
 
     def send(self, blocks: list[int], other: "FakeModel", into: list[int]) -> None:
         """Copies blocks to another replica's device."""
@@ -69,8 +80,8 @@ class FakeModel:
         """Stores a grant's KV. Returns every token up to its end, drafts included."""
         known = [*(sequence.job.token_ids or ()), *sequence.output_ids]
         if grant.from_placeholder:
-            require(sequence in self._last_samples, "a placeholder is sampled by the step before")
-            known += self._last_samples[sequence].token_ids
+            require(sequence in self._last_sampled, "a placeholder is sampled by the step before")
+            known += self._last_sampled[sequence]
         end = grant.start + grant.tokens
         require(grant.tokens + grant.padding >= 1, "a grant is one token or more")
         require(end <= len(known), "a grant stays within what is owed")
@@ -100,16 +111,14 @@ class FakeModel:
         return self._device.setdefault(block, [None] * self._block_size)
 
 
-def _sample(job: Job, grant: Grant, tokens: list[int], slots: list[Slot]) -> Sample:
+def _sample(job: Job, grant: Grant, tokens: list[int], slots: list[Slot]) -> list[int]:
     """One token, and one more for each draft that turns out to be the token before."""
     end = grant.start + grant.tokens
     output = [_next_token(slots[:end])]
     while end < len(tokens) and tokens[end] == output[-1]:
         end += 1
         output.append(_next_token(slots[:end]))
-    output = _until_end_token(job, output)
-    stopped = job.stop_at_eos and output[-1] == END_TOKEN
-    return Sample(len(output), output, stopped)
+    return _until_end_token(job, output)
 
 
 def _slots(tokens: list[int]) -> list[Slot]:

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from research.checking import invariants
-from research.checking.fake_model import FakeModel, expected_output, require
+from research.checking.fake_model import FakeModel, expected_output, require, take_tokens
 from research.clock import NEVER, NS_PER_S
 from research.cluster.cluster import Cluster, Fleet
-from research.core import Limits, Outcome, Record, Sample, Sequence, Step, Transfer
+from research.core import Activity, Grant, Limits, Outcome, Record, Sequence, Step, Transfer
 from research.costs import Shape
 from research.policy import Policy
 from research.workloads.client import Client, Workload
@@ -99,8 +99,8 @@ class _Estimates:
 
 
 class _FakeLaunch(NamedTuple):
-    step: Step
-    samples: dict[Sequence, Sample]
+    grants: dict[Sequence, Grant]
+    sampled: dict[Sequence, list[int]]
     preemptions: dict[Sequence, int]  # of each of its requests, as it was launched
 
 
@@ -115,9 +115,9 @@ class _FakeDevice:
 class _Rig:
     """The cluster's driver: fake models, and steps and transfers that take a fixed time."""
 
-    def __init__(self, fleet: Fleet, case: Case, steps: list[Step]) -> None:
+    def __init__(self, fleet: Fleet, case: Case, steps: list[Step], *, shortcut: bool) -> None:
         self.now = 0
-        self.cluster = Cluster(fleet, case.limits, _Estimates(), self)
+        self.cluster = Cluster(fleet, case.limits, _Estimates(), self, shortcut=shortcut)
         self.endings: Counter[int] = Counter()  # by order of arrival
         self._client = Client(Workload(case.jobs))
         self._steps = steps
@@ -187,7 +187,7 @@ class _Rig:
 
     def _commit(self, index: int) -> None:
         device = self._devices[index]
-        samples = device.in_flight.popleft().samples
+        samples = take_tokens(device.in_flight.popleft().sampled)
         device.commit_ns = self.now + STEP_NS if device.in_flight else NEVER
         device.plan_ns = self.now
         self._dispatch(index, self.cluster.schedulers[index].commit(self.now, samples))
@@ -208,11 +208,18 @@ class _Rig:
         device = self._devices[index]
         self._steps.append(step)
         self._steps_without_token = 0 if step.shape.logits else self._steps_without_token + 1
-        invariants.check_step(step, self.cluster.schedulers[index])
+        scheduler = self.cluster.schedulers[index]
+        invariants.check_step(step, scheduler)
         if not device.in_flight:
             device.commit_ns = self.now + STEP_NS
-        preemptions = {sequence: sequence.preemptions for sequence in step.grants}
-        device.in_flight.append(_FakeLaunch(step, device.model.run(step), preemptions))
+
+        grants = dict(step.grants)
+        for sequence, position in scheduler.decodes_in_lockstep().items():
+            grants[sequence] = Grant(Activity.DECODE, position, 1, sequence.blocks, samples=True)
+            grants[sequence].from_placeholder = bool(device.in_flight)
+        sampled = device.model.run(step.copies, grants)
+        preemptions = {sequence: sequence.preemptions for sequence in grants}
+        device.in_flight.append(_FakeLaunch(grants, sampled, preemptions))
 
     def _dispatch(self, index: int, outcome: Outcome) -> None:
         """Also checks the replica's books, and poisons what it has freed."""
@@ -227,7 +234,7 @@ class _Rig:
 
         written = []
         for launched in device.in_flight:
-            for sequence, grant in launched.step.grants.items():
+            for sequence, grant in launched.grants.items():
                 if sequence.preemptions == launched.preemptions[sequence]:
                     written += grant.blocks
         invariants.check_still_held(scheduler, written)
@@ -239,14 +246,17 @@ def run_case(
     case: Case,
     steps: list[Step] | None = None,
     patience: int = PATIENCE_STEPS,
+    *,
+    shortcut: bool = False,
 ) -> CaseRun:
     """Every step takes 10 ms, and every transfer 15. Raises `BrokenInvariant` or `PolicyError`.
 
-    Pass a list as `steps` to keep those that ran before a failure.
+    Pass a list as `steps` to keep those that ran before a failure. With `shortcut`, requests go in
+    lockstep as they do on the engine, and then have no grants in those steps.
     """
     if steps is None:
         steps = []
-    rig = _Rig(Fleet.of(policy), case, steps)
+    rig = _Rig(Fleet.of(policy), case, steps, shortcut=shortcut)
     rig.run(patience)
 
     endings = sorted(rig.endings.elements())

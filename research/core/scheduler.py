@@ -39,6 +39,7 @@ from research.views import Request
 
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 ONE_TOKEN = Sample()
+NO_SAMPLES: Mapping[Sequence, Sample] = {}
 
 _by_admission = attrgetter("admission")
 
@@ -56,7 +57,7 @@ class Scheduler:
     """Schedules one replica. Times are integer nanoseconds, and never go back between calls.
 
     `stopwatch` times the policy's hooks, and has no effect on a decision.
-    `shortcut` turns on `shortcut/`, for a backend that needs no tokens and stops nobody early.
+    `shortcut` turns on `shortcut/`: requests that only decode then get no grants.
     """
 
     def __init__(
@@ -178,13 +179,15 @@ class Scheduler:
             outcome.wake_ns = now if moved or outcome.ended else self._idle_until_ns(now)
         return outcome
 
-    def commit(self, now: int, samples: Mapping[Sequence, Sample] | None = None) -> Outcome:
+    def commit(self, now: int, samples: Mapping[Sequence, Sample] = NO_SAMPLES) -> Outcome:
         """Ends the oldest step in flight.
 
-        `samples` has what was sampled for each request that still `wants_tokens`. Without it, each
-        yielded one token.
+        A request that samples in it and is not in `samples` yielded one token, and goes on.
         """
         record = self.record
+        for sequence, sample in samples.items():
+            if sample.stopped:
+                self._lockstep.discard(sequence)
         step = self._batch.in_flight.popleft()
         self._lifecycle.now = now
         if step.shape.logits:
@@ -195,7 +198,7 @@ class Scheduler:
             if sequence.ended_ns is not None:
                 continue  # its grant was wasted
             if grant.samples and not sequence.complete:
-                sample = ONE_TOKEN if samples is None else samples[sequence]
+                sample = samples.get(sequence, ONE_TOKEN)
                 self._fill_in(sequence, grant, sample, step)
                 if sequence.complete or self.limits.hands_off:
                     leaving.append(sequence)
@@ -225,6 +228,18 @@ class Scheduler:
         return self._take_outcome()
 
     # The shortcut
+
+    def decodes_in_lockstep(self) -> dict[Sequence, int]:
+        """Who decodes in the step just planned without a grant, and at which position.
+
+        A backend that computes tokens calls this as it launches the step. The token that each of
+        them computes is the one that it sampled in the step before.
+        """
+        return self._lockstep.positions(self._batch.in_flight[-1])
+
+    def update_books(self) -> None:
+        """Brings the sequences and the record up to date with the steps committed so far."""
+        self._lockstep.dissolve(self._batch.running)
 
     def max_repeats(self) -> int:
         """How many times the oldest step in flight can `repeat`, if no message comes."""
@@ -344,7 +359,6 @@ class Scheduler:
         """Replaces a grant's placeholder with what was sampled."""
         grant.emitted = sample.tokens
         sequence.placeholders -= 1
-        sequence.output_ids += sample.token_ids
         if grant.drafts:
             self._settle_drafts(sequence, grant, sample, step)
         if sample.stopped:

@@ -27,7 +27,7 @@ class StepCounter:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """A job's progress. Only the core changes it.
+    """A job's progress. Only the core changes it, apart from `output_ids`.
 
     There is no prefill or decode phase: a sequence owes `known - computed` tokens, and the step
     that computes the last of them samples a new one. Both counts move when a step is planned, so
@@ -41,7 +41,8 @@ class Sequence:
     computed: int = 0  # tokens that have KV: on the device, the host or another replica
     placeholders: int = 0  # tokens that steps in flight will sample
     complete: bool = False  # all of its output has been committed
-    output_ids: list[int] = field(default_factory=list)  # empty if the backend makes no tokens
+    # A backend that makes real tokens appends each, just before it commits their step.
+    output_ids: list[int] = field(default_factory=list)
 
     status: Status = "arriving"
     reason: str = ""  # why it did not finish

@@ -1,6 +1,5 @@
 """What the scheduler asks a backend to do, and what it is told in return."""
 
-from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -108,7 +107,6 @@ class Sample(NamedTuple):
     """What a sampling grant yielded."""
 
     tokens: int = 1  # one, and one more for each accepted draft
-    token_ids: Collection[int] = ()  # from a backend that makes real tokens
     stopped: bool = False  # the last of them is an end token, or completes a stop string
     untried_drafts: int = 0  # granted, but the backend had no guess for them
 

@@ -16,10 +16,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from engines.executor.kv_cache import KVCache, PoolSizes
-from engines.kernels.batch import Batch, Row
 from engines.kernels.gpu import TritonKernels
 from engines.kernels.reference import HeadNorms, Norm
+from engines.kernels.sampling import Draws
 from engines.shape import DenseShape
+from tests.engines.support import inputs_of
 
 SHARED_BYTES = 99 * 1024  # what the smallest GPUs from sm_80 on offer
 BLOCK_SIZE = 16
@@ -28,6 +29,7 @@ POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.float32: "*fp32",
     torch.int32: "*i32",
+    torch.int64: "*i64",
 }
 MODELS = [  # family, heads, KV heads, head size, dtype
     ("llama", 32, 8, 128, torch.bfloat16),
@@ -104,12 +106,15 @@ def launch_everything(compiler, family, heads, kv_heads, head_dim, dtype):
     split_decode_and_chunk = [1, 20]
     too_many_decodes_to_split = [1] * 100
     for counts in (split_decode_and_chunk, too_many_decodes_to_split):
-        rows = [Row([0] * count, 0, [0, 1], range(0)) for count in counts]
-        inputs = kernels.load(Batch.pack(rows, BLOCK_SIZE))
+        inputs = inputs_of(kernels, counts, [0] * len(counts), [[0, 1]] * len(counts))
         qkv = torch.empty(sum(counts), (heads + 2 * kv_heads) * head_dim, dtype=dtype)
         kernels.attention(qkv, cache, inputs)
     head_norms = HeadNorms(norm, norm) if shape.qk_norm else None
     kernels.rotate_and_store(qkv, cache, inputs, torch.empty(99, head_dim), head_norms)
+
+    draws = Draws(torch.empty(1, 3), torch.empty(1, dtype=torch.int64), inputs.positions)
+    for vocab in (128_256, 50_257):
+        kernels.sample(torch.empty(1, vocab, dtype=dtype), draws)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from engines.executor.deployment import Deployment
+from engines.executor.request_state import RequestState
+from engines.kernels.batch import Batch, Row
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
 from research.cluster.settings import KV, Admission, ServingSettings, Speculation
@@ -32,6 +34,16 @@ def deploy(path, kernels="auto", speculation=None, backend=None, admission=None,
     )
     engine_settings = settings(kernels, **backend or {})
     return closing(Deployment(Checkpoint.open(path), engine_settings, serving, swaps=True))
+
+
+def inputs_of(kernels, counts, starts, tables):
+    """What attention reads, for requests that compute so many tokens from these positions."""
+    requests = RequestState(kernels)
+    rows = [
+        Row([0] * count, start, handle, range(0))
+        for count, start, handle in zip(counts, starts, requests.hold(tables), strict=True)
+    ]
+    return requests.inputs(kernels.load(Batch.pack(rows, requests.table_width)))
 
 
 def mixed_jobs(count=8, vocab=101, gap_ns=2_000_000, **fields):

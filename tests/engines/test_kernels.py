@@ -1,5 +1,6 @@
 """The tuned kernels against the reference, and the reference's arithmetic against float64."""
 
+import itertools
 import math
 import os
 import subprocess
@@ -10,14 +11,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
 
 from engines.executor.kv_cache import KVCache, PoolSizes
 from engines.kernels import choose_kernels
-from engines.kernels.batch import Batch, Row, split_rows
+from engines.kernels.batch import LAST_SAMPLED, Batch, Decodes, Row
 from engines.kernels.reference import HeadNorms, Kernels, Norm
 from engines.shape import DenseShape
 from research.core import Copy
-from tests.engines.support import GPU, needs_triton, settings
+from tests.engines.support import GPU, inputs_of, needs_triton, settings
 
 SHAPE = DenseShape(
     layers=1,
@@ -66,8 +68,8 @@ def test_attention_over_scattered_blocks_in_a_pool_of_nan(
         (layer,) = KVCache(kernels, PoolSizes(3 * blocks_each)).layers
         caches[kernels] = layer.fill_(torch.nan)
 
-    def attend(kernels, rows, qkv):
-        inputs = kernels.load(Batch.pack(rows, block_size))
+    def attend(kernels, counts, qkv):
+        inputs = inputs_of(kernels, counts, starts, tables)
         qkv = kernels.vector(qkv)
         norms = HeadNorms(*(Norm(kernels.vector(scale), 1e-6) for scale in scales))
         kernels.rotate_and_store(qkv, caches[kernels], inputs, rope.to(kernels.device), norms)
@@ -75,12 +77,8 @@ def test_attention_over_scattered_blocks_in_a_pool_of_nan(
 
     starts = [0, 0, 0]
     for counts in [(70, 1, 5), (1, 37, 2), (66, 1, 1), (1, 1, 1)]:
-        rows = [
-            Row([0] * count, start, table, range(0))
-            for count, start, table in zip(counts, starts, tables, strict=True)
-        ]
         qkv = torch.randn(sum(counts), (heads + 2 * kv_heads) * head_dim).to(tuned.dtype)
-        assert_close(attend(tuned, rows, qkv), attend(plain, rows, qkv), dtype)
+        assert_close(attend(tuned, counts, qkv), attend(plain, counts, qkv), dtype)
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
@@ -162,10 +160,56 @@ def test_swap_really_moves_blocks():
 
 
 def test_a_step_too_large_for_one_pass_is_cut_between_tokens():
-    rows = [Row([1, 2, 3, 4, 5], 7, [0], range(2, 5)), Row([6], 0, [1], range(1))]
-    first, second = split_rows(rows, 3)
-    assert first == [Row([1, 2, 3], 7, [0], range(2, 3))]
-    assert second == [Row([4, 5], 10, [0], range(2)), Row([6], 0, [1], range(1))]
+    decodes = Decodes(handles=np.int32([3]), positions=np.int32([40]))
+    rows = [Row([1, 2, 3, 4, 5], 7, 1, range(2, 5)), Row([6], 0, 2, range(1))]
+    first, second = Batch.pack(rows, table_width=10, decodes=decodes).split(4)
+    assert {name: values.tolist() for name, values in vars(first).items()} == {
+        "token_ids": [LAST_SAMPLED, 1, 2, 3],
+        "handles": [3, 1, 1, 1],
+        "positions": [40, 7, 8, 9],
+        "rows": [[0, 1, 40, 30], [1, 3, 7, 10]],
+        "logit_tokens": [0, 3],
+    }
+    assert {name: values.tolist() for name, values in vars(second).items()} == {
+        "token_ids": [4, 5, 6],
+        "handles": [1, 1, 2],
+        "positions": [10, 11, 0],
+        "rows": [[0, 2, 10, 10], [2, 1, 0, 20]],
+        "logit_tokens": [0, 1, 2],
+    }
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", TRITON_DTYPES[1:])
+def test_long_prompts_go_to_cudnn_only_where_it_wins_and_change_no_result(dtype, monkeypatch):
+    """Without a GPU, torch's plain attention stands in for cuDNN's."""
+    from engines.kernels.gpu import cudnn
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(cudnn, "SIZES", (32, 64, 2000))
+    tuned = choose_kernels(settings("triton", dtype=dtype), SHAPE, 16, "")
+    if not GPU:
+        tuned.tune(timed=lambda work: 1.0)
+        assert tuned.cudnn_time_ratios == {}
+        monkeypatch.setattr(cudnn, "BACKEND", SDPBackend.MATH)
+    seconds = itertools.cycle([1.0, 2.0])  # cuDNN's, then ours
+    tuned.tune(timed=lambda work: next(seconds))
+    assert tuned.cudnn_time_ratios == {32: 0.5, 64: 0.5}
+
+    counts, starts = [1, 70, 32, 50, 20, 31], [70, 0, 0, 15, 50, 0]
+    tables = torch.randperm(30).reshape(6, 5).tolist()
+    cache = torch.randn(2, 30, 2, 16, 16).to(tuned.dtype)
+    qkv = torch.randn(sum(counts), 10 * 16).to(tuned.dtype)
+    inputs = inputs_of(tuned, counts, starts, tables)
+    taken = [(square.start, square.size) for square in inputs.rows.squares]
+    assert taken == [(0, 64), (0, 32), (15, 64)]
+    plain = Kernels(SHAPE, 16, torch.device("cpu"), torch.float32)
+    want = plain.attention(qkv.float(), cache.float(), inputs_of(plain, counts, starts, tables))
+    assert_close(tuned.attention(tuned.vector(qkv), tuned.vector(cache), inputs), want, dtype)
+
+    monkeypatch.setattr(cudnn, "attend", lambda queries, context: queries)
+    tuned.tune(timed=lambda work: 1.0)
+    assert tuned.cudnn_time_ratios == {}
 
 
 @needs_triton
@@ -176,4 +220,4 @@ def test_triton_kernels_compile_within_shared_memory_and_without_spills(architec
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
     compiled = {line.split()[0] for line in result.stdout.splitlines()}
-    assert compiled == {"add_norm", "silu_gate", "rotate_and_store", "attend", "combine"}
+    assert compiled == {"add_norm", "silu_gate", "rotate_and_store", "attend", "combine", "sample"}

@@ -41,7 +41,7 @@ def test_logits_match_transformers(tiny, name, kernels):
     paged.allocate(PoolSizes(24))
     paged.cache.on_device.fill_(torch.nan)
     ids = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
-    tables = [list(range(0, 24, 2)), list(range(23, 0, -2))]
+    handles = paged.requests.hold([list(range(0, 24, 2)), list(range(23, 0, -2))])
     cuts = [[0, 33, 38, 39], [0, 1, 2, 3]]  # where each request's steps begin and end
     want = model(ids).logits.detach()
     for spans in zip(*map(pairwise, cuts), strict=True):
@@ -49,7 +49,7 @@ def test_logits_match_transformers(tiny, name, kernels):
         expected = []
         for request, (start, stop) in enumerate(spans):
             token_ids = ids[request, start:stop].tolist()
-            rows.append(Row(token_ids, start, tables[request], range(stop - start)))
+            rows.append(Row(token_ids, start, handles[request], range(stop - start)))
             expected.append(want[request, start:stop])
         got = paged.logits(rows).cpu()
         torch.testing.assert_close(got, torch.cat(expected), atol=1e-4, rtol=1e-4)
@@ -121,4 +121,5 @@ def test_random_weights_need_only_a_config(tiny, tmp_path):
         PagedModel(Checkpoint.open(str(tmp_path)), settings(), 4)
     paged = PagedModel(Checkpoint.open(str(tmp_path), random_weights=True), settings(), 4)
     paged.allocate(PoolSizes(1))
-    assert paged.logits([Row([1, 2], 0, [0], range(2))]).std() > 0
+    (handle,) = paged.requests.hold([[0]])
+    assert paged.logits([Row([1, 2], 0, handle, range(2))]).std() > 0

@@ -1,12 +1,15 @@
 """The schedule must never change the tokens, and the simulator must make the engine's decisions."""
 
-import threading
+import json
+import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from engines.clients.local import play
 from engines.clients.prompts import prompt_ids
+from engines.executor import paged_model, request_state
 from research import Policy
 from research.core import Limits
 from research.policies import FCFS, VLLM, ChunkedPrefill, Sequential, Static
@@ -177,41 +180,69 @@ def test_the_replay_can_tell_a_different_policy(squeezed):
     assert decisions(replayed, workload)["tokens"] != decisions(record, workload)["tokens"]
 
 
-def test_the_next_step_is_launched_before_this_one_is_committed(tiny, monkeypatch):
-    """The event loop is held from the first token on, so only a step planned ahead can run."""
-    second_pass = threading.Event()
-    passes = []
-    ran_while_held = []
-    with deploy(tiny()[1]) as deployment:
-        logits = deployment.model.logits
-
-        def counted(rows):
-            passes.append(rows)
-            if len(passes) == 2:
-                second_pass.set()
-            return logits(rows)
-
-        class Holding(FCFS):
-            def on_step(self, batch, duration_s, now):
-                ran_while_held.append(second_pass.wait(timeout=30))
-
-        monkeypatch.setattr(deployment.model, "logits", counted)
-        play(deployment, Workload([Job("0", 2, 2)]), Holding(plan_ahead=True))
-    assert ran_while_held == [True, True]
-
-
 def test_padding_goes_through_the_model(tiny, monkeypatch):
     widths = []
     with deploy(tiny()[1]) as deployment:
-        logits = deployment.model.logits
+        sample = deployment.model.sample
 
-        def measured(rows):
+        def measured(rows, decodes):
             widths.append([len(row.token_ids) for row in rows])
-            return logits(rows)
+            return sample(rows, decodes)
 
-        monkeypatch.setattr(deployment.model, "logits", measured)
+        monkeypatch.setattr(deployment.model, "sample", measured)
         play(deployment, Workload([Job("0", 2, 3), Job("1", 7, 1)]), Static())
     assert widths == [[7, 7], [1, 1], [1, 1]]
+
+
+@both_pipelines
+def test_a_step_in_several_passes_and_a_shortage_of_handles_change_no_token(
+    tiny, want, monkeypatch, plan_ahead
+):
+    monkeypatch.setattr(paged_model, "MAX_PASS_TOKENS", 3)
+    monkeypatch.setattr(request_state, "INITIAL_HANDLES", 2)
+    with deploy(tiny()[1]) as deployment:
+        workload = Workload(JOBS, concurrency=3)
+        record, _ = play(deployment, workload, FCFS(plan_ahead=plan_ahead))
+        assert deployment.model.requests.capacity < len(JOBS) + 1  # they are used again
+    assert outputs(record) == want
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_min_tokens_holds_the_end_token_back_as_in_transformers(
+    tiny, want, monkeypatch, draft_tokens
+):
+    model, folder = tiny()
+    end_tokens = [want[0][2], want[0][4]]
+    monkeypatch.setattr("engines.executor.deployment.end_token_ids", lambda _: set(end_tokens))
+    jobs = [
+        JOBS[0].replace(id=str(least), min_tokens=least, stop_at_eos=True) for least in range(6)
+    ]
+    speculation = {"draft_tokens": draft_tokens, "draft_model": folder}
+    with deploy(folder, speculation=speculation) as deployment:
+        record, _ = play(deployment, Workload(jobs), VLLM())
+    prompt = torch.tensor([JOBS[0].token_ids])
+    for job, output in zip(jobs, outputs(record), strict=True):
+        (tokens,) = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            max_new_tokens=job.output_tokens,
+            min_new_tokens=job.min_tokens,
+            eos_token_id=end_tokens,
+            pad_token_id=0,
+        )
+        assert output == tokens[job.prompt_tokens :].tolist()
+    assert len(set(map(tuple, outputs(record)))) > 1
+
+
+def test_a_draft_model_with_a_shorter_context_drafts_only_within_it(tiny, want, tmp_path):
+    folder = shutil.copytree(tiny()[1], tmp_path / "draft")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 20}))
+    speculation = {"draft_tokens": 3, "draft_model": str(folder)}
+    with deploy(tiny()[1], "reference", speculation) as deployment:
+        record, _ = play(deployment, Workload(JOBS), FCFS())
+    assert outputs(record) == want
 
 
 @needs_triton

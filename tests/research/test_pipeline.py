@@ -37,19 +37,19 @@ def test_the_second_step_computes_the_token_that_the_first_will_sample():
     assert (second.grants[a].start, second.grants[a].from_placeholder) == (4, True)
     assert a.emitted == 0
 
-    scheduler.commit(1, {a: Sample(token_ids=[7])})
+    scheduler.commit(1)
     assert scheduler.steps_in_flight == 1
-    assert (a.emitted, a.output_ids, second.start_ns) == (1, [7], 1)
+    assert (a.emitted, second.start_ns) == (1, 1)
 
 
 def test_an_early_stop_ends_at_once_and_frees_its_blocks_after_the_wasted_step():
     scheduler, _, (a,) = started((4, 9))
-    assert scheduler.commit(1, {a: Sample(token_ids=[7], stopped=True)}).ended == [a]
+    assert scheduler.commit(1, {a: Sample(stopped=True)}).ended == [a]
     assert (scheduler.load().running, free_blocks(scheduler)) == (0, 6)
     assert scheduler.schedule(1).step is None
 
-    assert scheduler.commit(2, {a: Sample(token_ids=[8])}).ended == []
-    assert (a.status, a.emitted, a.output_ids) == ("finished", 1, [7])
+    assert scheduler.commit(2).ended == []
+    assert (a.status, a.emitted) == ("finished", 1)
     assert free_blocks(scheduler) == 8
 
 

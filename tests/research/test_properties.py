@@ -74,6 +74,19 @@ def test_invariants_hold_and_output_is_the_same_under_every_schedule(variant, pl
 
 
 @both_pipelines
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_real_tokens_and_early_stops_in_lockstep_change_nothing(variant, plan_ahead):
+    for case, rng in seeded_cases(f"{variant} lockstep", 30):
+        settings = {"preemption": rng.choice(PREEMPTIONS), "plan_ahead": plan_ahead}
+        fast, naive = (
+            run_case(make(variant, case, **settings), case, shortcut=shortcut).record
+            for shortcut in (True, False)
+        )
+        workload = Workload(case.jobs)
+        assert tables(Results(fast, workload)) == tables(Results(naive, workload)), str(case)
+
+
+@both_pipelines
 @pytest.mark.parametrize("preemption", PREEMPTIONS)
 def test_promotions_do_not_go_round_in_circles(preemption, plan_ahead):
     case = random_case(random.Random(71173066))

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engines.kernels.cpu import attention, elementwise, gemm
+from engines.kernels.cpu import attention, elementwise, gemm, sampling
 from engines.kernels.reference import HeadNorms, Inputs, Kernels, Norm
+from engines.kernels.sampling import Draws
 from engines.shape import DenseShape
 
 if "NUMBA_THREADING_LAYER" not in os.environ:
@@ -88,6 +89,9 @@ class SimdKernels(Kernels):
         out_by_head = self._by_head(out)
         attention.attention(by_head, _array(cache), inputs.rows, tables, out_by_head, self._threads)
         return _tensor(out)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return torch.from_numpy(sampling.sample(_array(logits), *(each.numpy() for each in draws)))
 
     def _by_head(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(len(values), -1, self.shape.head_dim)

@@ -7,10 +7,9 @@ next tokens too. Keys are stored transposed, so scores and output are both plain
 import numpy as np
 from numba import njit, prange
 
-from engines.kernels.batch import Ints
+from engines.kernels.batch import COUNT, FIRST, START, TABLE, Ints
 from engines.kernels.cpu.elementwise import FAST, Float32s, exp, f32
 from engines.kernels.cpu.simd import FLOAT_BYTES, KEY_WIDTH, PANEL, ROWS, key_product, value_product
-from engines.kernels.reference import COUNT, FIRST, START, TABLE
 
 MAGNITUDE_BITS = 0x7FFFFFFF  # all of a float32's but the sign
 

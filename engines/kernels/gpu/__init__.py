@@ -1,7 +1,9 @@
 """The GPU path: Triton kernels around cuBLAS's matrix products."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +12,18 @@ import triton
 from torch import Tensor
 from triton import next_power_of_2
 
-from engines.kernels.batch import Batch, Ints
-from engines.kernels.gpu import attention, elementwise
-from engines.kernels.gpu.staging import Parts, lay_out, stage, view
-from engines.kernels.reference import COUNT, ROW_FIELDS, START, HeadNorms, Inputs, Kernels, Norm
+from engines.kernels.batch import COUNT, ROW_FIELDS, START, Batch, Ints
+from engines.kernels.gpu import attention, cudnn, elementwise, sampling
+from engines.kernels.gpu.staging import Layout, Parts, Tiles
+from engines.kernels.reference import DeviceBatch, HeadNorms, Inputs, Kernels, Norm
+from engines.kernels.sampling import Draws
 from engines.shape import DenseShape
 from research.errors import InputError
 
 MIN_DOT_SIZE = 16  # of each dimension of a `tl.dot`
 SPLIT_CHOICES = (1, 2, 4, 8, 16)  # how many programs may share one context
 GATE_BLOCK = 1024  # columns for each program of `silu_gate`
+SAMPLE_BLOCK = 4096  # logits that a program of `sample` takes at a time
 INTERPRETER_PROCESSORS = 4  # stands in for a GPU's count of them
 
 
@@ -59,23 +63,38 @@ class TritonKernels(Kernels):
         self._narrow, self._wide = _choose_tilings(self._group, self._padded_dim, dtype)
         self._narrow_tokens = self._narrow.rows // self._group  # that one tile holds
         self._wide_tokens = self._wide.rows // self._group
+        self.cudnn_time_ratios: dict[int, float] = {}  # over ours, by the size of a square
 
-    def load(self, batch: Batch) -> Inputs:
-        parts = self.parts(batch)
-        layout = lay_out(Parts(*map(len, parts)))
-        buffer = stage(parts, layout, self.device).to(self.device, non_blocking=True)
-        return view(buffer, layout, len(batch.token_ids))
+    def tune(self, timed: Callable[[Callable[[], object]], float]) -> None:
+        """Races cuDNN at each of its sizes. It is used only where it runs and agrees with us."""
+        sizes = [size for size in cudnn.SIZES if size <= self.shape.context_tokens]
+        ratios = {}
+        for size in sizes:
+            ours, theirs = self._square_both_ways(size)
+            if cudnn.agrees(theirs, ours):
+                ratios[size] = timed(theirs) / timed(ours)
+        self.cudnn_time_ratios = ratios
 
-    def parts(self, batch: Batch) -> Parts[Ints]:
-        """Returns what the kernels read of a batch, with its rows cut into tiles."""
-        narrow_tiles, wide_tiles = self._cut_into_tiles(batch.rows)
+    def load(self, batch: Batch) -> DeviceBatch:
+        squares, rows = cudnn.take_squares(batch.rows, self.cudnn_time_ratios)
+        parts = self.parts(batch, rows)
+        sizes = Parts(*map(len, parts))
+        layout = Layout(sizes)
+        buffer = layout.stage(parts, self.device).to(self.device, non_blocking=True)
+        return layout.view(buffer, sizes, squares)
+
+    def parts(self, batch: Batch, rows: Ints) -> Parts[Ints]:
+        """Returns what the kernels read of a batch, with these of its rows cut into tiles."""
+        narrow_tiles, wide_tiles = self._cut_into_tiles(rows)
         return Parts(
             token_ids=batch.token_ids,
+            handles=batch.handles,
             positions=batch.positions,
-            slots=batch.slots,
+            logit_tokens=batch.logit_tokens,
+            logit_handles=batch.logit_handles,
+            logit_positions=batch.logit_positions,
             narrow_tiles=narrow_tiles.ravel(),
             wide_tiles=wide_tiles.ravel(),
-            tables=batch.tables,
         )
 
     def most_wide_tiles(self, tokens: int) -> int:
@@ -141,13 +160,42 @@ class TritonKernels(Kernels):
 
     def attention(self, qkv: Tensor, cache: Tensor, inputs: Inputs) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_dim)
-        narrow_tiles, wide_tiles = inputs.rows
+        narrow_tiles, wide_tiles, squares = inputs.rows
         if len(narrow_tiles):
             splits = self._splits_to_fill_the_gpu(narrow_tiles)
             self._attend(qkv, cache, narrow_tiles, inputs.tables, out, self._narrow, splits)
         if len(wide_tiles):
             self._attend(qkv, cache, wide_tiles, inputs.tables, out, self._wide, splits=1)
+        for square in squares:
+            queries, _, _ = self._split_heads(qkv[square.tokens])
+            context = self._context(cache, inputs.tables[square.table :], square.size)
+            out[square.tokens].view_as(queries).copy_(cudnn.attend(queries, context))
         return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        rows, vocab = logits.shape
+        out = torch.empty(rows, dtype=torch.int32, device=self.device)
+        sizes = {"VOCAB": vocab, "BLOCK": min(SAMPLE_BLOCK, next_power_of_2(vocab))}
+        self.launch(sampling.sample, (rows,), logits, *draws, out, **sizes, num_warps=16)
+        return out
+
+    def _square_both_ways(self, size: int) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
+        """Returns the attention of a random prompt of this size by our kernel, and by cuDNN."""
+        shape = self.shape
+        random = partial(torch.randn, dtype=self.dtype, device=self.device)
+        blocks = math.ceil(size / self.block_size)
+        cache = random(2, blocks, shape.kv_heads, self.block_size, shape.head_dim)
+        qkv = random(size, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        table = torch.arange(blocks, dtype=torch.int32, device=self.device)
+        _, wide_tiles = self._cut_into_tiles(np.array([[0, size, 0, 0]], np.int32))
+        wide = torch.from_numpy(wide_tiles.ravel()).to(self.device)
+        unread = table[:0]
+
+        def by(tiles: Tiles) -> Callable[[], Tensor]:
+            return partial(self.attention, qkv, cache, Inputs(unread, unread, unread, table, tiles))
+
+        square = cudnn.Square(first=0, start=0, size=size, table=0)
+        return by(Tiles(unread, wide, squares=[])), by(Tiles(unread, unread, [square]))
 
     def _cut_into_tiles(self, rows: Ints) -> tuple[Ints, Ints]:
         """Returns the narrow tiles and the wide ones, each described as a batch's row is."""

@@ -8,15 +8,15 @@ fill the GPU, each context is split over several programs, and `combine` merges 
 import triton
 import triton.language as tl
 
-from engines.kernels import reference
+from engines.kernels import batch
 from engines.kernels.gpu.elementwise import Pointer
 
 # A tile is described as a batch's row is. A kernel can read a global only if it is a constexpr.
-TILE_FIELDS = tl.constexpr(reference.ROW_FIELDS)
-FIRST = tl.constexpr(reference.FIRST)
-COUNT = tl.constexpr(reference.COUNT)
-START = tl.constexpr(reference.START)
-TABLE = tl.constexpr(reference.TABLE)
+TILE_FIELDS = tl.constexpr(batch.ROW_FIELDS)
+FIRST = tl.constexpr(batch.FIRST)
+COUNT = tl.constexpr(batch.COUNT)
+START = tl.constexpr(batch.START)
+TABLE = tl.constexpr(batch.TABLE)
 
 
 @triton.jit
@@ -63,30 +63,39 @@ def attend(
 
     length = start + count
     share = tl.cdiv(tl.cdiv(length, BLOCK_N), SPLITS) * BLOCK_N  # of the context, for each split
-    end = tl.minimum(length, (split + 1) * share)
-    scale: tl.constexpr = 1.4426950408889634 / DIM**0.5  # log2(e), since exp2 is the cheaper
-    # Finite, so that a row which sees nothing of this split gets zeros and not NaN.
+    begin = split * share
+    end = tl.minimum(length, begin + share)
+    # Most of a context is visible to all of the tile's tokens, and needs no mask.
+    masked_from = tl.maximum(begin, tl.minimum(end, start + 1) // BLOCK_N * BLOCK_N)
+    # The peak is finite, so that a row which sees nothing of this split gets zeros and not NaN.
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for offset in range(split * share, end, BLOCK_N):
-        position = offset + tl.arange(0, BLOCK_N)
-        block = tl.load(table + position // PAGE, position < end, 0).to(tl.int64)
-        place = (((block * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM)[:, None] + d
-        written = (position < end)[:, None] & (d < DIM)  # other slots may hold anything, NaN too
-        block_keys = tl.load(keys + place, written, 0.0)
-        scores = tl.dot(queries, tl.trans(block_keys), input_precision="ieee") * scale
-        visible = position[None, :] <= (start + token)[:, None]
-        scores = tl.where(visible, scores, float("-inf"))
+    scale: tl.constexpr = 1.4426950408889634 / DIM**0.5  # log2(e), since exp2 is the cheaper
+    for masked in tl.static_range(2):
+        low = masked_from if masked else begin
+        high = end if masked else masked_from
+        for offset in range(low, high, BLOCK_N):
+            position = offset + tl.arange(0, BLOCK_N)
+            # Unwritten slots may hold anything, NaN too.
+            written = position < end if masked else tl.full([BLOCK_N], True, tl.int1)
+            block = tl.load(table + position // PAGE, written, 0).to(tl.int64)
+            place = (((block * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM)[:, None] + d
+            stored = written[:, None] & (d < DIM)
+            block_keys = tl.load(keys + place, stored, 0.0)
+            scores = tl.dot(queries, tl.trans(block_keys), input_precision="ieee")
+            if masked:
+                visible = position[None, :] <= (start + token)[:, None]
+                scores = tl.where(visible, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)  # rescales what was summed under the old peak
-        total = total * decay + tl.sum(weights, axis=1)
-        peak = new_peak
-        block_values = tl.load(values + place, written, 0.0)
-        block_weights = weights.to(block_values.dtype)
-        mixed = tl.dot(block_weights, block_values, mixed * decay[:, None], input_precision="ieee")
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
+            weights = tl.exp2(scores * scale - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)  # rescales what was summed under the old peak
+            total = total * decay + tl.sum(weights, axis=1)
+            peak = new_peak
+            block_values = tl.load(values + place, stored, 0.0)
+            weights = weights.to(block_values.dtype)
+            mixed = tl.dot(weights, block_values, mixed * decay[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)
     if SPLITS == 1:

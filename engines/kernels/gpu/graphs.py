@@ -8,86 +8,105 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from engines.kernels.batch import Batch, Ints
+from engines.kernels.batch import ROW_FIELDS, Batch
 from engines.kernels.gpu import TritonKernels
-from engines.kernels.gpu.staging import Parts, lay_out, stage, view
-from engines.kernels.reference import ROW_FIELDS, Inputs
+from engines.kernels.gpu.staging import Layout, Parts
+from engines.kernels.reference import DeviceBatch
 
 MAX_TOKENS = 512
 BUCKETS = (1, 2, 4, 8, *range(16, 129, 16), *range(160, MAX_TOKENS + 1, 32))  # padded sizes
-MAX_TABLE_ENTRIES = 1 << 20
 
 
 class Graphs:
-    """Two graphs of `forward` for each bucket: one with prompt chunks, and one without."""
+    """A step replays two: the layers, and then the output head with the sampling.
 
-    def __init__(self, kernels: TritonKernels, forward: Callable[[Inputs], Tensor]) -> None:
+    The first goes by the step's tokens, and by whether it has prompt chunks. The second goes by its
+    logits, of which a chunk has one at most.
+    """
+
+    def __init__(
+        self,
+        kernels: TritonKernels,
+        layers: Callable[[DeviceBatch], Tensor],
+        head: Callable[[Tensor, DeviceBatch], Tensor],
+    ) -> None:
         self._kernels = kernels
-        self._forward = forward
-        largest = self._layout(MAX_TOKENS, with_prompts=True)
-        self._buffer = torch.zeros(largest.tables.stop, dtype=torch.int32, device=kernels.device)
-        on_gpu = kernels.device.type == "cuda"
+        device = kernels.device
+        self._layout = Layout(self._sizes(MAX_TOKENS, with_prompts=True))
+        # What graphs read and write lies outside their pool, so that they can run in any order.
+        self._buffer = torch.zeros(self._layout.size, dtype=torch.int32, device=device)
+        hidden_size = (MAX_TOKENS, kernels.shape.hidden)
+        self._hidden = torch.zeros(hidden_size, dtype=kernels.dtype, device=device)
+        self._tokens = torch.zeros(MAX_TOKENS, dtype=torch.int32, device=device)
+        on_gpu = device.type == "cuda"
         self._pool = torch.cuda.graph_pool_handle() if on_gpu else None
         self._capture_stream = torch.cuda.Stream() if on_gpu else None
 
-        self._replays: dict[tuple[int, bool], Callable[[], Tensor]] = {}
+        self._layers: dict[tuple[int, bool], Callable[[], object]] = {}
+        self._heads: dict[int, Callable[[], object]] = {}
         for bucket in reversed(BUCKETS):  # largest first, so that the others reuse its memory
             for with_prompts in (True, False):
-                self._replays[bucket, with_prompts] = self._capture(bucket, with_prompts)
+                batch = self._layout.view(self._buffer, self._sizes(bucket, with_prompts), [])
+                replay = self._capture(partial(layers, batch), self._hidden[:bucket])
+                self._layers[bucket, with_prompts] = replay
+            run_head = partial(head, self._hidden, batch)
+            self._heads[bucket] = self._capture(run_head, self._tokens[:bucket])
 
-    def run(self, batch: Batch) -> Tensor:
+    def hidden(self, batch: Batch) -> Tensor:
         """Returns the batch's hidden states, then any padding's. The next call overwrites them."""
-        tokens = len(batch.token_ids)
-        if tokens > MAX_TOKENS or len(batch.tables) > MAX_TABLE_ENTRIES:
-            return self._forward(self._kernels.load(batch))
-        bucket = BUCKETS[bisect_left(BUCKETS, tokens)]
-        parts = self._kernels.parts(batch)
+        parts = self._kernels.parts(batch, batch.rows)
+        self._buffer.copy_(self._layout.stage(parts, self._kernels.device), non_blocking=True)
         with_prompts = len(parts.wide_tiles) > 0
-        self._upload(parts, self._layout(bucket, with_prompts))
-        return self._replays[bucket, with_prompts]()
+        self._layers[_bucket(len(batch.token_ids)), with_prompts]()
+        return self._hidden
 
-    def _layout(self, bucket: int, with_prompts: bool) -> Parts[slice]:
+    def sample(self, batch: Batch) -> Tensor:
+        """Returns a token for each of the batch's logits. The next call overwrites them."""
+        self.hidden(batch)
+        logits = len(batch.logit_tokens)
+        if logits:
+            self._heads[_bucket(logits)]()
+        return self._tokens[:logits]
+
+    def _sizes(self, bucket: int, with_prompts: bool) -> Parts[int]:
         wide_tiles = self._kernels.most_wide_tiles(bucket) if with_prompts else 0
-        sizes = Parts(
+        return Parts(
             token_ids=bucket,
+            handles=bucket,
             positions=bucket,
-            slots=bucket,
+            logit_tokens=bucket,
+            logit_handles=bucket,
+            logit_positions=bucket,
             narrow_tiles=bucket * ROW_FIELDS,
             wide_tiles=wide_tiles * ROW_FIELDS,
-            tables=MAX_TABLE_ENTRIES,
         )
-        return lay_out(sizes)
 
-    def _upload(self, parts: Parts[Ints], layout: Parts[slice]) -> None:
-        staged = stage(parts, layout, self._kernels.device)
-        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+    def _capture(self, compute: Callable[[], Tensor], out: Tensor) -> Callable[[], object]:
+        """Returns a function that computes `out` from whatever the buffer then holds.
 
-    def _capture(self, bucket: int, with_prompts: bool) -> Callable[[], Tensor]:
-        """Returns a function that runs the forward pass on whatever the buffer then holds."""
-        layout = self._layout(bucket, with_prompts)
-        forward = partial(self._forward, view(self._buffer, layout, bucket))
-        all_padding = Parts(*(np.empty(0, np.int32) for _ in layout))
-        self._upload(all_padding, layout)
+        For now it holds only padding, so a trial run changes nothing that a request can see.
+        """
+
+        def run() -> None:
+            out.copy_(compute())
+
         stream = self._capture_stream
         if stream is None:
-            return forward
-
+            return run
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator at every capture.
         with torch.cuda.stream(stream):
-            forward()  # compiles the kernels and sets up cuBLAS, which cannot happen during capture
+            run()  # compiles the kernels and sets up cuBLAS, which cannot happen during capture
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            hidden = forward()
+            run()
             graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
+        return graph.replay
 
-        def replay() -> Tensor:
-            graph.replay()
-            return hidden
 
-        return replay
+def _bucket(count: int) -> int:
+    return BUCKETS[bisect_left(BUCKETS, count)]

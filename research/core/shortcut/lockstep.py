@@ -174,6 +174,17 @@ class Lockstep:
                 if finish.sequence.remaining:
                     self._batch.make_runnable([finish.sequence])
 
+    def positions(self, step: Step) -> dict[Sequence, int]:
+        """Where each member decodes in the step just counted. Their tables then reach that far."""
+        number = self._counter.steps - 1
+        phase = number % self._block_size
+        for member in [member for member, own in self._phases.items() if own == phase]:
+            self.update_table(member)
+        positions = {member: offset + number for member, offset in self.members.items()}
+        for sequence in step.grants:
+            positions.pop(sequence, None)  # it has only just joined
+        return positions
+
     # Many steps
 
     def steps_without_change(self) -> int:
