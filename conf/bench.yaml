@@ -4,7 +4,7 @@ defaults:
   - override backend: engine
 
 bench:
-  suites: [engine]        # engine, simulator
+  suites: [engine]        # engine, host, simulator
   repeats: 2              # rounds over all contenders; the best of each counts
   workloads:              # of the engine suite; `lengths: null` is engine_benchmark.jsonl
     benchmark: {batch: 16, lengths: null}
@@ -14,3 +14,4 @@ bench:
   llama_flags: [--kv-unified, --flash-attn, "on"]
   trace: null             # of the simulator suite: the Azure conversation trace
   aisimulate: null        # NVIDIA AISimulate's command, from an environment of its own
+  baseline: null          # of the host suite: the folder of another checkout, to time beside this one

@@ -18,6 +18,11 @@ def bench(setup: Setup) -> None:
         from experiments.benchmarks.engine import bench_engine
 
         results["engine"] = bench_engine(setup, options)
+    if "host" in options.suites:
+        require_engine()
+        from experiments.benchmarks.host import bench_host
+
+        results["host"] = bench_host(setup, options)
     out = setup.invocation.folder
     folder.write_json(out / "bench.json", results | {"config": setup.settings.config})
     terminal.say(f"Results are in {out}")

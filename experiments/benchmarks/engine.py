@@ -1,7 +1,6 @@
 """The engine beside transformers, llama.cpp and the roofline of this device."""
 
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -9,23 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from engines.clients.prompts import prompt_ids
 from engines.executor.deployment import Deployment
-from engines.executor.runner import step_rows
-from engines.executor.step_input import StepInput
-from engines.kernels.batch import Batch
+from experiments.benchmarks.host import host_us
 from experiments.benchmarks.peers import llama_server, transformers_batching, transformers_model
 from experiments.benchmarks.precision import Precision, measure_precision
 from experiments.benchmarks.race import BASELINE, Contender, Ours, race
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings, BenchWorkload
 from experiments.reports import terminal
-from research.core import Scheduler, Sequence
 from research.errors import InputError
-from research.policies import ChunkedPrefill
 from research.workloads.job import Job
 from research.workloads.settings import Trace
 from research.workloads.synthetic import generate
@@ -52,7 +46,7 @@ def bench_engine(setup: Setup, options: BenchSettings) -> dict[str, Any]:
             "peak": asdict(peak),
             "logit_error": precision.ours.worst,
             "precision": asdict(precision),
-            "host_us": {f"{n} running": first.call(_host_us, first, n) for n in (16, 256)},
+            "host_us": {f"{n} running": first.call(host_us, first, n) for n in (16, 256)},
         }
     del first  # and its memory, before the next one loads
     terminal.say(
@@ -126,36 +120,3 @@ def _jobs(workload: BenchWorkload, setup: Setup) -> list[Job]:
         job.replace(token_ids=tuple(token % vocab for token in prompt_ids(job, vocab, seed)))
         for job in jobs
     ]
-
-
-def _host_us(deployment: Deployment, running: int, steps: int = 50) -> dict[str, float]:
-    """The median time that a decode step spends outside the model, at a context of 512."""
-    context = 512
-    ample = 1 << 20
-    limits = replace(deployment.limits, blocks=ample, context_tokens=ample, draft_tokens=0)
-    policy = ChunkedPrefill(max_batch_size=running, token_budget=ample)
-    scheduler = Scheduler(policy, limits, deployment.roofline)
-    for order in range(running):
-        job = Job(str(order), prompt_tokens=context, output_tokens=2 * steps)
-        scheduler.add(Sequence(job, order, received_ns=0, known=context), now=0)
-    known = [[0] * (context + steps)] * running
-
-    scheduling_s = []
-    preparing_s = []
-    for now in range(steps):
-        began_s = time.perf_counter()
-        step = scheduler.schedule(now).step
-        assert step
-        planned_s = time.perf_counter()
-        step_input = StepInput.of(step, previous=None, known=known, drafting=False)
-        rows, _ = step_rows(step_input, drafts=[[]] * running)
-        deployment.model.kernels.load(Batch.pack(rows, limits.block_size))
-        prepared_s = time.perf_counter()
-        scheduler.commit(now + 1)
-        committed_s = time.perf_counter()
-        scheduling_s.append((planned_s - began_s) + (committed_s - prepared_s))
-        preparing_s.append(prepared_s - planned_s)
-    return {
-        "scheduling": 1e6 * float(np.median(scheduling_s)),
-        "batch preparation": 1e6 * float(np.median(preparing_s)),
-    }

@@ -12,7 +12,9 @@ Counts = Annotated[
     lambda values: len(values) > 0 and all(type(value) is int and value >= 1 for value in values),
 ]
 Suites = Annotated[
-    list[str], "a list of engine, simulator", lambda suites: set(suites) <= {"engine", "simulator"}
+    list[str],
+    "a list of engine, host, simulator",
+    lambda suites: set(suites) <= {"engine", "host", "simulator"},
 ]
 GPUName = Annotated[str, "a letter, then letters, digits or underscores", str.isidentifier]
 Port = Annotated[int, "a whole number from 0 to 65535", lambda port: 0 <= port <= 65535]
@@ -34,6 +36,7 @@ class BenchSettings:
     llama_flags: list[Any]
     trace: str | None
     aisimulate: str | None
+    baseline: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -123,6 +123,8 @@ def _by_command(settings: Settings, command: str) -> Iterator[Unused]:
         yield Unused(f"{CLIENTS} cluster slo", to_it)
         if "simulator" not in settings.bench.suites:
             yield Unused("bench.trace bench.aisimulate", "without the simulator suite")
+        if "host" not in settings.bench.suites:
+            yield Unused("bench.baseline", "without the host suite")
         if "engine" not in settings.bench.suites:
             keys = "bench.workloads bench.llama_server bench.gguf bench.llama_flags"
             yield Unused(f"{keys} {SERVER} model hardware", "without the engine suite")
