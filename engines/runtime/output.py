@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engines.models.text import TextStream
-from research.core import Sequence
+from research.workloads.job import Job
 
 FinishReason = Literal["stop", "length"]
 
@@ -22,7 +22,7 @@ class Output:
 
     def __init__(
         self,
-        sequence: Sequence,
+        job: Job,
         prompt: list[int],
         eos: Collection[int],
         stream: TextStream | None = None,
@@ -33,16 +33,14 @@ class Output:
         self.text = ""
         self.finish_reason: FinishReason | None = None
         self.stops_next = False  # its next token is its last
-        self._output_ids = sequence.output_ids
-        self._max_tokens = len(prompt) + sequence.job.output_tokens
-        self._eos = eos if sequence.job.stop_at_eos else ()
+        self._max_tokens = len(prompt) + job.output_tokens
+        self._eos = eos if job.stop_at_eos else ()
         self._stream = stream
         self._listener = listener
 
     def append(self, token_id: int) -> None:
         """Takes the next token. Once there is a `finish_reason`, there is no next one."""
         self.token_ids.append(token_id)
-        self._output_ids.append(token_id)
         if token_id in self._eos or self.stops_next:
             self.finish_reason = "stop"
         elif len(self.token_ids) == self._max_tokens:

@@ -60,7 +60,7 @@ class Service:
     ) -> Sequence:
         """Takes a request. Call `announce_ended` afterwards, since it may have been rejected."""
         sequence = self.cluster.add(job, self.now())
-        self.outputs[sequence] = Output(sequence, prompt, self.devices.eos, stream, listener)
+        self.outputs[sequence] = Output(job, prompt, self.devices.eos, stream, listener)
         return sequence
 
     def abort(self, request_id: str) -> None:
@@ -91,6 +91,7 @@ class Service:
             if output is None or output.finish_reason:
                 continue
             output.append(token_id)
+            sequence.output_ids.append(token_id)
             takers.append(sequence)
             taken.append(token_id)
             if output.finish_reason == "stop":

@@ -143,7 +143,7 @@ class EngineClient:
             generation.has_begun = True
             generation.cached_tokens = cached_tokens
             self.metrics.count_first_token(self.facts.clock.now() - generation.job.arrival_ns)
-        output.extend([token])
+        output.append(token)
         if output.finish_reason == "stop":
             self._link.send(Stop(generation.job.id))
 

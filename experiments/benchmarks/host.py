@@ -56,7 +56,7 @@ def host_us(deployment: Deployment, running: int) -> dict[str, float]:
         job = Job(str(order), prompt_tokens=context + order % steps, output_tokens=2 * steps)
         sequence = Sequence(job, order, received_ns=0, known=job.prompt_tokens)
         scheduler.add(sequence, now=0)
-        outputs[sequence] = Output(sequence, [0] * job.prompt_tokens, eos=())
+        outputs[sequence] = Output(job, [0] * job.prompt_tokens, eos=())
     writer = StepWriter(limits, outputs)
 
     spent_s = []
@@ -116,7 +116,8 @@ def _measure(checkout: Path, model: Path, out: Path) -> dict[str, float]:
         out / "bench",
         "bench.workloads={benchmark:null,long_prompts:null}",
     )
-    parts = read_json(out / "bench/bench.json")["engine"]["host_us"][f"{RUNNING} running"]
+    results = read_json(out / "bench/bench.json")["engine"]
+    parts: dict[str, float] = results["host_us"][f"{RUNNING} running"]
 
     one_batch = [
         "backend=engine",
