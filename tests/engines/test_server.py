@@ -61,15 +61,15 @@ class Rig:
         self.fault = None  # for the model to raise
         self.gate = threading.Event()
         self.gate.set()
-        logits = deployment.model.logits
+        sample = deployment.model.sample
 
-        def gated(rows):
+        def gated(rows, decodes):
             self.gate.wait()
             if self.fault:
                 raise self.fault
-            return logits(rows)
+            return sample(rows, decodes)
 
-        deployment.model.logits = gated
+        deployment.model.sample = gated
 
     async def connect(self, tokenizer):
         self.links = [await Link.over(end) for end in socket.socketpair()]
@@ -168,7 +168,7 @@ def test_a_client_that_leaves_is_aborted_and_freed(folder, state):
             sequence = rig.scheduler.record.sequences[-1]
             if state != "queued":
                 rig.gate.set()
-                await rig.until(lambda: sequence.emitted >= 2)
+                await rig.until(lambda: len(sequence.output_ids) >= 2)
                 rig.gate.clear()
             leaver.cancel()
             await rig.until(lambda: sequence.cancelled_ns)
@@ -410,7 +410,7 @@ def test_when_the_model_raises_everyone_gets_an_error_and_health_says_503(folder
         async with serving(folder, FCFS(max_batch_size=2)) as rig:
 
             def two_stream_and_one_waits():
-                streaming = [each for each in rig.scheduler.record.sequences if each.emitted]
+                streaming = [each for each in rig.scheduler.record.sequences if each.output_ids]
                 return len(streaming) == 2 and rig.scheduler.load().waiting == 1
 
             asks = [asyncio.create_task(rig.ask(max_tokens=250, stream=True)) for _ in range(3)]

@@ -101,6 +101,8 @@ class Lockstep:
             self._growers[self._phases.pop(sequence)] -= block_bytes
         sequence.counter = None
         self._catch_up(sequence)
+        if len(self._finishes) > 2 * len(self.members):
+            self._forget_leavers()
 
     def dissolve(self, sequences: Collection[Sequence]) -> None:
         """Hands any members among these sequences back to the planner."""
@@ -118,6 +120,10 @@ class Lockstep:
         missing = (slots + self._block_size - 1) // self._block_size - len(sequence.blocks)
         if missing > 0:
             sequence.blocks += self._pool.collect(missing)
+
+    def _forget_leavers(self) -> None:
+        """One that stops early would stay in the heap, and in memory, until its limit came up."""
+        self._finishes[:] = sorted(filter(self._is_current, self._finishes))
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Records its committed steps, and gives it ordinary grants in those still in flight."""
