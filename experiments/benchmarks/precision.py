@@ -107,15 +107,16 @@ def _engine_logits(model: PagedModel, requests: list[Tensor]) -> list[Tensor]:
     blocks = count * math.ceil(max(map(len, requests)) / model.kernels.block_size)
     model.allocate(PoolSizes(blocks))
     tables = [list(range(blocks - 1 - index, -1, -count)) for index in range(count)]
+    handles = model.requests.hold(tables)
     tokens_left = [max(LENGTHS), CHUNK_TOKENS + DECODES, *range(DECODES, -1, -1)]
 
     pieces: list[list[Tensor]] = [[] for _ in requests]
     for before, after in pairwise(tokens_left):
         rows = []
-        for request, table in zip(requests, tables, strict=True):
+        for request, handle in zip(requests, handles, strict=True):
             start = max(len(request) - before, 0)
             token_ids = request[start : len(request) - after].tolist()
-            rows.append(Row(token_ids, start, table, logits=range(len(token_ids))))
+            rows.append(Row(token_ids, start, handle, logits=range(len(token_ids))))
         logits = model.logits(rows).to("cpu", torch.float32, copy=True)
         sizes = [len(row.token_ids) for row in rows]
         for own, piece in zip(pieces, logits.split(sizes), strict=True):
