@@ -150,12 +150,14 @@ class TextStream:
             searched = text
         else:
             searched = text + unfinished.rstrip(REPLACEMENT)
+        if not self._stop:
+            return text
 
         stop_at = self._find_stop(searched) if self._tokens_owed < 0 else None
         if stop_at is not None:
             self.stopped = True
             return searched[:stop_at]
-        if last or not self._stop:
+        if last:
             return text
         safe = self._find_begun_stop(text)
         self._held = text[safe:]

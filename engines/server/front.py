@@ -80,6 +80,8 @@ def _main(
         verdict.send("")
     gc.freeze()  # a full collection over the libraries' objects would stall every stream
     gc.set_threshold(100_000, 10, 10)
+    # While a thread parses a long body, each write to a client waits this long for the GIL.
+    sys.setswitchinterval(1e-4)
     asyncio.run(_serve(listener, link_end, settings, tokenizer))
 
 

@@ -16,6 +16,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
@@ -161,14 +162,17 @@ class CompletionRequest(GenerationRequest):
     prompt: str | List[int] | List[str] | List[List[int]]
     max_tokens: MaxTokens = 16
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _limit_prompts(cls, prompt: Any) -> Any:
+        if _is_list_of_prompts(prompt) and len(prompt) > MAX_PROMPTS:
+            message = f"a request may have at most {MAX_PROMPTS} prompts"
+            raise PydanticCustomError("too_long", message)
+        return prompt
+
     def prompts(self) -> list[Prompt]:
-        match self.prompt:
-            case [str() | list(), *_] if len(self.prompt) > MAX_PROMPTS:
-                message = f"prompt: a request may have at most {MAX_PROMPTS} prompts"
-                raise Refusal(400, message, param="prompt")
-            case [str() | list(), *_]:
-                return cast(list[Prompt], self.prompt)
-        return [cast(Prompt, self.prompt)]
+        prompts = self.prompt if _is_list_of_prompts(self.prompt) else [self.prompt]
+        return cast(list[Prompt], prompts)
 
     def text_fields(self, text: str, *, first: bool) -> dict[str, Any]:
         return {"text": text}
@@ -230,6 +234,10 @@ def _envelope(id_prefix: str, kind: str, model: str) -> dict[str, Any]:
         "created": int(time.time()),
         "model": model,
     }
+
+
+def _is_list_of_prompts(prompt: Any) -> bool:
+    return isinstance(prompt, list) and len(prompt) > 0 and isinstance(prompt[0], str | list)
 
 
 def _is_neutral(name: str, value: Any) -> bool:
