@@ -26,11 +26,14 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # Checks the GPU path, then benchmarks it. It needs no download.
+# With VLLM_URL=http://HOST:PORT its peer is that vLLM, started as docs/performance.md says.
+LIKE_VLLM := policy=vllm policy.token_budget=8192 policy.max_batch_size=1024 kv.blocks=8192
 gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
 	$(BIN)/python -m pytest tests/engines/test_kernels.py tests/engines/test_models.py tests/engines/test_serving.py \
 		tests/engines/test_generation.py tests/engines/test_memory.py -m "not downloads" -k "not older_cpus"
-	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random $(ARGS)
+	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random \
+		$(if $(VLLM_URL),bench.vllm_url=$(VLLM_URL) $(LIKE_VLLM)) $(ARGS)
 
 # Rebuilds the shipped profiles from the public measurements: see docs/accuracy.md.
 profiles: .venv/.simulator

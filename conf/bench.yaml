@@ -15,3 +15,13 @@ bench:
   trace: null             # of the simulator suite: the Azure conversation trace
   aisimulate: null        # NVIDIA AISimulate's command, from an environment of its own
   baseline: null          # of the host suite: the folder of another checkout, to time beside this one
+  vllm_url: null          # a running vLLM server of the same model, which is then the engine suite's only peer
+  vllm_workloads:         # played in place of `workloads`; each takes a synthetic workload's keys; null turns one off
+    one_client: {concurrency: 1, requests: 4, prompt_tokens: 256, output_tokens: 128, length_spread: 0.2}
+    clients_16: {concurrency: 16, requests: 48, prompt_tokens: 512, output_tokens: 192, length_spread: 0.2}
+    clients_64: {concurrency: 64, requests: 192, prompt_tokens: 1024, output_tokens: 192, length_spread: 0.2}
+    clients_256: {concurrency: 256, requests: 768, prompt_tokens: 256, output_tokens: 192, length_spread: 0.2}
+    chat:                 # the lengths of workload=chat
+      {rate: 16.0, requests: 320, prompt_tokens: 1020, prompt_sigma: 0.5, max_prompt_tokens: 6000,
+       output_tokens: 129, output_sigma: 1.1, max_output_tokens: 1000}
+    long_prompts: {concurrency: 4, requests: 16, prompt_tokens: 12000, output_tokens: 100, length_spread: 0.2}

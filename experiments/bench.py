@@ -15,9 +15,14 @@ def bench(setup: Setup) -> None:
         results["simulator"] = bench_simulator(setup, options)
     if "engine" in options.suites:
         require_engine()
-        from experiments.benchmarks.engine import bench_engine
+        if options.vllm_url is None:
+            from experiments.benchmarks.engine import bench_engine
 
-        results["engine"] = bench_engine(setup, options)
+            results["engine"] = bench_engine(setup, options)
+        else:  # the other peers would not fit on a GPU that vLLM is on
+            from experiments.benchmarks.vllm import bench_vllm
+
+            results["vllm"] = bench_vllm(setup, options, options.vllm_url)
     if "host" in options.suites:
         require_engine()
         from experiments.benchmarks.host import bench_host

@@ -37,6 +37,8 @@ class BenchSettings:
     trace: str | None
     aisimulate: str | None
     baseline: str | None = None
+    vllm_url: str | None = None
+    vllm_workloads: dict[str, Synthetic] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,9 +125,14 @@ def _by_command(settings: Settings, command: str) -> Iterator[Unused]:
             yield Unused("bench.trace bench.aisimulate", "without the simulator suite")
         if "host" not in settings.bench.suites:
             yield Unused("bench.baseline", "without the host suite")
+        race = "bench.workloads bench.llama_server bench.gguf bench.llama_flags"
         if "engine" not in settings.bench.suites:
-            keys = "bench.workloads bench.llama_server bench.gguf bench.llama_flags"
-            yield Unused(f"{keys} {SERVER} model hardware", "without the engine suite")
+            keys = f"{race} bench.vllm_url bench.vllm_workloads {SERVER} model hardware"
+            yield Unused(keys, "without the engine suite")
+        elif settings.bench.vllm_url is None:
+            yield Unused("bench.vllm_workloads", "without bench.vllm_url")
+        else:
+            yield Unused(race, "beside bench.vllm_url")
 
 
 def _by_measured_runs(settings: Settings) -> Iterator[Unused]:

@@ -267,7 +267,11 @@ def _bench(config: Mapping[str, Any]) -> BenchSettings | None:
             lengths = build(Synthetic, workload.lengths, f"{key}.lengths")
             workload = replace(workload, lengths=lengths)
         workloads[name] = workload
-    return replace(bench, workloads=workloads)
+    vllm_workloads = {
+        name: build(Synthetic, values, f"bench.vllm_workloads.{name}")
+        for name, values in _not_null(bench.vllm_workloads).items()
+    }
+    return replace(bench, workloads=workloads, vllm_workloads=vllm_workloads)
 
 
 def _plan(config: Mapping[str, Any]) -> PlanSettings | None:
