@@ -22,7 +22,8 @@ from engines.kernels.sampling import Draws
 from engines.shape import DenseShape
 from tests.engines.support import inputs_of
 
-SHARED_BYTES = 99 * 1024  # what the smallest GPUs from sm_80 on offer
+# For one program: on the smallest GPUs from sm_80 on and on an A100, and on an H100.
+SHARED_BYTES = {80: (99 * 1024, 163 * 1024), 90: (227 * 1024,)}
 BLOCK_SIZE = 16
 POINTER_TYPES = {
     torch.bfloat16: "*bf16",
@@ -42,7 +43,8 @@ MODELS = [  # family, heads, KV heads, head size, dtype
 class Compiler:
     """Its `launch` compiles a kernel instead of running it, and notes one that does not fit."""
 
-    def __init__(self, architecture):
+    def __init__(self, architecture, shared_bytes):
+        self.shared_bytes = shared_bytes
         self.target = GPUTarget("cuda", architecture, warp_size=32)
         self.problems = []
 
@@ -58,14 +60,14 @@ class Compiler:
                 signature[name] = "fp32"
         signature |= dict.fromkeys(constants, "constexpr")
         source = ASTSource(kernel, signature, constants, aligned)
-        options = {"num_warps": num_warps, "num_stages": num_stages}
+        options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
         built = triton.compile(source, self.target, options)
 
         registers, stack = registers_and_stack(built)
         shared = built.metadata.shared
         line = f"{kernel.__name__} {args[0].dtype} {constants}: {registers=} {stack=} {shared=}"
         print(line)
-        if stack or shared > SHARED_BYTES:
+        if stack or shared > self.shared_bytes:
             self.problems.append(line)
 
 
@@ -91,8 +93,10 @@ def launch_everything(compiler, family, heads, kv_heads, head_dim, dtype):
         vocab=9,
         context_tokens=99,
     )
-    h100 = SimpleNamespace(multi_processor_count=132)
-    with patch("torch.cuda.get_device_properties", return_value=h100):
+    gpu = SimpleNamespace(
+        multi_processor_count=132, shared_memory_per_block_optin=compiler.shared_bytes
+    )
+    with patch("torch.cuda.get_device_properties", return_value=gpu):
         kernels = TritonKernels(shape, BLOCK_SIZE, torch.device("cuda"), dtype)
     kernels.device = torch.device("cpu")
     kernels.launch = compiler.launch
@@ -118,8 +122,10 @@ def launch_everything(compiler, family, heads, kv_heads, head_dim, dtype):
 
 
 if __name__ == "__main__":
-    compiler = Compiler(architecture=int(sys.argv[1]))
-    for model in MODELS:
-        launch_everything(compiler, *model)
-    if compiler.problems:
-        sys.exit("\n".join(compiler.problems))
+    architecture = int(sys.argv[1])
+    for shared_bytes in SHARED_BYTES[architecture]:
+        compiler = Compiler(architecture, shared_bytes)
+        for model in MODELS:
+            launch_everything(compiler, *model)
+        if compiler.problems:
+            sys.exit("\n".join(compiler.problems))

@@ -15,26 +15,16 @@ from triton import next_power_of_2
 from engines.kernels.batch import COUNT, ROW_FIELDS, START, Batch, Ints
 from engines.kernels.gpu import attention, cudnn, elementwise, sampling
 from engines.kernels.gpu.staging import Layout, Parts, Tiles
+from engines.kernels.gpu.tiling import MIN_DOT_SIZE, Tiling, choose_tilings
 from engines.kernels.reference import DeviceBatch, HeadNorms, Inputs, Kernels, Norm
 from engines.kernels.sampling import Draws
 from engines.shape import DenseShape
 from research.errors import InputError
 
-MIN_DOT_SIZE = 16  # of each dimension of a `tl.dot`
 SPLIT_CHOICES = (1, 2, 4, 8, 16)  # how many programs may share one context
 GATE_BLOCK = 1024  # columns for each program of `silu_gate`
 SAMPLE_BLOCK = 4096  # logits that a program of `sample` takes at a time
 INTERPRETER_PROCESSORS = 4  # stands in for a GPU's count of them
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How one launch of attention cuts up its work."""
-
-    rows: int  # of queries in a tile: its tokens, times the heads that share a KV head
-    keys: int  # that a program takes at a time
-    warps: int
-    stages: int
 
 
 class TritonKernels(Kernels):
@@ -54,13 +44,18 @@ class TritonKernels(Kernels):
                 "set backend.kernels=reference"
             )
         self._processors = INTERPRETER_PROCESSORS
+        shared_bytes = 0
         if device.type == "cuda":
-            self._processors = torch.cuda.get_device_properties(device).multi_processor_count
+            properties = torch.cuda.get_device_properties(device)
+            self._processors = properties.multi_processor_count
+            shared_bytes = properties.shared_memory_per_block_optin
 
         self._group = shape.heads // shape.kv_heads
         self._padded_dim = max(MIN_DOT_SIZE, next_power_of_2(shape.head_dim))
         self._head_sizes = {"KV_HEADS": shape.kv_heads, "GROUP": self._group, "DIM": shape.head_dim}
-        self._narrow, self._wide = _choose_tilings(self._group, self._padded_dim, dtype)
+        self._narrow, self._wide = choose_tilings(
+            self._group, self._padded_dim, dtype, shared_bytes
+        )
         self._narrow_tokens = self._narrow.rows // self._group  # that one tile holds
         self._wide_tokens = self._wide.rows // self._group
         self.cudnn_time_ratios: dict[int, float] = {}  # over ours, by the size of a square
@@ -105,7 +100,7 @@ class TritonKernels(Kernels):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Every launch passes through here, so that a test can compile it with no GPU."""
-        kernel[grid](*args, **options)
+        kernel[grid](*args, **options, enable_fp_fusion=True)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(x)
@@ -254,23 +249,3 @@ class TritonKernels(Kernels):
             grid = (programs, tiling.rows)
             to_combine = (tiles, partials, log_totals, out)
             self.launch(attention.combine, grid, *to_combine, **sizes, num_warps=2)
-
-
-def _choose_tilings(group: int, padded_dim: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
-    """Returns the narrow tiling and the wide one, where `group` query heads share a KV head."""
-    least_rows = max(MIN_DOT_SIZE, next_power_of_2(group))
-    if dtype == torch.float32:
-        # Exact products do not use the tensor cores, and need many more registers.
-        small = Tiling(rows=least_rows, keys=16, warps=8, stages=2)
-        return small, small
-    # Tiles shrink as heads grow, to stay within the 99 KB of shared memory of the smallest recent
-    # GPUs.
-    if padded_dim * dtype.itemsize <= 256:
-        keys = 64
-        wide_rows = 128
-    else:
-        keys = 32
-        wide_rows = 64
-    narrow = Tiling(rows=least_rows, keys=keys, warps=4, stages=3)
-    wide = Tiling(rows=max(least_rows, wide_rows), keys=keys, warps=8, stages=3)
-    return narrow, wide
