@@ -52,6 +52,9 @@ def on_first_stop_signal(action: Callable[[], None]) -> Iterator[None]:
 @contextmanager
 def ignoring_stop_signals() -> Iterator[None]:
     """A process that is started during the block ignores them too, from its first instant."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     earlier = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     try:
         yield

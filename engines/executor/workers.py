@@ -28,6 +28,7 @@ from engines.executor.step_input import StepInput, StepOutput
 from engines.executor.transport import connect
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
+from engines.signals import ignoring_stop_signals
 from research.cluster.settings import ServingSettings
 from research.core import Limits
 from research.errors import HeadwayError, InputError
@@ -68,7 +69,8 @@ class Workers:
         self._results = [receiver for receiver, _ in pipes]
         senders = [sender for _, sender in pipes]
         self._collectors = [ThreadPoolExecutor(1, "collector") for _ in placements]
-        self._executors = list(map(_new_executor, placements, senders))
+        with ignoring_stop_signals():  # this starts multiprocessing's tracker of their semaphores
+            self._executors = list(map(_new_executor, placements, senders))
         self._rendezvous_folder = tempfile.TemporaryDirectory()
         self.processes: list[BaseProcess] = []
         try:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from engines.clients.local import play
 from engines.executor.deployment import Deployment
 from engines.executor.probe import timed
-from engines.kernels.batch import Row
+from engines.kernels.batch import Decodes, Row
 from experiments.backends.summary import Advance
 from research.costs import Shape
 from research.models.shape import ModelShape
@@ -115,8 +117,8 @@ def _time_steps(
     for layer in model.cache.layers:
         layer.normal_(0, 0.1)
 
-    def run(rows: list[Row]) -> None:
-        model.sample(rows).tolist()
+    def run(rows: list[Row], decodes: Decodes) -> None:
+        model.sample(rows, decodes).tolist()
 
     steps = _RandomSteps(deployment, most)
     shapes: list[Shape] = []
@@ -126,11 +128,11 @@ def _time_steps(
     while (spent_s := time.perf_counter() - began) < seconds or len(shapes) < MIN_STEPS:
         advance(int(spent_s) - reported_s)
         reported_s = int(spent_s)
-        shape, rows = steps.draw()
+        shape, rows, decodes = steps.draw()
         if model.kernels.name == "triton":
-            run(rows)  # a shape's first use may compile a kernel
+            run(rows, decodes)  # a shape's first use may compile a kernel
         shapes.append(shape)
-        durations_s.append(timed(partial(run, rows), model.kernels.device, repeats=1))
+        durations_s.append(timed(partial(run, rows, decodes), model.kernels.device, repeats=1))
     return shapes, durations_s
 
 
@@ -144,7 +146,7 @@ class _RandomSteps:
         self._most = most
         self._random = random.Random(0)
 
-    def draw(self) -> tuple[Shape, list[Row]]:
+    def draw(self) -> tuple[Shape, list[Row], Decodes]:
         most = self._most
         longest = self._log_uniform(16, most.context)
         has_chunk = self._random.random() < CHUNK_SHARE
@@ -158,27 +160,29 @@ class _RandomSteps:
             context = self._random.choice([0, self._log_uniform(16, most.context)])
             chunks.append((tokens, context))
 
-        rows = self._rows([(1, context) for context in contexts] + chunks)
         shape = Shape(
             chunks=chunks,
             decodes=decodes,
             decode_context=sum(contexts),
             longest_context=max(contexts, default=0),
-            logits=len(rows),
+            logits=decodes + len(chunks),
         )
-        return shape, rows
+        return shape, *self._set_up(contexts, chunks)
 
     def _log_uniform(self, low: int, high: int) -> int:
         return round(low * math.pow(max(high, low) / low, self._random.random()))
 
-    def _rows(self, sizes: list[tuple[int, int]]) -> list[Row]:
-        """Sets up a request for each pair of tokens and context."""
-        handles = self._requests.hold([self._table(tokens + context) for tokens, context in sizes])
+    def _set_up(
+        self, contexts: list[int], chunks: list[tuple[int, int]]
+    ) -> tuple[list[Row], Decodes]:
+        lengths = [context + 1 for context in contexts] + list(map(sum, chunks))
+        handles = self._requests.hold(list(map(self._table, lengths)))
+        decoding = handles[: len(contexts)]
         rows = []
-        for (tokens, context), handle in zip(sizes, handles, strict=True):
+        for (tokens, context), handle in zip(chunks, handles[len(contexts) :], strict=True):
             token_ids = [self._random.randrange(self._vocab) for _ in range(tokens)]
             rows.append(Row(token_ids, context, handle, logits=range(tokens - 1, tokens)))
-        return rows
+        return rows, Decodes(np.array(decoding, np.int32), np.array(contexts, np.int32))
 
     def _table(self, tokens: int) -> list[int]:
         pool = self._limits.blocks

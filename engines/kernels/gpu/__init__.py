@@ -48,7 +48,7 @@ class TritonKernels(Kernels):
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             self._processors = properties.multi_processor_count
-            shared_bytes = properties.shared_memory_per_block_optin
+            shared_bytes = getattr(properties, "shared_memory_per_block_optin", 0)  # ROCm has none
 
         self._group = shape.heads // shape.kv_heads
         self._padded_dim = max(MIN_DOT_SIZE, next_power_of_2(shape.head_dim))
