@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.kernels.cpu import attention, elementwise, gemm, sampling
+from engines.kernels.cpu.pages import HugePages
+from engines.kernels.cpu.simd import INSTRUCTION_SET
 from engines.kernels.reference import HeadNorms, Inputs, Kernels, Norm
 from engines.kernels.sampling import Draws
 from engines.shape import DenseShape
@@ -25,10 +27,12 @@ class SimdKernels(Kernels):
     """With `narrow_weights`, a matrix is stored in 16 bits if that changes none of its values."""
 
     name = "simd"
+    instruction_set = INSTRUCTION_SET  # that the kernels are compiled for
 
     def __init__(self, shape: DenseShape, block_size: int, narrow_weights: bool = True) -> None:
         super().__init__(shape, block_size, torch.device("cpu"), torch.float32)
         self._narrow = narrow_weights
+        self._memory = HugePages()
         self.weight_bytes = 2  # until a matrix needs more
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
@@ -36,7 +40,7 @@ class SimdKernels(Kernels):
         torch.set_num_threads(self._threads)
 
     def matrix(self, weight: Tensor) -> gemm.Packed:
-        packed = gemm.pack(weight, self._narrow)
+        packed = gemm.pack(weight, self._narrow, self._memory)
         self.weight_bytes = max(self.weight_bytes, packed.value_bytes)
         return packed
 
@@ -46,7 +50,7 @@ class SimdKernels(Kernels):
     def linear(self, x: Tensor, weight: gemm.Packed, bias: Tensor | None = None) -> Tensor:
         rows = _array(x)
         out = np.empty((len(rows), weight.outputs), np.float32)
-        gemm.gemm(np.ascontiguousarray(rows), weight.panels, out)
+        gemm.gemm(np.ascontiguousarray(rows), weight.panels, out, self._threads)
         if bias is not None:
             out += _array(bias)
         return _tensor(out)

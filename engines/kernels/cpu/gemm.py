@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.kernels.cpu.elementwise import Float32s
+from engines.kernels.cpu.pages import HugePages
+from engines.kernels.cpu.sharing import NO_ITEM, Shares, divide, take
 from engines.kernels.cpu.simd import HAS_FLOAT16, LANES, PANEL, ROWS, weight_product
 
 CACHED_VALUES = 1 << 17  # of x, that stay in the L2 cache while the weights go by
@@ -38,7 +40,7 @@ class Packed:
         return int(bytes_per_input) // PANEL
 
 
-def pack(weight: Tensor, narrow: bool) -> Packed:
+def pack(weight: Tensor, narrow: bool, memory: HugePages) -> Packed:
     """Packs a weight of (outputs, inputs). With `narrow`, in 16 bits if that changes no value."""
     outputs = len(weight)
     missing_outputs = -outputs % PANEL
@@ -51,7 +53,7 @@ def pack(weight: Tensor, narrow: bool) -> Packed:
         stored = panels.half().contiguous().view(torch.uint16)
     else:
         stored = panels.float().contiguous()
-    return Packed(stored.numpy(), outputs)
+    return Packed(memory.copy(stored.numpy()), outputs)
 
 
 def _is_exact_in(weight: Tensor, dtype: torch.dtype) -> bool:
@@ -62,34 +64,46 @@ def _is_exact_in(weight: Tensor, dtype: torch.dtype) -> bool:
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def gemm(x: Float32s, panels: NDArray[Any], out: Float32s) -> None:
+def gemm(x: Float32s, panels: NDArray[Any], out: Float32s, threads: int) -> None:
     """Sets `out` to x @ weight.T, for the weight that `panels` holds.
 
     Each output is summed in one fixed order, so a row's result does not depend on its batch.
     """
     rows, depth = x.shape
+    tallest = max(1, CACHED_VALUES // depth // ROWS) * ROWS
+    bands = (rows + tallest - 1) // tallest  # of x's rows, with a pass over the weights for each
+    for band in range(bands):
+        top = band * rows // bands
+        bottom = (band + 1) * rows // bands
+        shares = divide(len(panels), threads)
+        for thread in prange(threads):
+            _multiply_share(x[top:bottom], panels, out[top:bottom], shares, np.int64(thread))
+
+
+@njit(cache=True)
+def _multiply_share(
+    x: Float32s, panels: NDArray[Any], out: Float32s, shares: Shares, thread: int
+) -> None:
+    """Multiplies all of x by each panel that this thread can take."""
+    rows, depth = x.shape
     _, outputs = out.shape
     _, _, width = panels.shape
     panel_bytes = depth * width * panels.itemsize
-    band = max(1, CACHED_VALUES // depth // ROWS) * ROWS  # rows of x for each pass over the weights
-    for top in range(0, rows, band):
-        height = min(band, rows - top)
-        tiles = (height + ROWS - 1) // ROWS
-        for index in prange(len(panels)):
-            panel = np.int64(index)
-            next_panel = np.int64(panels.ctypes.data) + (panel + 1) * panel_bytes
-            for tile in range(tiles):
-                start = top + tile * height // tiles
-                stop = top + (tile + 1) * height // tiles
-                # Each tile fetches its share of the next panel, so that memory stays busy during
-                # the arithmetic.
-                share = next_panel + tile * panel_bytes // tiles
-                bytes_per_step = (panel_bytes // depth + tiles - 1) // tiles
-                ahead = (share, bytes_per_step)
-
-                a = (x, start * depth, depth)
-                b = (panels, panel * depth * width, width)
-                c = (out, start * outputs + panel * PANEL, outputs)
-                size = (stop - start, depth, outputs - panel * PANEL)
-                add = False
-                weight_product(a, b, c, size, add, ahead)
+    tiles = (rows + ROWS - 1) // ROWS
+    # Each tile fetches its part of the next panel, so that memory stays busy during the arithmetic.
+    bytes_per_step = (panel_bytes // depth + tiles - 1) // tiles
+    while True:
+        panel = take(shares, thread)
+        if panel == NO_ITEM:
+            return
+        next_panel = np.int64(panels.ctypes.data) + (panel + 1) * panel_bytes
+        for tile in range(tiles):
+            start = tile * rows // tiles
+            stop = (tile + 1) * rows // tiles
+            a = (x, start * depth, depth)
+            b = (panels, panel * depth * width, width)
+            c = (out, start * outputs + panel * PANEL, outputs)
+            size = (stop - start, depth, outputs - panel * PANEL)
+            add = False
+            ahead = (next_panel + tile * panel_bytes // tiles, bytes_per_step)
+            weight_product(a, b, c, size, add, ahead)

@@ -23,20 +23,26 @@ def _cpu_has(feature: str) -> bool:
 
 # LANES is the number of floats in a vector.
 if _cpu_has("avx512f"):
+    INSTRUCTION_SET = "AVX-512"
     LANES = 16
 elif _cpu_has("avx"):
+    INSTRUCTION_SET = "AVX2" if _cpu_has("avx2") else "AVX"
     LANES = 8
 else:
+    INSTRUCTION_SET = "NEON" if _cpu_has("neon") else "baseline"
     LANES = 4
 
 # Two vectors for each row, two of weights and one broadcast must fit in 32 registers, or in 16.
 ROWS = 8 if _cpu_has("avx512f") or _cpu_has("neon") else 6
 PANEL = 2 * LANES  # the width of a product with weights or values
 KEY_WIDTH = min(PANEL, 16)  # and with keys: at most a block of the default size
+UNROLL = 4  # steps of depth that share one round of a loop's counting and addressing
 HAS_FLOAT16 = _cpu_has("f16c") or _cpu_has("neon")
 CACHE_LINE_BYTES = 64
 FLOAT_BYTES = 4
+NARROW_BYTES = 2  # of a 16-bit weight
 
+_HAS_AVX = _cpu_has("avx")
 _INT = ir.IntType(32)
 _LONG = ir.IntType(64)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -68,18 +74,36 @@ class _Vectors:
     def load(self, pointer: Any, kind: Any = _FLOATS) -> Any:
         return self._builder.load(self._builder.bitcast(pointer, kind.as_pointer()), align=2)
 
-    def load_masked(self, pointer: Any, mask: Any) -> Any:
-        """Lanes outside the mask are not read, and come back as zeros."""
+    def load_masked(self, pointer: Any, mask: Any | None) -> Any:
+        """Lanes outside the mask, if there is one, are not read, and come back as zeros."""
+        if mask is None:
+            return self.load(pointer)
         alignment = _INT(FLOAT_BYTES)
         name = f"llvm.masked.load.v{LANES}f32.p0"
         return self._call(name, _FLOATS, pointer, alignment, mask, _ZEROS)
 
-    def store_masked(self, value: Any, pointer: Any, mask: Any) -> None:
+    def store_masked(self, value: Any, pointer: Any, mask: Any | None) -> None:
+        if mask is None:
+            whole = self._builder.bitcast(pointer, _FLOATS.as_pointer())
+            self._builder.store(value, whole, align=FLOAT_BYTES)
+            return
         alignment = _INT(FLOAT_BYTES)
         self._call(f"llvm.masked.store.v{LANES}f32.p0", _VOID, value, pointer, alignment, mask)
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._call(f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+    def pin(self, value: Any) -> Any:
+        """Returns `value`, and makes LLVM compute it before any later load. It costs nothing.
+
+        Left to itself, LLVM starts the loads of several steps together. That pushes values out to
+        the stack, and can halve the speed.
+        """
+        if not _HAS_AVX:
+            return value
+        in_and_out_of_a_register = "=v,0,~{memory}"
+        kind = ir.FunctionType(_FLOATS, [_FLOATS])
+        return self._builder.asm(kind, "", in_and_out_of_a_register, [value], side_effect=True)
 
     def prefetch(self, address: Any) -> None:
         pointer = self._builder.inttoptr(address, _BYTE_POINTER)
@@ -151,17 +175,34 @@ class _Product:
         self._a = _Matrix(context, builder, a_kinds, a)
         self._b = _Matrix(context, builder, b_kinds, b)
         self._c = _Matrix(context, builder, c_kinds, c)
-        self._rows, self._depth, width = _integers(context, builder, size_kinds, size)
+        self._rows, self._depth, self._width = _integers(context, builder, size_kinds, size)
         self._ahead_address, self._ahead_step = _integers(context, builder, ahead_kinds, ahead)
-        self._masks = [self._simd.lanes_below(width, v * LANES) for v in range(vectors)]
 
     def emit(self) -> None:
+        """Emits a fast loop for tiles of a regular size, and a masked one for any other.
+
+        On AVX2 a mask takes a register, and makes a store slow. Both loops sum in the same order.
+        """
+        builder = self._builder
+        has_all_columns = builder.icmp_signed(">=", self._width, _LONG(self._vectors * LANES))
+        odd_steps = builder.urem(self._depth, _LONG(UNROLL))
+        has_whole_rounds = builder.icmp_signed("==", odd_steps, _LONG(0))
+        is_regular = builder.and_(has_all_columns, has_whole_rounds)
+        with builder.if_else(is_regular, likely=True) as (regular, ragged):
+            with regular:
+                self._emit_loops([None] * self._vectors, UNROLL)
+            with ragged:
+                firsts = range(0, self._vectors * LANES, LANES)
+                masks = [self._simd.lanes_below(self._width, first) for first in firsts]
+                self._emit_loops(masks, unroll=1)
+
+    def _emit_loops(self, masks: list[Any], unroll: int) -> None:
         # Registers cannot be indexed, so each number of rows gets its own loop.
         for rows in range(1, ROWS + 1):
             with self._builder.if_then(self._builder.icmp_signed("==", self._rows, _LONG(rows))):
-                self._emit_loop(rows)
+                self._emit_loop(rows, masks, unroll)
 
-    def _emit_loop(self, rows: int) -> None:
+    def _emit_loop(self, rows: int, masks: list[Any], unroll: int) -> None:
         builder = self._builder
         simd = self._simd
         cells = [(r, v) for r in range(rows) for v in range(self._vectors)]  # a register each
@@ -170,36 +211,44 @@ class _Product:
 
         with builder.if_then(self._add):
             for r, v in cells:
-                builder.store(simd.load_masked(places[r, v], self._masks[v]), sums[r, v])
+                builder.store(simd.load_masked(places[r, v], masks[v]), sums[r, v])
 
-        with cgutils.for_range(builder, self._depth) as loop:
-            self._prefetch(loop.index)
-            right = self._row_of_b(loop.index)
-            for r in range(rows):
-                left = simd.splat(builder.load(self._a.at(_LONG(r), loop.index)))
-                for v in range(self._vectors):
-                    total = simd.multiply_add(left, right[v], builder.load(sums[r, v]))
-                    builder.store(total, sums[r, v])
+        with cgutils.for_range(builder, builder.udiv(self._depth, _LONG(unroll))) as loop:
+            for offset in range(unroll):
+                step = builder.add(builder.mul(loop.index, _LONG(unroll)), _LONG(offset))
+                self._prefetch(step, offset)
+                right = self._row_of_b(step, masks)
+                for r in range(rows):
+                    left = simd.splat(builder.load(self._a.at(_LONG(r), step)))
+                    for v in range(self._vectors):
+                        total = simd.multiply_add(left, right[v], builder.load(sums[r, v]))
+                        builder.store(simd.pin(total), sums[r, v])
 
         for r, v in cells:
-            simd.store_masked(builder.load(sums[r, v]), places[r, v], self._masks[v])
+            simd.store_masked(builder.load(sums[r, v]), places[r, v], masks[v])
 
-    def _prefetch(self, step: Any) -> None:
-        """Fetches as many cache lines as a row of b takes."""
+    def _prefetch(self, step: Any, offset: int) -> None:
+        """Fetches a cache line for each that begins in this step's row of b.
+
+        `offset` is the step's place among those that are unrolled together.
+        """
         builder = self._builder
-        lines = 1
-        if self._b.dtype == types.float32:
-            lines = max(1, self._vectors * LANES * FLOAT_BYTES // CACHE_LINE_BYTES)
+        value_bytes = FLOAT_BYTES if self._b.dtype == types.float32 else NARROW_BYTES
+        row_bytes = self._vectors * LANES * value_bytes
         address = builder.add(self._ahead_address, builder.mul(step, self._ahead_step))
-        for line in range(lines):
-            self._simd.prefetch(builder.add(address, _LONG(CACHE_LINE_BYTES * line)))
+        if offset * row_bytes % CACHE_LINE_BYTES == 0:
+            for line in range(0, row_bytes, CACHE_LINE_BYTES):
+                self._simd.prefetch(builder.add(address, _LONG(line)))
 
-    def _row_of_b(self, row: Any) -> list[Any]:
+    def _row_of_b(self, row: Any, masks: list[Any]) -> list[Any]:
         if self._packed:
-            return self._simd.load_weights(self._b.at(row, _LONG(0)), self._b.dtype)
+            # A panel's rows lie end to end, and a constant stride takes no register.
+            stride = LANES if self._b.dtype == types.uint32 else PANEL
+            start = self._b.at(_LONG(0), self._builder.mul(row, _LONG(stride)))
+            return self._simd.load_weights(start, self._b.dtype)
         return [
             self._simd.load_masked(self._b.at(row, _LONG(v * LANES)), mask)
-            for v, mask in enumerate(self._masks)
+            for v, mask in enumerate(masks)
         ]
 
 
@@ -211,8 +260,8 @@ def _tile_product(width: int, *, packed: bool) -> Any:
       columns are computed.
     - `ahead` is memory to prefetch: (address, bytes for each step of depth).
 
-    A `packed` b is a whole panel of weights. Any other is float32, and is read no further than its
-    columns.
+    A `packed` b is a whole panel of weights, with no gap between its rows. Any other is float32,
+    and is read no further than its columns.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
