@@ -31,7 +31,8 @@ LIKE_VLLM := policy=vllm policy.token_budget=8192 policy.max_batch_size=1024 kv.
 gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
 	$(BIN)/python -m pytest tests/engines/test_kernels.py tests/engines/test_models.py tests/engines/test_serving.py \
-		tests/engines/test_generation.py tests/engines/test_memory.py -m "not downloads" -k "not older_cpus"
+		tests/engines/test_sampling.py tests/engines/test_overlap.py tests/engines/test_generation.py \
+		tests/engines/test_memory.py -m "not downloads" -k "not older_cpus"
 	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random \
 		$(if $(VLLM_URL),bench.vllm_url=$(VLLM_URL) $(LIKE_VLLM)) $(ARGS)
 

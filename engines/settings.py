@@ -16,6 +16,7 @@ class EngineSettings:
     threads: Count | None = None  # on a CPU; None leaves the choice to torch
     narrow_weights: bool = True  # simd: store weights in 16 bits where that loses nothing
     cuda_graphs: bool = True
+    cudnn: bool = True  # triton: give long prompts' attention to cuDNN, where it is the faster
     memory_utilization: Share = 0.9  # of a GPU's memory, as in vLLM
 
 

@@ -11,4 +11,5 @@ backend:
   threads: null
   narrow_weights: true      # simd: store weights in 16 bits where that loses nothing
   cuda_graphs: true
+  cudnn: true               # triton: give long prompts' attention to cuDNN, where it is the faster
   memory_utilization: 0.9   # of a GPU's memory

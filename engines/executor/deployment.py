@@ -73,6 +73,9 @@ class Deployment:
             self.runner = self.call(Runner, checkpoint, settings, kv.block_size, draft, self.eos)
             self.model = self.runner.model
             self.shape = self.model.shape
+            if self.model.kernels.device.type == "cuda":
+                # Or its first wait would open a context on GPU 0, which takes memory there.
+                self._collector.submit(torch.cuda.set_device, self.model.kernels.device)
             swap_blocks = kv.swap_blocks if swaps else 0
             sizes = self.call(
                 self.runner.allocate, kv.blocks, swap_blocks, kv.used_host_cache_blocks
@@ -116,6 +119,7 @@ class Deployment:
         return {
             "device": device,
             "kernels": kernels.name,
+            "kernel_variant": kernels.variant,
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "weight_bits": 8 * self.model.weight_bytes,
         }

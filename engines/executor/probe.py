@@ -40,8 +40,7 @@ def timed(work: Callable[[], object], device: torch.device, repeats: int = 3) ->
 
 
 def warm_up(model: PagedModel) -> None:
-    """Compiles every kernel and captures any graphs, so that no step's time includes that."""
-    model.kernels.tune(partial(timed, device=model.kernels.device))
+    """Compiles the kernels and captures any graphs, so that no step's time includes that."""
     tokens = min(WARM_UP_TOKENS, model.shape.context_tokens)
     for count in (tokens, 1):
         row = _lone_row(model, count, Sampling(temperature=1.0, top_k=2))

@@ -18,7 +18,7 @@ PADDING_HANDLE = 0  # of a graph's padding. Its block is -1, so its KV is stored
 FIRST_HANDLE = 1  # of a request
 # There is room at first for this many handles, or for as many as this many table entries make.
 INITIAL_HANDLES = 4096
-INITIAL_TABLE_ENTRIES = 1 << 24
+INITIAL_TABLE_ENTRIES = 1 << 26
 
 
 class Newcomer(NamedTuple):
@@ -56,7 +56,9 @@ class RequestState:
         self._end_tokens = torch.tensor(end_tokens, dtype=torch.int32, device=self._device)
 
         self.capacity = min(INITIAL_HANDLES, math.ceil(INITIAL_TABLE_ENTRIES / self.table_width))
-        self._tables = self._zeros(torch.int32, self.table_width)
+        # Left unwritten: no entry is read before it is set, and untouched pages cost no memory.
+        size = (self.capacity, self.table_width)
+        self._tables = torch.empty(size, dtype=torch.int32, device=self._device)
         self._tables[PADDING_HANDLE] = -1
         self._last_tokens = self._zeros(torch.int32)
         self._settings = self._zeros(torch.float32, SETTING_FIELDS)

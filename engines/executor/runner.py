@@ -6,6 +6,7 @@ next step can be launched in between, since it finds those tokens on the device.
 
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from engines.executor.drafts import Drafter, ModelDrafter, NgramDrafter, verify,
 from engines.executor.kv_cache import PoolSizes
 from engines.executor.memory import download, free_bytes
 from engines.executor.paged_model import PagedModel
-from engines.executor.probe import warm_up
+from engines.executor.probe import timed, warm_up
 from engines.executor.request_state import RequestState
 from engines.executor.step_input import StepInput, StepOutput
 from engines.models.checkpoint import Checkpoint
@@ -80,6 +81,8 @@ class Runner:
         sizes = PoolSizes(blocks, swap_blocks, host_cache_blocks)
         for model in self.models:
             model.allocate(sizes, self._requests)
+            if self.settings.cudnn:
+                model.kernels.race_cudnn(partial(timed, device=device))
             warm_up(model)
         return sizes
 

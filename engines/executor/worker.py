@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from engines.executor.deployment import Deployment
-from engines.executor.step_input import StepInput
+from engines.executor.step_input import StepInput, StepOutput
 from engines.models.checkpoint import Checkpoint
 from engines.settings import EngineSettings
 from engines.signals import STOP_SIGNALS
@@ -53,8 +55,18 @@ def call(function: Callable[..., T], *args: Any) -> T:
 
 def launch(step: StepInput) -> None:
     """Queues a step. Its output or its error is sent to the parent when it has run."""
-    stepping = _deployment.launch(0, step)
-    stepping.add_done_callback(lambda done: _results.send(done.exception() or done.result()))
+    _deployment.launch(0, step).add_done_callback(_send_result)
+
+
+def _send_result(stepped: Future[StepOutput]) -> None:
+    error = stepped.exception()
+    if error is None:
+        _results.send(stepped.result())
+        return
+    # As plain text, since an error that could not be pickled would leave the parent waiting.
+    plain = RuntimeError(f"{type(error).__name__}: {error}")
+    plain.add_note("".join(traceback.format_exception(error)))
+    _results.send(plain)
 
 
 def _end_with_parent() -> None:

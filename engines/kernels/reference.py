@@ -75,6 +75,11 @@ class Kernels:
         self.dtype = dtype
         self.weight_bytes = dtype.itemsize  # of one value, in the widest matrix as stored
 
+    @property
+    def variant(self) -> str:
+        """What else decides these kernels' speed and rounding, for the results."""
+        return ""
+
     def vector(self, values: Tensor) -> Tensor:
         """Returns a copy of a bias or a norm's weight, on the device and in its dtype."""
         return values.to(self.device, self.dtype, copy=True)
@@ -87,8 +92,8 @@ class Kernels:
         """Prepares an embedding table. Convert the rows that you look up to `dtype`."""
         return weight.to(self.device, self.dtype)
 
-    def tune(self, timed: Callable[[Callable[[], object]], float]) -> None:
-        """Chooses between kernels that do the same. `timed` gives the seconds that a call takes."""
+    def race_cudnn(self, timed: Callable[[Callable[[], object]], float]) -> None:
+        """Lets cuDNN take over what it does sooner, if anything. `timed` gives a call's seconds."""
 
     def load(self, batch: Batch) -> DeviceBatch:
         """Puts a batch on the device."""

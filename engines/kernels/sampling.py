@@ -50,11 +50,15 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
     """Returns a row of noise for each seed and position."""
-    keys = _random(_random(seeds, torch.ones_like(seeds)), positions.long())
-    bits = _random(keys[:, None], torch.arange(vocab, device=seeds.device))
+    bits = _random(keys_of(seeds, positions)[:, None], torch.arange(vocab, device=seeds.device))
     uniform = ((_shift_right(bits, 32) + 0.5) / 2**32).clamp(max=MAX_UNIFORM)
     # The best noise comes from the numbers near 0, where float32 is finest.
     return -torch.log(-torch.log1p(-uniform))
+
+
+def keys_of(seeds: Tensor, positions: Tensor) -> Tensor:
+    """Each position of each seed has a stream of its own, with a number for every token."""
+    return _random(_random(seeds, torch.ones_like(seeds)), positions.long())
 
 
 def as_int64(value: int) -> int:

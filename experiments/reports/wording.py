@@ -99,9 +99,19 @@ def title(summary: Summary) -> str:
     if run["simulated"]:
         parts.append(f"simulated on {_simulated_hardware(summary)}")
     else:
-        engine = "{device} ({kernels} kernels, {dtype}, {weight_bits}-bit weights)"
-        parts.append(f"measured on {engine.format(**run['engine'])}")
+        parts.append(f"measured on {engine(run['engine'])}")
     return ", ".join(parts)
+
+
+def engine(about: dict[str, Any]) -> str:
+    """Such as "cpu, 2 threads (simd kernels, AVX2, float32, 16-bit weights)"."""
+    details = [
+        f"{about['kernels']} kernels",
+        about.get("kernel_variant"),  # the first release stored none
+        about["dtype"],
+        f"{about['weight_bits']}-bit weights",
+    ]
+    return f"{about['device']} ({', '.join(filter(None, details))})"
 
 
 def _simulated_hardware(summary: Summary) -> str:

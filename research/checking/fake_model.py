@@ -27,7 +27,7 @@ def take_tokens(sampled: dict[Sequence, list[int]]) -> dict[Sequence, Sample]:
     """Gives a step's tokens to those who still want them. Returns what to commit it with."""
     samples = {}
     for sequence, tokens in sampled.items():
-        if sequence.wants_tokens:
+        if not sequence.complete and sequence.ended_ns is None:
             sequence.output_ids += tokens
             stopped = sequence.job.stop_at_eos and tokens[-1] == END_TOKEN
             samples[sequence] = Sample(len(tokens), stopped)

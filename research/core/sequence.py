@@ -50,7 +50,8 @@ class Sequence:
     admission: int = 0  # counts up with each seat that its replica gives out
     view: Request = field(init=False, repr=False)  # deleted when it ends
 
-    # What the replica's memory holds for it.
+    # What the replica's memory holds for it. A table that is given up is replaced, never emptied:
+    # that is how the engine knows to send its device the new one.
     blocks: list[int] = field(default_factory=list)
     window_blocks: int = 0  # its own in the windowed layers, once it has outgrown their window
     host_blocks: list[int] = field(default_factory=list)  # while it is swapped out
@@ -94,11 +95,6 @@ class Sequence:
     def decoding(self) -> bool:
         """Whether all that it owes is the token that it generated last."""
         return self.job.prompt_tokens <= self.computed == self.known - 1
-
-    @property
-    def wants_tokens(self) -> bool:
-        """False once it has stopped or ended. What is still in flight for it is then wasted."""
-        return not self.complete and self.ended_ns is None
 
     def drop_placeholders(self) -> None:
         """Gives up the tokens that steps in flight will sample: nobody wants them any more."""

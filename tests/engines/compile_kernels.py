@@ -48,7 +48,7 @@ class Compiler:
         self.target = GPUTarget("cuda", architecture, warp_size=32)
         self.problems = []
 
-    def launch(self, kernel, grid, *args, num_warps=4, num_stages=3, **constants):
+    def launch(self, kernel, grid, *args, num_warps=4, num_stages=3, maxnreg=None, **constants):
         signature = {}
         aligned = {}
         for index, arg in enumerate(args):
@@ -60,8 +60,8 @@ class Compiler:
                 signature[name] = "fp32"
         signature |= dict.fromkeys(constants, "constexpr")
         source = ASTSource(kernel, signature, constants, aligned)
-        options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
-        built = triton.compile(source, self.target, options)
+        options = {"num_warps": num_warps, "num_stages": num_stages, "maxnreg": maxnreg}
+        built = triton.compile(source, self.target, options | {"enable_fp_fusion": True})
 
         registers, stack = registers_and_stack(built)
         shared = built.metadata.shared

@@ -189,12 +189,13 @@ def test_long_prompts_go_to_cudnn_only_where_it_wins_and_change_no_result(dtype,
     monkeypatch.setattr(cudnn, "SIZES", (32, 64, 2000))
     tuned = choose_kernels(settings("triton", dtype=dtype), SHAPE, 16, "")
     if not GPU:
-        tuned.tune(timed=lambda work: 1.0)
+        tuned.race_cudnn(timed=lambda work: 1.0)
         assert tuned.cudnn_time_ratios == {}
         monkeypatch.setattr(cudnn, "BACKEND", SDPBackend.MATH)
     seconds = itertools.cycle([1.0, 2.0])  # cuDNN's, then ours
-    tuned.tune(timed=lambda work: next(seconds))
+    tuned.race_cudnn(timed=lambda work: next(seconds))
     assert tuned.cudnn_time_ratios == {32: 0.5, 64: 0.5}
+    assert tuned.variant == "cuDNN at 32/64 tokens"
 
     counts, starts = [1, 70, 32, 50, 20, 31], [70, 0, 0, 15, 50, 0]
     tables = torch.randperm(30).reshape(6, 5).tolist()
@@ -208,7 +209,7 @@ def test_long_prompts_go_to_cudnn_only_where_it_wins_and_change_no_result(dtype,
     assert_close(tuned.attention(tuned.vector(qkv), tuned.vector(cache), inputs), want, dtype)
 
     monkeypatch.setattr(cudnn, "attend", lambda queries, context: queries)
-    tuned.tune(timed=lambda work: 1.0)
+    tuned.race_cudnn(timed=lambda work: 1.0)
     assert tuned.cudnn_time_ratios == {}
 
 

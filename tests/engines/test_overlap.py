@@ -4,17 +4,20 @@ The GPU path runs here on torch's meta device, whose tensors have no values. So 
 launch read anything back, and all that a step does is to take time.
 """
 
+import multiprocessing
 import threading
 
 import pytest
 import torch
 
 from engines.clients.local import play
-from engines.executor import paged_model, probe, runner
+from engines.executor import paged_model, probe, runner, worker
+from engines.executor.step_input import StepInput
+from engines.kernels.batch import LAST_SAMPLED, Row
 from research.policies import ChunkedPrefill
 from research.workloads.client import Workload
 from research.workloads.job import Job, Sampling
-from tests.engines.support import deploy, needs_triton
+from tests.engines.support import GPU, deploy, needs_triton
 
 
 class SlowDevice:
@@ -85,3 +88,53 @@ def test_without_planning_ahead_it_is_not(valueless, monkeypatch):
     assert events_of(valueless, monkeypatch, plan_ahead=False, step_s=0.02) == ", ".join(
         f"launch {step}, collect {step}" for step in range(5)
     )
+
+
+@pytest.fixture
+def results(valueless, monkeypatch):
+    """Makes this process a worker. Returns the parent's end of its pipe."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    monkeypatch.setattr(worker, "_deployment", valueless, raising=False)
+    monkeypatch.setattr(worker, "_results", sender, raising=False)
+    with receiver, sender:
+        yield receiver
+
+
+@needs_triton
+def test_a_worker_also_launches_ahead(results, monkeypatch):
+    device = SlowDevice(steps=2, step_s=30)
+    monkeypatch.setattr(runner, "download", device.download)
+    for start in range(2):
+        worker.launch(StepInput(rows=[Row([LAST_SAMPLED], start, 1, range(1))]))
+    assert [results.recv().token_ids for _ in range(2)] == [[0], [1]]
+    assert device.events == ["launch 0", "launch 1", "collect 0", "collect 1"]
+
+
+@needs_triton
+def test_a_workers_error_reaches_the_parent_even_if_it_cannot_be_pickled(results, monkeypatch):
+    def broken(tokens):
+        raise ValueError("lost the device", threading.Lock())
+
+    monkeypatch.setattr(runner, "download", broken)
+    worker.launch(StepInput())
+    assert results.poll(30)
+    assert "lost the device" in str(results.recv())
+
+
+@pytest.mark.skipif(not GPU, reason="it needs a GPU")
+def test_on_a_gpu_no_launch_waits_for_it(tiny, monkeypatch):
+    launch = runner.Runner.launch
+
+    def strict(*args):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    jobs = [Job(str(n), 200, 40, sampling=Sampling(temperature=n / 2)) for n in range(4)]
+    with deploy(tiny()[1], blocks=160, swap_blocks=200) as deployment:
+        monkeypatch.setattr(runner.Runner, "launch", strict)
+        policy = ChunkedPrefill(token_budget=550, preemption="swap")
+        record, _ = play(deployment, Workload(jobs), policy)
+    assert "swapped" in {absence.how for absence in record.absences}

@@ -10,7 +10,7 @@ from scipy import stats
 
 from engines.kernels import choose_kernels, sampling
 from engines.kernels.sampling import Draws
-from tests.engines.support import ALL_KERNELS, settings
+from tests.engines.support import ALL_KERNELS, GPU, needs_triton, settings
 from tests.engines.test_kernels import SHAPE, TUNED
 
 
@@ -89,11 +89,27 @@ def test_tuned_samplers_choose_the_references_tokens(name, dtype):
 @pytest.mark.parametrize("name", ALL_KERNELS)
 def test_broken_logits_still_give_a_token_of_the_vocabulary(name):
     """The token goes straight into the next step's embedding, where nothing checks it."""
-    logits = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, [0, 0, torch.inf, 0, 0]])
+    mixed = [[0, 0, torch.inf, 0, 0], [0, torch.nan, 99, 1, 0]]
+    logits = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, *mixed])
     for row in [(0.0, 0, 1.0, 0, 0), (1.0, 2, 0.5, 0, 0)]:
-        tokens = sample(logits, [row] * 3, name)
+        tokens = sample(logits, [row] * 4, name)
         assert set(tokens) <= set(range(5))
-        assert tokens[2] == 2
+        assert tokens[2:].tolist() == [2, 2]
+
+
+@needs_triton
+def test_tritons_noise_is_the_references_in_the_far_tail_too():
+    from tests.engines.noise_kernel import noise_of
+
+    vocab = 1 << 17
+    seeds, positions = torch.tensor([[5], [9]])
+    device = "cuda" if GPU else "cpu"
+    out = torch.empty(vocab, device=device)
+    keys = sampling.keys_of(seeds, positions).to(device)
+    noise_of[(vocab // 4096,)](keys, out, BLOCK=4096)
+    (want,) = sampling.gumbel_noise(seeds, positions, vocab)
+    assert want.max() > 10
+    torch.testing.assert_close(out.cpu()[want > 0], want[want > 0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ALL_KERNELS)

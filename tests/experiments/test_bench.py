@@ -19,3 +19,11 @@ def test_random_gpt2_weights_give_the_peer_the_same_model(tmp_path):
         2,
         2,
     ]
+
+
+def test_the_host_suite_times_a_checkout_through_its_commands(tmp_path):
+    command("bench", tmp_path, "bench.suites=[host]", "bench.repeats=1")
+    (times_us,) = read(tmp_path / "out/bench.json")["host"].values()
+    assert times_us["both"] == times_us["scheduling"] + times_us["batch preparation"]
+    assert len(times_us) == 4
+    assert min(times_us.values()) > 0

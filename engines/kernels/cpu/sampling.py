@@ -27,7 +27,10 @@ FINITE = FAST | {"nnan", "ninf"}  # as bounded logits are; only then do minima a
 
 
 def sample(logits: Float32s, settings: Float32s, seeds: NDArray[np.int64], positions: Ints) -> Ints:
-    tokens: Ints = logits.argmax(1).astype(np.int32)
+    best = logits.argmax(1)
+    if np.isnan(logits[np.arange(len(best)), best]).any():  # to numpy, NaN is the highest
+        best = np.nan_to_num(logits, nan=-np.inf).argmax(1)
+    tokens: Ints = best.astype(np.int32)
     (rows,) = np.nonzero(settings[:, TEMPERATURE] >= GREEDY_BELOW)
     if len(rows):
         _draw_rows(rows, logits, settings, seeds, positions, tokens)

@@ -59,8 +59,13 @@ class TritonKernels(Kernels):
         self._wide_tokens = self._wide.rows // self._group
         self.cudnn_time_ratios: dict[int, float] = {}  # over ours, by the size of a square
 
-    def tune(self, timed: Callable[[Callable[[], object]], float]) -> None:
-        """Races cuDNN at each of its sizes. It is used only where it runs and agrees with us."""
+    @property
+    def variant(self) -> str:
+        sizes = [str(size) for size, ratio in self.cudnn_time_ratios.items() if ratio < 1]
+        return f"cuDNN at {'/'.join(sizes)} tokens" if sizes else ""
+
+    def race_cudnn(self, timed: Callable[[Callable[[], object]], float]) -> None:
+        """It is timed at each of its sizes at which it runs and agrees with us."""
         sizes = [size for size in cudnn.SIZES if size <= self.shape.context_tokens]
         ratios = {}
         for size in sizes:
@@ -170,7 +175,9 @@ class TritonKernels(Kernels):
         rows, vocab = logits.shape
         out = torch.empty(rows, dtype=torch.int32, device=self.device)
         sizes = {"VOCAB": vocab, "BLOCK": min(SAMPLE_BLOCK, next_power_of_2(vocab))}
-        self.launch(sampling.sample, (rows,), logits, *draws, out, **sizes, num_warps=16)
+        # Left to itself, the assembler may spill registers to fit a second program on a processor.
+        options = {"num_warps": 16, "maxnreg": 128}
+        self.launch(sampling.sample, (rows,), logits, *draws, out, **sizes, **options)
         return out
 
     def _square_both_ways(self, size: int) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:

@@ -4,8 +4,10 @@ A graph reads fixed addresses, so each batch is padded to one of a few sizes and
 static buffer. Without a GPU, the same padded buffers run eagerly.
 """
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -47,13 +49,14 @@ class Graphs:
 
         self._layers: dict[tuple[int, bool], Callable[[], object]] = {}
         self._heads: dict[int, Callable[[], object]] = {}
-        for bucket in reversed(BUCKETS):  # largest first, so that the others reuse its memory
-            for with_prompts in (True, False):
-                batch = self._layout.view(self._buffer, self._sizes(bucket, with_prompts), [])
-                replay = self._capture(partial(layers, batch), self._hidden[:bucket])
-                self._layers[bucket, with_prompts] = replay
-            run_head = partial(head, self._hidden, batch)
-            self._heads[bucket] = self._capture(run_head, self._tokens[:bucket])
+        with _no_garbage_collection():
+            for bucket in reversed(BUCKETS):  # largest first, so that the others reuse its memory
+                for with_prompts in (True, False):
+                    run_layers = partial(layers, self._view(bucket, with_prompts))
+                    replay = self._capture(run_layers, self._hidden[:bucket])
+                    self._layers[bucket, with_prompts] = replay
+                run_head = partial(head, self._hidden, self._view(bucket, with_prompts=False))
+                self._heads[bucket] = self._capture(run_head, self._tokens[:bucket])
 
     def hidden(self, batch: Batch) -> Tensor:
         """Returns the batch's hidden states, then any padding's. The next call overwrites them."""
@@ -70,6 +73,9 @@ class Graphs:
         if logits:
             self._heads[_bucket(logits)]()
         return self._tokens[:logits]
+
+    def _view(self, bucket: int, with_prompts: bool) -> DeviceBatch:
+        return self._layout.view(self._buffer, self._sizes(bucket, with_prompts), squares=[])
 
     def _sizes(self, bucket: int, with_prompts: bool) -> Parts[int]:
         wide_tiles = self._kernels.most_wide_tiles(bucket) if with_prompts else 0
@@ -98,7 +104,7 @@ class Graphs:
             return run
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        # Not `torch.cuda.graph`, which collects garbage and empties the allocator at every capture.
+        # Not `torch.cuda.graph`, which empties the allocator at every capture.
         with torch.cuda.stream(stream):
             run()  # compiles the kernels and sets up cuBLAS, which cannot happen during capture
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -106,6 +112,18 @@ class Graphs:
             graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         return graph.replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier model's graph would break the capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _bucket(count: int) -> int:
