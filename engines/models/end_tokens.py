@@ -1,7 +1,7 @@
 """Which tokens end an output. A model may name them in any of three places."""
 
-from engines.models.checkpoint import Checkpoint, folder_of
-from engines.models.text import TOKENIZER_FILES
+from engines.models.checkpoint import Checkpoint
+from engines.models.text import Tokenizer
 from research.errors import InputError
 
 
@@ -27,12 +27,6 @@ def end_token_ids(checkpoint: Checkpoint) -> frozenset[int]:
 def _named_by_tokenizer(path: str) -> int | None:
     """Returns None if there is no tokenizer, since token ids need none."""
     try:
-        folder = folder_of(path, TOKENIZER_FILES, "tokenizer_config.json")
+        return Tokenizer(path).end_token_id
     except InputError:
         return None
-    if not any(folder.glob("tokenizer.*")) and not (folder / "vocab.json").exists():
-        return None
-    from transformers import AutoTokenizer
-
-    token_id: int | None = AutoTokenizer.from_pretrained(folder).eos_token_id
-    return token_id

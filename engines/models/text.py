@@ -57,6 +57,11 @@ class Tokenizer:
         # No length limit, so no warning: the scheduler rejects what is too long.
         self._inner: Any = AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
 
+    @property
+    def end_token_id(self) -> int | None:
+        token_id: int | None = self._inner.eos_token_id
+        return token_id
+
     def encode(self, prompt: str | Messages | Chat, *, special_tokens: bool = True) -> list[int]:
         """Returns the ids of a text, or of a chat that is ready for the assistant's answer."""
         if isinstance(prompt, list):

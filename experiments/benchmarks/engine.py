@@ -18,7 +18,7 @@ from experiments.benchmarks.precision import Precision, measure_precision
 from experiments.benchmarks.race import BASELINE, Contender, Ours, race
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings, BenchWorkload
-from experiments.reports import terminal
+from experiments.reports import terminal, wording
 from research.errors import InputError
 from research.workloads.job import Job
 from research.workloads.settings import Trace
@@ -49,9 +49,7 @@ def bench_engine(setup: Setup, options: BenchSettings) -> dict[str, Any]:
             "host_us": {f"{n} running": first.call(host_us, first, n) for n in (16, 256)},
         }
     del first  # and its memory, before the next one loads
-    terminal.say(
-        f"{result['model']} on {result['device']} ({result['kernels']}, {result['dtype']})"
-    )
+    terminal.say(f"{result['model']} on {wording.engine(result)}")
     terminal.say(f"Error of its logits, against transformers in float32: {precision.ours}")
     if precision.transformers:
         terminal.say(f"Transformers' own in {result['dtype']}: {precision.transformers}")

@@ -15,7 +15,7 @@ import torch
 from numba.core.codegen import get_host_cpu_features
 
 from engines.kernels.cpu import SimdKernels, attention, gemm, pages, sharing
-from engines.kernels.cpu.simd import CACHE_LINE_BYTES, PANEL, ROWS, UNROLL
+from engines.kernels.cpu.simd import CACHE_LINE_BYTES, INSTRUCTION_SET, PANEL, ROWS, UNROLL
 from engines.kernels.reference import Kernels
 from engines.shape import DenseShape
 from tests.engines.support import inputs_of
@@ -147,7 +147,7 @@ def inner_loops(kernel, *args):
     return [body for _, body in re.findall(loop, assembly, re.MULTILINE)]
 
 
-@pytest.mark.skipif(SimdKernels.instruction_set not in ("AVX2", "AVX-512"), reason="it reads x86")
+@pytest.mark.skipif(INSTRUCTION_SET not in ("AVX2", "AVX-512"), reason="it reads x86")
 def test_the_unrolled_loops_keep_their_vectors_in_registers():
     """One value on the stack changes no result, and can halve the speed."""
     matrix = np.empty((1, 1), np.float32)
@@ -165,7 +165,7 @@ def test_the_unrolled_loops_keep_their_vectors_in_registers():
         assert unrolled
         for loop in unrolled:
             assert not re.search(r"\(%rsp\).*mm|mm.*\(%rsp\)", loop), loop
-            if SimdKernels.instruction_set == "AVX2":
+            if INSTRUCTION_SET == "AVX2":
                 assert not re.search(r"zmm|ymm(1[6-9]|[23]\d)", loop), loop
 
 

@@ -27,7 +27,6 @@ class SimdKernels(Kernels):
     """With `narrow_weights`, a matrix is stored in 16 bits if that changes none of its values."""
 
     name = "simd"
-    instruction_set = INSTRUCTION_SET  # that the kernels are compiled for
 
     def __init__(self, shape: DenseShape, block_size: int, narrow_weights: bool = True) -> None:
         super().__init__(shape, block_size, torch.device("cpu"), torch.float32)
@@ -38,6 +37,10 @@ class SimdKernels(Kernels):
         numba.set_num_threads(self._threads)
         # Numba's first use sets OpenMP's number of threads, which torch reads, to every core.
         torch.set_num_threads(self._threads)
+
+    @property
+    def variant(self) -> str:
+        return INSTRUCTION_SET
 
     def matrix(self, weight: Tensor) -> gemm.Packed:
         packed = gemm.pack(weight, self._narrow, self._memory)
