@@ -128,9 +128,13 @@ def _measure(checkout: Path, model: Path, out: Path) -> dict[str, float]:
         f"workload.concurrency={RUNNING}",
         f"workload.prompt_tokens={CONTEXT_TOKENS}",
         f"workload.output_tokens={4 * STEPS}",
+        "workload.prompt_sigma=0",
+        "workload.output_sigma=0",
     ]
     _command(checkout, "run", model, out / "run", *one_batch)
-    ends_s = pyarrow.parquet.read_table(out / "run/steps.parquet")["end_s"].to_numpy()
+    all_decode = [("decode_tokens", "==", RUNNING)]
+    steps = pyarrow.parquet.read_table(out / "run/steps.parquet", filters=all_decode)
+    ends_s = steps["end_s"].to_numpy()
     whole_us = 1e6 * float(np.median(np.diff(ends_s)))
     return parts | {"both": sum(parts.values()), "a whole step of a hollow model": whole_us}
 
