@@ -8,13 +8,13 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from engines.models.checkpoint import Checkpoint
-from engines.models.text import Messages, Tokenizer
+from engines.models.text import Messages, tokenizer_if_any
 from engines.runtime.journal import Journal
 from engines.runtime.output import Token
 from engines.settings import EngineSettings
 from research.cluster.cluster import Fleet
 from research.cluster.settings import KV, Admission, ServingSettings, Speculation
-from research.errors import HeadwayError, InputError
+from research.errors import HeadwayError
 from research.policies import ChunkedPrefill
 from research.policy import Policy
 from research.settings import Count, build, check
@@ -132,10 +132,7 @@ class Engine:
         from engines.runtime.service import Service
 
         checkpoint = Checkpoint.open(self._model)
-        try:
-            tokenizer = Tokenizer(self._model)
-        except InputError:
-            tokenizer = None  # token ids need none
+        tokenizer = tokenizer_if_any(self._model)
         swaps = self._policy.preemption in ("swap", "auto")
         deployment = Deployment(checkpoint, self._settings, self._serving, swaps=swaps)
         service = Service(deployment, Fleet([self._policy]))

@@ -107,7 +107,7 @@ def _front_settings(setup: Setup, options: ServerSettings, service: "Service") -
     model = setup.settings.model
     (tier,) = setup.settings.tiers.values()
     endpoint = EndpointSettings(
-        names=[model.path] if model.path else [model.hub, model.name],
+        names=model.served_names,
         api_key=os.environ.get(options.api_key_env, ""),
         max_body_bytes=options.max_body_bytes,
     )

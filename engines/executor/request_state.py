@@ -52,7 +52,7 @@ class RequestState:
         self._device = kernels.device
         shape = kernels.shape
         self.table_width = math.ceil(shape.context_tokens / kernels.block_size)
-        end_tokens = [token for token in eos if token < shape.vocab]
+        end_tokens = [token for token in eos if 0 <= token < shape.vocab]
         self._end_tokens = torch.tensor(end_tokens, dtype=torch.int32, device=self._device)
 
         self.capacity = min(INITIAL_HANDLES, math.ceil(INITIAL_TABLE_ENTRIES / self.table_width))

@@ -1,7 +1,10 @@
 """Which tokens end an output. A model may name them in any of three places."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from engines.models.checkpoint import Checkpoint
-from engines.models.text import Tokenizer
+from engines.models.text import tokenizer_if_any
 from research.errors import InputError
 
 
@@ -10,23 +13,23 @@ def end_token_ids(checkpoint: Checkpoint) -> frozenset[int]:
 
     Random weights download nothing, so for them only the config counts.
     """
-    named = [checkpoint.config.get("eos_token_id")]
+    ids = _named_in(checkpoint.config, f"config.json of {checkpoint.path}")
     if not checkpoint.random_weights:
-        named.append(checkpoint.generation_config().get("eos_token_id"))
-        named.append(_named_by_tokenizer(checkpoint.tokenizer or checkpoint.path))
-
-    ids: set[int] = set()
-    for entry in named:
-        if isinstance(entry, list):
-            ids.update(entry)
-        elif entry is not None:
-            ids.add(entry)
+        generation = checkpoint.generation_config()
+        ids += _named_in(generation, f"generation_config.json of {checkpoint.path}")
+        tokenizer = tokenizer_if_any(checkpoint.tokenizer or checkpoint.path)
+        if tokenizer and tokenizer.end_token_id is not None:
+            ids.append(tokenizer.end_token_id)
     return frozenset(ids)
 
 
-def _named_by_tokenizer(path: str) -> int | None:
-    """Returns None if there is no tokenizer, since token ids need none."""
-    try:
-        return Tokenizer(path).end_token_id
-    except InputError:
-        return None
+def _named_in(config: Mapping[str, Any], file: str) -> list[int]:
+    named = config.get("eos_token_id")
+    if named is None:
+        return []
+    ids = list(named) if isinstance(named, list) else [named]
+    if not all(isinstance(each, int) for each in ids):
+        raise InputError(
+            f"{file}: eos_token_id must be a token id or a list of them, not {named!r}"
+        )
+    return ids

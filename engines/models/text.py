@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -40,6 +40,10 @@ class Chat:
 Prompt = str | list[int] | Messages | Chat
 
 
+class BrokenTokenizer(InputError):
+    """Its files are there, and cannot be loaded."""
+
+
 class Tokenizer:
     """A model's tokenizer and chat template, from a folder or the hub."""
 
@@ -54,8 +58,15 @@ class Tokenizer:
             raise InputError(
                 "text prompts need a tokenizer, which comes with Headway's `engine` extra"
             ) from error
-        # No length limit, so no warning: the scheduler rejects what is too long.
-        self._inner: Any = AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
+        try:
+            # No length limit, so no warning: the scheduler rejects what is too long.
+            self._inner: Any = AutoTokenizer.from_pretrained(
+                folder, model_max_length=10**9, trust_remote_code=False
+            )
+        except Exception as error:  # each format's parser raises its own
+            raise BrokenTokenizer(
+                f"cannot load the tokenizer of {path}, so name one with model.tokenizer: {error}"
+            ) from error
 
     @property
     def end_token_id(self) -> int | None:
@@ -96,8 +107,7 @@ class Tokenizer:
     def _render_chat(self, chat: Chat) -> str:
         if not self._inner.chat_template:
             raise InputError(f"{self.path} has no chat template, so prompts must be plain text")
-        for name in chat.variables:
-            self._check_variable(name)
+        self._check_variables(chat.variables)
         try:
             text = self._inner.apply_chat_template(
                 chat.messages, add_generation_prompt=True, tokenize=False, **chat.variables
@@ -106,12 +116,27 @@ class Tokenizer:
             raise InputError(f"the chat template refused these messages: {error}") from error
         return str(text)
 
-    def _check_variable(self, name: str) -> None:
-        # One of these would replace the template itself with the client's.
-        if name in inspect.signature(self._inner.apply_chat_template).parameters:
-            raise InputError(f"chat_template_kwargs cannot set {name}, which is not a variable")
-        if name not in str(self._inner.chat_template):
-            _say_once(f"note: the chat template of {self.path} has no use for {name!r:.80}")
+    def _check_variables(self, names: Collection[str]) -> None:
+        for name in names:
+            # One of these would replace the template itself with the client's.
+            if name in inspect.signature(self._inner.apply_chat_template).parameters:
+                raise InputError(f"chat_template_kwargs cannot set {name}, which is not a variable")
+        unused = [repr(name) for name in names if name not in str(self._inner.chat_template)]
+        if unused:
+            _say_once(
+                f"note: the chat template of {self.path} has no use for {', '.join(unused):.80}"
+            )
+
+
+def tokenizer_if_any(path: str) -> Tokenizer | None:
+    """Token ids need none. One that is there and cannot be loaded gets a note."""
+    try:
+        return Tokenizer(path)
+    except BrokenTokenizer as error:
+        _say_once(f"note: only token ids will work: {error}")
+    except InputError:
+        pass
+    return None
 
 
 @lru_cache

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 import uvicorn
 
-from engines.models.text import Tokenizer
+from engines.models.text import Tokenizer, tokenizer_if_any
 from engines.runtime.realtime import allow_many_sockets
 from engines.server.app import Endpoint, EndpointSettings
 from engines.server.client import ENGINE_DIED, EngineClient, EngineFacts
@@ -72,8 +72,8 @@ def _main(
     allow_many_sockets()
     try:
         tokenizer = _load_tokenizer(settings)
-        listener.listen(BACKLOG)
-    except (InputError, OSError) as error:
+        _listen(listener)
+    except InputError as error:
         verdict.send(str(error))
         return
     with suppress(BrokenPipeError):  # the link says so too, if the engine has died
@@ -85,6 +85,15 @@ def _main(
     asyncio.run(_serve(listener, link_end, settings, tokenizer))
 
 
+def _listen(listener: socket.socket) -> None:
+    """Two servers that start together can both bind one port, and only one can listen on it."""
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:
+        _, port, *_ = listener.getsockname()
+        raise InputError(f"cannot listen on server.port {port}: {error}") from error
+
+
 def _hide_torch() -> None:
     """If transformers can import it, it does, and takes twice the time and thrice the memory."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -92,12 +101,9 @@ def _hide_torch() -> None:
 
 
 def _load_tokenizer(settings: FrontSettings) -> Tokenizer | None:
-    try:
+    if settings.needs_tokenizer:
         return Tokenizer(settings.tokenizer)
-    except InputError:
-        if settings.needs_tokenizer:
-            raise
-        return None
+    return tokenizer_if_any(settings.tokenizer)
 
 
 async def _serve(

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -42,11 +43,15 @@ class Lap:
     client_load: float  # the share of a core that the client used
 
 
-def bench_vllm(setup: Setup, options: BenchSettings, peer_url: str) -> dict[str, Any]:
-    """Prints a table for each workload, and returns the entry in bench.json."""
+def bench_vllm(
+    setup: Setup, options: BenchSettings, peer_url: str, save: Callable[[dict[str, Any]], None]
+) -> None:
+    """After each workload, prints its table and has `save` keep the entry in bench.json so far."""
     workloads = {
         name: _workload(name, traffic, setup) for name, traffic in options.vllm_workloads.items()
     }
+    if not workloads:
+        raise InputError("every workload in bench.vllm_workloads is turned off")
     peer = _find_peer(setup, peer_url)
     _notice_no_tokenizer(setup)
     results = {}
@@ -56,7 +61,7 @@ def bench_vllm(setup: Setup, options: BenchSettings, peer_url: str) -> dict[str,
         for name, workload in workloads.items():
             laps = _take_turns(name, servers, workload, setup.shape.vocab, options.repeats)
             results[name] = _conclude(setup, name, workload, laps)
-    return {"model": peer.model, "workloads": results}
+            save({"model": peer.model, "workloads": results})
 
 
 def _take_turns(
@@ -81,8 +86,15 @@ def _take_turns(
 def _workload(name: str, traffic: Synthetic, setup: Setup) -> Workload:
     seed = setup.settings.seed
     context_tokens, _ = setup.settings.serving.context_limit(setup.shape)
+    jobs = generate(traffic, seed, context_tokens)
+    longest = max(job.prompt_tokens + job.output_tokens for job in jobs)
+    if longest > context_tokens:
+        raise InputError(
+            f"bench.vllm_workloads.{name} has a request of {longest:,} tokens, and the context is "
+            f"{context_tokens:,}; shorten it, or turn it off with null"
+        )
     return shape_workload(
-        generate(traffic, seed, context_tokens),
+        jobs,
         traffic,
         seed=seed,
         tiers=[DEFAULT_TIER],
@@ -110,9 +122,8 @@ def _find_peer(setup: Setup, url: str) -> RemoteSettings:
         raise InputError(f"bench.vllm_url: {problem}") from None
 
     model = setup.settings.model
-    our_names = [model.path] if model.path else [model.hub, model.name]
     # One model may be a folder there and a hub name here, so only the last parts are compared.
-    if PurePath(str(listed)).name not in [PurePath(name).name for name in our_names]:
+    if PurePath(str(listed)).name not in [PurePath(name).name for name in model.served_names]:
         raise InputError(
             f"bench.vllm_url: {url} serves {listed}, and the benchmark's model is {model.source}; "
             "choose the same with model= or model.path=, or give vLLM --served-model-name"

@@ -51,6 +51,11 @@ class ModelSettings:
         """The folder or hub name that its files come from."""
         return self.path or self.hub
 
+    @property
+    def served_names(self) -> list[str]:
+        """What a client of our server may call it."""
+        return [self.path] if self.path else [self.hub, self.name]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LocalHardware:

@@ -50,9 +50,11 @@ def recover_served(folder: Path) -> None:
         with claim(folder):  # which a server that is still running refuses
             set_aside_results(folder)  # such as the error that ended it
             try:
-                write_served(folder)
+                summary = write_served(folder)
             except (ValueError, LookupError, TypeError, OverflowError) as error:
                 raise InputError(f"{folder / JOURNAL} is damaged: {error!r}") from error
+        if summary is None:
+            raise InputError(f"the server of {folder} was killed before it had saved any request")
 
 
 def _sync_results(folder: Path) -> None:

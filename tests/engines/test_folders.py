@@ -84,3 +84,25 @@ def test_token_ids_need_no_tokenizer(tiny):
     assert generated_by_engine(folder) == generated_by_transformers(folder)
     with pytest.raises(InputError, match="has no tokenizer, so the prompt must be token ids"):
         generated_by_engine(folder, "text")
+
+
+def test_a_broken_tokenizer_is_named_and_token_ids_still_work(tiny, tmp_path, caplog):
+    model, _ = tiny()
+    model.save_pretrained(tmp_path)
+    want = generated_by_transformers(tmp_path)
+    save_tokenizer(tmp_path, end_token=7)
+    (tmp_path / "tokenizer.json").write_text('{"version": ')
+    assert generated_by_engine(tmp_path) == want
+    assert f"only token ids will work: cannot load the tokenizer of {tmp_path}" in caplog.text
+
+
+def test_an_end_token_that_is_no_token_is_ignored_or_named(tiny, tmp_path):
+    model, _ = tiny()
+    model.save_pretrained(tmp_path)
+    want = generated_by_transformers(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": -1}')
+    assert generated_by_engine(tmp_path) == want
+    for wrong in ("73", [None], [[73]]):
+        (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": wrong}))
+        with pytest.raises(InputError, match=r"generation_config\.json of .*: eos_token_id must"):
+            generated_by_engine(tmp_path)

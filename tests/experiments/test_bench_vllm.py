@@ -64,8 +64,10 @@ def bench(model, stand_in, monkeypatch):
         overrides = [*model, f"bench.vllm_url={stand_in}", *small("one_client"), *overrides]
         setup = compose_setup(overrides, command="bench")
         options = setup.settings.bench
-        return vllm.bench_vllm(setup, options, options.vllm_url)
+        vllm.bench_vllm(setup, options, options.vllm_url, run.saved.update)
+        return run.saved
 
+    run.saved = {}
     return run
 
 
@@ -115,9 +117,24 @@ def test_both_get_the_same_requests_in_turns_and_never_twice(bench, stand_in, mo
     assert len({seed for _, _, seed in requests}) == 4
 
 
-def test_a_refused_request_is_an_error(bench):
+def test_a_refused_request_is_an_error_that_loses_no_earlier_workload(bench, monkeypatch):
+    def refuse_the_second(server, workload, *rest):
+        if workload.concurrency == 2:
+            server = replace(server, extra_body={"n": 2})
+        return play_remote(server, workload, *rest)
+
+    monkeypatch.setattr(vllm, "play_remote", refuse_the_second)
+    second = "{concurrency:2,requests:3,prompt_tokens:8,output_tokens:4}"
     with pytest.raises(HeadwayError, match=r"did not answer 3 of 3 .* rejected: HTTP 400"):
-        bench("bench.vllm_workloads.one_client.prompt_tokens=1000")
+        bench(f"+bench.vllm_workloads.second={second}")
+    assert list(bench.saved["workloads"]) == ["one_client"]
+
+
+def test_workloads_that_cannot_run_are_refused_at_once(bench):
+    with pytest.raises(InputError, match=r"vllm_workloads\.one_client has a request of 1,"):
+        bench("bench.vllm_workloads.one_client.prompt_tokens=1500")
+    with pytest.raises(InputError, match="every workload"):
+        bench("bench.vllm_workloads.one_client=null")
 
 
 def test_a_short_answer_is_an_error(bench, stand_in, monkeypatch):
