@@ -3,6 +3,7 @@ path: ???
 columns: {}               # for other logs: +workload.columns.prompt_tokens=NAME, and so on
 encoding: null            # such as shift_jis; null detects UTF-8, UTF-16 or Windows-1252
 time_unit: null           # s, ms, us or ns
+latency_unit: null        # the same, of the latencies that `validate` and `calibrate` read
 day_first: null           # for dates such as 01/02/2024
 decimal: null             # point or comma
 hash_block_tokens: null   # tokens that each of `hash_ids` stands for

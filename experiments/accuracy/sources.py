@@ -12,11 +12,13 @@ from experiments.accuracy.measurements import Measurement, finished_only, latenc
 from experiments.accuracy.public_runs import from_aiconfigurator, from_llmservingsim
 from experiments.config import Invocation, Setup, validate_config
 from experiments.config.compose import compose_setup, log_section
-from experiments.config.logs import LATENCY_COLUMNS, is_log
+from experiments.config.logs import is_log
 from experiments.folder import RunFolder
 from research.errors import InputError
 from research.results.history import Table
 from research.workloads.client import Workload
+from research.workloads.settings import Trace
+from research.workloads.traces.reader import read_trace
 
 
 def read_measurements(paths: list[str] | str, setup: Setup | None = None) -> list[Measurement]:
@@ -57,12 +59,12 @@ def _read(path: Path, setup: Setup | None) -> list[Measurement]:
     for folder in (path, path / "vllm"):
         if (folder / "meta.json").is_file():
             return [from_llmservingsim(folder.resolve(), hardware_overrides)]
+    if is_log(path):
+        return [_from_log(path, setup)]
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     if is_inferencex(rows):
         return from_inferencex(path, rows, hardware_overrides)
-    if is_log(path):
-        return [_from_log(path, rows, setup)]
     return from_aiconfigurator(rows, hardware_overrides)
 
 
@@ -116,24 +118,24 @@ def _with_real_lengths(workload: Workload, requests: Table) -> Workload:
     return replace(workload, jobs=jobs)
 
 
-def _from_log(path: Path, rows: list[dict[str, str]], setup: Setup | None) -> Measurement:
-    """Reads any benchmark's log: a native workload file that also has `ttft_s` and `e2e_s`."""
+def _from_log(path: Path, setup: Setup | None) -> Measurement:
+    """Reads any benchmark's log: a workload's file that also has each request's latencies."""
     if setup is None or setup.settings.backend == "engine":
         raise InputError(
             f"{path} does not say what served it: "
             "give backend=simulator and its model=, hardware= and policy="
         )
-    times = []
-    for line, row in enumerate(rows, start=2):  # the header is line 1
-        try:
-            times.append([float(row[name] or "nan") for name in LATENCY_COLUMNS])
-        except ValueError as error:
-            raise InputError(f"{path}, line {line}, column ttft_s or e2e_s: {error}") from error
-    section = log_section(path, setup.settings.config["workload"])
-    replaying = setup.with_sections(workload=section)
-    workload = replaying.workload()
-    output_column = section["columns"].get("output_tokens", "output_tokens")
-    in_workload = [float(row[output_column]) > 0 for row in rows]
-    ttft_s, e2e_s = np.array(times)[in_workload].T
-    output_tokens = np.array([job.output_tokens for job in workload.jobs])
-    return Measurement(str(path), replaying, workload, latencies(ttft_s, e2e_s, output_tokens))
+    replaying = setup.with_sections(workload=log_section(path, setup.settings.config["workload"]))
+    settings = replaying.settings
+    assert isinstance(settings.traffic, Trace)
+    log = read_trace(
+        replace(settings.traffic, path=str(path)),  # messages name it as the user did
+        lambda: replaying.tokenizer,
+        settings.tiers,
+        settings.seed,
+        measuring=True,
+    )
+    output_tokens = np.array([job.output_tokens for job in log.jobs])
+    ttft_s, e2e_s = np.array(log.latencies).T
+    measured = latencies(ttft_s, e2e_s, output_tokens)
+    return Measurement(str(path), replaying, replaying.workload_of(log), measured)

@@ -10,7 +10,7 @@ from engines.shape import DenseShape
 from experiments.config import unused
 from experiments.config.generators import generate_rows
 from experiments.config.gpus import compare_speeds
-from experiments.config.logs import LATENCY_COLUMNS, measured_runs
+from experiments.config.logs import measured_runs
 from experiments.config.plugins import Plugin
 from experiments.config.settings import Settings
 from experiments.config.validation import validate_config
@@ -208,11 +208,15 @@ class Setup:
 
     def workload(self, **changes: Any) -> Workload:
         """Reads or generates the requests. `changes` replace `workload.*` keys for this call."""
+        return self.workload_of(None, **changes)
+
+    def workload_of(self, trace: "LoadedTrace | None", **changes: Any) -> Workload:
+        """As `workload`, but of `trace` if its file has been read already."""
         settings = self.settings
         traffic = replace(settings.traffic, **changes)
         context_tokens, _ = settings.serving.context_limit(self.shape)
         if isinstance(traffic, Trace):
-            trace = self._read(traffic)
+            trace = trace or self._read(traffic)
             self._notice_unread(trace, traffic)
             jobs = trace.jobs
             cut_notice = _doubt_about_sessions(jobs, traffic)
@@ -309,8 +313,6 @@ class Setup:
         for text in trace.notices:
             self.notice(text)
         columns = trace.unused_columns
-        if measured_runs(self.settings.config):
-            columns = [name for name in columns if name not in LATENCY_COLUMNS]
         if columns:
             names = ", ".join(columns[:MOST_COLUMNS_NAMED])
             if len(columns) > MOST_COLUMNS_NAMED:

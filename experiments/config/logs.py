@@ -5,9 +5,18 @@ from pathlib import Path
 from typing import Any
 
 # The `workload.*` keys that say how a log is read and was sent. The others would reshape it.
-LOG_KEYS = ("columns", "time_unit", "day_first", "hash_block_tokens", "concurrency")
-LATENCY_COLUMNS = ("ttft_s", "e2e_s")  # that a log has, beside those of a workload
-AICONFIGURATOR_COLUMN = b"silicon_tpot_ms"
+LOG_KEYS = (
+    "columns",
+    "encoding",
+    "decimal",
+    "time_unit",
+    "latency_unit",
+    "day_first",
+    "hash_block_tokens",
+    "concurrency",
+)
+# A column of AIConfigurator's table of runs, and one of InferenceX's.
+PUBLISHED_COLUMNS = (b"silicon_tpot_ms", b"min_length_ratio")
 
 
 def measured_runs(config: Mapping[str, Any]) -> list[str]:
@@ -22,8 +31,9 @@ def measured_runs(config: Mapping[str, Any]) -> list[str]:
 
 
 def is_log(path: Path) -> bool:
-    """Whether it is a table of request timings, and neither a run's folder nor AIConfigurator's."""
+    """Whether it is a table of request timings, and neither a run's folder nor a list of runs."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return AICONFIGURATOR_COLUMN not in file.readline()
+        header = file.readline()
+    return not any(column in header for column in PUBLISHED_COLUMNS)

@@ -152,6 +152,7 @@ def _by_measured_runs(settings: Settings) -> Iterator[Unused]:
         elif not runs:
             yield Unused(f"{CLIENTS} policy admission cluster slo", "to timing the engine")
     if not runs:
+        yield Unused("workload.latency_unit", "to a replay, which reads no latencies")
         return
     yield Unused("validate.repeats", "to runs that were measured already")
     if any(is_log(Path(run)) for run in runs):

@@ -89,6 +89,7 @@ class Trace(Traffic):
     encoding: Encoding | None = None  # None detects UTF-8, UTF-16 or Windows-1252
     columns: dict[str, Any] = field(default_factory=dict)  # our name: the file's
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    latency_unit: Literal["s", "ms", "us", "ns"] | None = None  # of a log's ttft_s and e2e_s
     day_first: bool | None = None
     decimal: Literal["point", "comma"] | None = None
     hash_block_tokens: Count | None = None

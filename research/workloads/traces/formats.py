@@ -16,6 +16,7 @@ PROMPT_FIELDS = ("prompt_tokens", *CONTENT_FIELDS)
 # A column of such a name gives way if `workload.columns` has another use for it.
 # The turns of a `session` wait for each other. Those of a `session_id` keep their recorded times.
 YIELDING_FIELDS = ("session", "session_id", "think_s", "max_tokens")
+LATENCY_FIELDS = ("ttft_s", "e2e_s")  # read only where a log is compared with its simulation
 FIELDS = (
     "arrival_s",
     "output_tokens",
@@ -27,6 +28,7 @@ FIELDS = (
     "cancel_after_s",
     "hash_ids",
     *YIELDING_FIELDS,
+    *LATENCY_FIELDS,
 )
 # Only formats have these, and `workload.columns` cannot name them.
 INNER_FIELDS = (
@@ -51,6 +53,7 @@ class Format:
     marks: tuple[str, ...]  # the columns by which it is recognised
     columns: Mapping[str, str]  # our field: its column
     time_unit: str | None = None
+    latency_unit: str | None = None  # None is seconds, unless they are too many to believe
     hash_block_tokens: int | None = None
     think_unit_s: float = 1.0
     accumulates: bool = False  # a later turn gives only its new tokens
@@ -66,7 +69,8 @@ class Format:
 
 
 def _columns(arrival: str, prompt: str, output: str, **more: str) -> dict[str, str]:
-    return {"arrival_s": arrival, "prompt_tokens": prompt, "output_tokens": output} | more
+    lengths = {"prompt_tokens": prompt, "output_tokens": output}
+    return {"arrival_s": arrival} | lengths | {field: field for field in LATENCY_FIELDS} | more
 
 
 _MOONCAKE_COLUMNS = _columns("timestamp", "input_length", "output_length", hash_ids="hash_ids")

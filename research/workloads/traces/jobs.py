@@ -18,7 +18,8 @@ from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
 from research.workloads.settings import MAX_SPAN_S, Trace
 from research.workloads.traces import cells
 from research.workloads.traces.cells import BadCell, is_blank, is_missing
-from research.workloads.traces.formats import CONTENT_FIELDS, PROMPT_FIELDS, normal
+from research.workloads.traces.formats import CONTENT_FIELDS, LATENCY_FIELDS, PROMPT_FIELDS, normal
+from research.workloads.traces.latencies import Latency, check_columns, read_latency
 from research.workloads.traces.rows import RowGroup
 from research.workloads.traces.times import TimeParser
 from research.workloads.traces.turns import Session, SessionFinder, Turn
@@ -66,14 +67,22 @@ class ParsedRow(NamedTuple):
     job: Job
     line: int
     turn: Turn | None
+    latency: Latency | None
 
 
 class JobParser:
     """Parses the groups of one file, in order. The first sets how numbers and times are read."""
 
     def __init__(
-        self, settings: Trace, tokenizer: Callable[[], PromptEncoder], tiers: Mapping[str, Tier]
+        self,
+        settings: Trace,
+        tokenizer: Callable[[], PromptEncoder],
+        tiers: Mapping[str, Tier],
+        *,
+        measuring: bool = False,
     ) -> None:
+        """If `measuring`, it also reads each job's latencies."""
+        self.measuring = measuring
         self._settings = settings
         self._tokenizer = tokenizer
         self._tiers = tiers
@@ -106,6 +115,8 @@ class JobParser:
         self._mark = self._mark or _decimal_mark(group)
         if first:
             self._start_over()
+        if first and self.measuring:
+            check_columns(group)
         if first and "arrival_s" in group.columns:
             self._times = TimeParser(
                 group.columns["arrival_s"],
@@ -135,7 +146,8 @@ class JobParser:
 
         A row that has no id gets its number in the file, from 0.
         """
-        other_fields = [field for field in group.columns if field not in NUMBER_FIELDS]
+        read_apart = (*NUMBER_FIELDS, *LATENCY_FIELDS)
+        other_fields = [field for field in group.columns if field not in read_apart]
         unused = self.unused_columns(group)
         columns = (numbers.arrival_ns, numbers.prompt_tokens, numbers.output_tokens)
         rows = zip(chosen.tolist(), *(column[chosen].tolist() for column in columns), strict=True)
@@ -152,7 +164,10 @@ class JobParser:
                 job = job.replace(extra=self._extra(unused, at, is_text=bool(group.delimiter)))
             if job.output_tokens > 0:
                 turn = self._turn(group, numbers, at) if numbers.sessions else None
-                yield ParsedRow(job, group.lines[at], turn)
+                latency = None
+                if self.measuring:
+                    latency = read_latency(group, at, self._settings.latency_unit, self._mark)
+                yield ParsedRow(job, group.lines[at], turn, latency)
 
     def unused_columns(self, group: RowGroup) -> dict[str, Sequence[Any]]:
         """The columns that only a policy can use, by name."""
@@ -161,6 +176,8 @@ class JobParser:
             idle.append("tier")
         if "think_s" in group.columns and "session" not in group.columns:
             idle.append("think_s")
+        if not self.measuring:
+            idle += [field for field in LATENCY_FIELDS if field in group.columns]
         return {group.format.columns[field]: group.columns[field] for field in idle} | group.others
 
     def _extra(
@@ -365,7 +382,7 @@ def _decimal_mark(group: RowGroup) -> str | None:
         return chain.from_iterable(group.columns.get(field, ()) for field in fields)
 
     counts = cells_of("prompt_tokens", "output_tokens")
-    others = cells_of("arrival_s", "priority", "cancel_after_s", "think_s")
+    others = cells_of("arrival_s", "priority", "cancel_after_s", "think_s", *LATENCY_FIELDS)
     mark = cells.decimal_mark(counts, others)
     if mark is None and group.delimiter in (",", None):  # such files have no decimal commas
         return "."
@@ -394,4 +411,4 @@ def _error(group: RowGroup, field: str, at: int, problem: str) -> InputError:
         problem += "; workload.output_tokens gives a length to rows that have none"
     if field == "arrival_s" and "session_id" in group.columns and not _has(group, field, at):
         problem += f"; {how_to_link(group)}"
-    return InputError(f"line {group.lines[at]}, column {group.format.columns[field]}: {problem}")
+    return InputError(f"{group.place(at, field)}: {problem}")

@@ -21,6 +21,7 @@ from research.workloads.synthetic import draws
 from research.workloads.traces.files import files_at, read_groups
 from research.workloads.traces.formats import check_mapping, normal, recognise
 from research.workloads.traces.jobs import JobParser, ParsedRow, PromptEncoder, how_to_link
+from research.workloads.traces.latencies import Latency, check_measured, check_seconds
 from research.workloads.traces.objects import group_objects
 from research.workloads.traces.rows import NoHeader, RowGroup
 from research.workloads.traces.turns import Linker
@@ -37,6 +38,7 @@ class LoadedTrace:
     unused_columns: list[str]  # which only a policy can use, as `extra`
     drawn_pauses: int  # later turns that have no think time of their own
     notices: list[str]  # what may not have been read as the user meant
+    latencies: list[Latency]  # of each job, if they were asked for
 
 
 def read_trace(
@@ -44,14 +46,17 @@ def read_trace(
     tokenizer: Callable[[], PromptEncoder],
     tiers: Mapping[str, Tier],
     seed: int = 0,
+    *,
+    measuring: bool = False,
 ) -> LoadedTrace:
     """Reads at least one job, or raises an `InputError` that names the file and the cause.
 
     A folder is read as one file after another. `tokenizer` is called only if there is text.
+    If `measuring`, the file must also have the latencies that its requests met.
     """
     check_mapping(settings.columns)
     path = Path(settings.path).expanduser()
-    parser = JobParser(settings, tokenizer, tiers)
+    parser = JobParser(settings, tokenizer, tiers, measuring=measuring)
     recogniser = partial(recognise, mapping=settings.columns)
     with _naming(path, settings):
         files = files_at(path)
@@ -195,6 +200,7 @@ class _Selection:
         kept = self._kept
         if not kept:
             raise InputError(self._why_empty())
+        latencies = self._latencies() if self._parser.measuring else []
         start_ns = min(row.job.arrival_ns for row in kept)
         speedup = self._settings.speedup
         latest_ns = MAX_SPAN_S * NS_PER_S
@@ -203,7 +209,7 @@ class _Selection:
         line_of: dict[str, int] = {}
         kept.reverse()
         while kept:  # popping frees each job as its copy is made
-            job, line, turn = kept.pop()
+            job, line, turn, _ = kept.pop()
             if job.id in line_of:
                 raise InputError(
                     f"line {line}, column id: {job.id!r} is also the id on line {line_of[job.id]}"
@@ -225,7 +231,16 @@ class _Selection:
             unused_columns=list(self._unused_columns),
             drawn_pauses=linker.drawn_pauses,
             notices=list(self._notices(linker)),
+            latencies=latencies,
         )
+
+    def _latencies(self) -> list[Latency]:
+        latencies = [row.latency for row in self._kept if row.latency]
+        lines = [row.line for row in self._kept]
+        check_measured(latencies, lines)
+        if not self._settings.latency_unit:
+            check_seconds(latencies, [row.job.output_tokens for row in self._kept], lines)
+        return latencies
 
     def _notices(self, linker: Linker) -> Iterator[str]:
         if sessions := list(linker.out_of_order):

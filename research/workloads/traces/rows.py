@@ -28,6 +28,10 @@ class RowGroup:
         """A column, which is all None if these rows lack it."""
         return self.columns.get(field) or [None] * len(self.lines)
 
+    def place(self, at: int, field: str) -> str:
+        """Where a cell is, as a message says it."""
+        return f"line {self.lines[at]}, column {self.format.columns[field]}"
+
 
 class NoHeader(Exception):
     """No format was recognised. `header` is what looked most like the column names."""
