@@ -29,3 +29,6 @@ class RemoteSettings:
     api_key_env: str  # the environment variable that holds the key
     timeout_s: Duration  # the longest that the server may stay silent
     extra_body: dict[str, Any]  # overrides fields of every request; a None leaves its field out
+    prompts: Literal["token_ids", "text", "chat"] = "token_ids"
+    fresh_prompts: bool = True  # no run's prompts are in the cache from an earlier one
+    policy_fields: bool = False  # send what a policy inside vLLM sees of a request

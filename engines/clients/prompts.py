@@ -1,12 +1,15 @@
 """Makes token ids for requests that are known only by their lengths and hashes."""
 
 import math
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import numpy as np
 
 from research.core import chain_hashes
 from research.workloads.job import BlockHashes, Job
+
+FRESH_TOKENS = 2  # of a workload's own prompt, that are replaced to keep it out of a cache
 
 
 def prompt_ids(job: Job, vocab: int, seed: int, history: list[int] | None = None) -> list[int]:
@@ -44,6 +47,19 @@ class Prompts:
         if job.id in self._followed:
             self._histories[job.id] = prompt
         return prompt
+
+
+def freshened(ids: Sequence[int], choices: Sequence[int], seed: int) -> list[int]:
+    """Returns a prompt with a new start, drawn from `choices`, so that no cache has any of it.
+
+    Each new token depends on the old ones up to it, so prompts share the prefixes that they did.
+    The very first stays, since a model may need its start token.
+    """
+    fresh = list(ids)
+    for at in range(1, min(1 + FRESH_TOKENS, len(ids))):
+        (choice,) = _draw(repr(list(ids[: at + 1])).encode(), 1, len(choices), seed)
+        fresh[at] = choices[choice]
+    return fresh
 
 
 def _hashed_prefix(hashes: BlockHashes, prompt_tokens: int, vocab: int, seed: int) -> list[int]:

@@ -85,10 +85,10 @@ class Tokenizer:
         except (TypeError, UnicodeError) as error:
             raise InputError("the prompt is not valid Unicode text") from error
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """Returns the text of these tokens, leaving out the special ones."""
+    def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        """Returns the text of these tokens, leaving out the special ones unless asked."""
         text = self._inner.decode(
-            token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            token_ids, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
         return str(text)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from engines.clients.remote import play_remote
+from engines.clients.remote import BadServer, play_remote
 from engines.runtime.realtime import Interruption
 from engines.settings import RemoteSettings
 from experiments.benchmarks.server import API_KEY_ENV, headway_server
@@ -115,11 +115,8 @@ def _find_peer(setup: Setup, url: str) -> RemoteSettings:
     peer = _server_at(url, PEER_KEY_ENV)
     try:
         listed, _ = _send(peer, Workload([]), vocab=1, prompt_seed=0)
-    except InputError as error:
-        # The client's advice, after the semicolon, is about `backend.*` keys.
-        problem, _, _ = str(error).partition("; ")
-        problem = problem.removeprefix("backend.url").lstrip(": ")
-        raise InputError(f"bench.vllm_url: {problem}") from None
+    except BadServer as error:
+        raise InputError(f"bench.vllm_url: {error}") from None
 
     model = setup.settings.model
     # One model may be a folder there and a hub name here, so only the last parts are compared.
@@ -159,9 +156,8 @@ def _play(
     cpu_began_s = time.process_time()
     try:
         _, seen = _send(server, workload, vocab, prompt_seed)
-    except InputError as error:
-        problem = str(error).removeprefix("backend.url: ")
-        raise HeadwayError(f"{name} has stopped answering: {problem}") from None
+    except BadServer as error:
+        raise HeadwayError(f"{name} has stopped answering: {error}") from None
     cpu_s = time.process_time() - cpu_began_s
     _require_whole_answers(name, seen)
 

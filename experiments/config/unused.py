@@ -271,7 +271,8 @@ def _by_lengths(settings: Settings) -> Iterator[Unused]:
     if not isinstance(traffic, Synthetic):
         return
     yield Unused("sampling.stop", "to outputs of a fixed length")
-    if settings.backend != "engine":
+    sends_text = settings.remote and settings.remote.prompts != "token_ids"
+    if settings.backend != "engine" and not sends_text:
         yield Unused("model.tokenizer", "to a synthetic workload, which has no text")
     if not traffic.long_share:
         yield Unused("workload.long_scale", "without workload.long_share")

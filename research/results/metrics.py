@@ -64,8 +64,10 @@ def summarize_window(
     groups = _Groups(history, window, duration_s)
     work = Work(history, window, model, peak)
 
-    cached = int(requests["cached_tokens"][arrived].sum())
+    hits = requests["cached_tokens"][arrived].sum()
+    cached = None if np.isnan(hits) else int(hits)  # a remote server may not report them
     admitted = arrived & (finished | ~np.isnan(requests["scheduled_s"]))
+    admitted_tokens = int(requests["prompt_tokens"][admitted].sum())
     absences = history.absences()
     absences_by_kind = Counter(absences["activity"][arrived[absences["request"]]])
     mean_parts_s = {
@@ -84,7 +86,7 @@ def summarize_window(
         "swaps": absences_by_kind["swapped"],
         "kv_transfers": absences_by_kind["transfer"],
         "padding_share": ratio(work.padding, work.padding + work.computed),
-        "cache_hit_rate": ratio(cached, int(requests["prompt_tokens"][admitted].sum())),
+        "cache_hit_rate": None if cached is None else ratio(cached, admitted_tokens),
         "utilization": work.utilization(span_s),
         "mean_latency_parts_s": mean_parts_s,
         "tiers": groups.by_label("tier"),

@@ -23,6 +23,9 @@ class Observation:
     # When each chunk of tokens came.
     chunk_ns: "array[int]" = field(default_factory=lambda: array("q"))
     counted: bool = False  # the server said how many tokens those were
+    prompt_tokens: int | None = None  # as the server counted them, if it said
+    cached_tokens: int | None = None  # likewise
+    resent: bool = False  # its first connection had been closed
 
 
 class ObservedResults(Results):
@@ -53,6 +56,12 @@ class ObservedResults(Results):
         counts = np.ones(len(gaps_ns), np.int64)
         counts[-1] = together
         return gaps_ns, counts
+
+    def _cached_tokens(self) -> NDArray[Any]:
+        """Unknown if the server never said. One that does may leave out a count of 0."""
+        if all(each.cached_tokens is None for each in self._seen):
+            return np.full(len(self._seen), np.nan)
+        return super()._cached_tokens()
 
     def _first_token_ns(self) -> NDArray[np.float64]:
         first_ns = np.full(len(self._seen), np.nan)

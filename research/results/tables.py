@@ -110,7 +110,7 @@ class Results(History):
             "finished_s": finished_ns / NS_PER_S,
             "prompt_tokens": np.array([job.prompt_tokens for job in jobs]),
             "output_tokens": output_tokens,
-            "cached_tokens": self._request_column("cached_tokens"),
+            "cached_tokens": self._cached_tokens(),
             "preemptions": self._request_column("preemptions"),
             "ttft_s": ttft_s,
             "tpot_s": tpot_s,
@@ -253,6 +253,9 @@ class Results(History):
             "end_s": self._seconds(self.end_ns[_last_step(spans)]),
             **{name: spans[name] for name in ("first_step", "steps", "tokens", "emitted")},
         }
+
+    def _cached_tokens(self) -> NDArray[Any]:
+        return self._request_column("cached_tokens")
 
     def _first_token_ns(self) -> NDArray[np.float64]:
         emits = self.spans["emitted"] > 0

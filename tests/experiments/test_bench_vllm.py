@@ -156,6 +156,8 @@ def test_a_peer_with_another_model_is_refused(bench):
 def test_a_url_that_is_wrong_or_unreachable_is_named(bench):
     with pytest.raises(InputError, match=r"^bench\.vllm_url: must be of the form http"):
         bench("bench.vllm_url=nonsense")
+    with pytest.raises(InputError, match=r"no password or query; put the key in \$VLLM_API_KEY$"):
+        bench("bench.vllm_url='http://a:b@127.0.0.1'")
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         _, port = not_listening.getsockname()

@@ -212,6 +212,7 @@ def listening(handler):
     loop = asyncio.new_event_loop()
     app = web.Application()
     app.router.add_post("/v1/completions", handler)
+    app.router.add_post("/v1/chat/completions", handler)
     runner = web.AppRunner(app, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
