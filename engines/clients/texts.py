@@ -9,6 +9,7 @@ from research.errors import InputError
 from research.workloads.job import Job
 
 FEWEST_WORDS = 16  # with fewer, unrelated prompts would often begin alike
+SEARCHED_TOKENS = 10_000  # the first of a vocabulary, which are its most common
 
 
 class Texts:
@@ -24,7 +25,7 @@ class Texts:
     def __init__(self, tokenizer: Tokenizer, vocab: int, *, chat: bool) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
-        self._word_ids = self._find_words(vocab)
+        self._word_ids = self._find_words(min(vocab, SEARCHED_TOKENS))
         self.words = list(self._word_ids)
         if len(self.words) < FEWEST_WORDS:
             raise InputError(
