@@ -90,9 +90,6 @@ def policy_fields(job: Job) -> dict[str, str | int | float]:
         "session": job.session,
         "turn": job.turn,
         "tier": job.tier.name,
-        "tier_ttft_s": job.tier.ttft_s,
-        "tier_tpot_s": job.tier.tpot_s,
-        "tier_e2e_s": job.tier.e2e_s,
     }
     return {name: value for name, value in fields.items() if is_plain(value)}
 
