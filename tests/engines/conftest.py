@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ import transformers
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before triton is imported
+    if find_spec("triton"):
+        from tests.engines.interpreter import skip_wasted_work
+
+        skip_wasted_work()
 
 SMALL = {
     "hidden_size": 48,

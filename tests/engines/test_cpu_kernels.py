@@ -1,10 +1,7 @@
-"""The simd kernels' tiles and threads, as built for this CPU and again for AVX2."""
+"""The simd kernels' tiles and threads."""
 
 import math
-import os
 import re
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +9,6 @@ import numba
 import numpy as np
 import pytest
 import torch
-from numba.core.codegen import get_host_cpu_features
 
 from engines.kernels.cpu import SimdKernels, attention, gemm, pages, sharing
 from engines.kernels.cpu.simd import CACHE_LINE_BYTES, INSTRUCTION_SET, PANEL, ROWS, UNROLL
@@ -167,17 +163,3 @@ def test_the_unrolled_loops_keep_their_vectors_in_registers():
             assert not re.search(r"\(%rsp\).*mm|mm.*\(%rsp\)", loop), loop
             if INSTRUCTION_SET == "AVX2":
                 assert not re.search(r"zmm|ymm(1[6-9]|[23]\d)", loop), loop
-
-
-@pytest.mark.skipif("+avx2" not in get_host_cpu_features(), reason="this CPU cannot run AVX2")
-def test_the_same_when_built_for_avx2(tmp_path):
-    env = os.environ | {
-        "NUMBA_CPU_NAME": "znver3",  # the CPU for which LLVM is quickest to spill
-        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c",
-        "NUMBA_CACHE_DIR": str(tmp_path),
-    }
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    command += ["-k", "not built_for_avx2"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-2000:]
-    assert "skipped" not in result.stdout

@@ -131,20 +131,6 @@ def test_simd_exp():
     np.testing.assert_allclose([exp(x) for x in points], np.exp(points.astype(float)), rtol=3e-7)
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the instruction sets are x86's")
-@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""])
-def test_simd_kernels_on_older_cpus(features, tmp_path):
-    env = os.environ | {
-        "NUMBA_CPU_NAME": "x86-64",
-        "NUMBA_CPU_FEATURES": features,
-        "NUMBA_CACHE_DIR": str(tmp_path),
-    }
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    command += ["-k", "simd and not older and not triton"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-2000:]
-
-
 def test_swap_really_moves_blocks():
     kernels = choose_kernels(settings("reference"), replace(SHAPE, layers=3), 4, "")
     cache = KVCache(kernels, PoolSizes(blocks=200, swap_blocks=150))

@@ -9,7 +9,7 @@ import torch
 
 from engines.clients.local import play
 from engines.clients.prompts import prompt_ids
-from engines.executor import paged_model, request_state
+from engines.executor import paged_model, probe, request_state
 from research import Policy
 from research.core import Limits
 from research.policies import FCFS, VLLM, ChunkedPrefill, Sequential, Static
@@ -247,7 +247,10 @@ def test_a_draft_model_with_a_shorter_context_drafts_only_within_it(tiny, want, 
 
 @needs_triton
 @both_pipelines
-def test_triton_end_to_end_with_swap(tiny, want, plan_ahead):
+def test_triton_end_to_end_with_swap(tiny, want, monkeypatch, plan_ahead):
+    # The interpreter takes its time for each token, so the start's own steps are kept short.
+    monkeypatch.setattr(probe, "WARM_UP_TOKENS", 2)
+    monkeypatch.setitem(probe.PREFILL_TOKENS, "cpu", 2)
     jobs = [job.replace(arrival_ns=0, output_tokens=6) for job in JOBS[:3]]
     blocks = sum(-(-job.prompt_tokens // 4) for job in jobs[:2])
     with deploy(tiny()[1], "triton", blocks=blocks + 1, prefix_cache=False) as deployment:
