@@ -7,6 +7,8 @@ from itertools import chain
 from research.checking.fake_model import require
 from research.core import Activity, Grant, KVLayout, Limits, Scheduler, Sequence, Step
 
+DENSE = KVLayout()
+
 
 def check_step(step: Step, scheduler: Scheduler) -> None:
     """Checks a step that has just been planned against the policy's limits."""
@@ -42,11 +44,11 @@ def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]
     """`here` are all who were last sent to this replica, and `lent` hold tables for others."""
     limits = scheduler.limits
     pool = scheduler._memory.pool
-    held = Counter(block for sequence in here + lent for block in sequence.blocks)
+    held = Counter([block for sequence in here + lent for block in sequence.blocks])
     every_block = sorted([*held, *pool.free_blocks()])
     require(every_block == list(range(pool.numbered)), "every block is free, cached or in use")
-    for block, holders in held.items():
-        require(pool.holders(block) == holders, "reference counts match the tables")
+    counted = list(map(pool.holders, held))
+    require(counted == list(held.values()), "reference counts match the tables")
     in_use = _bytes_held(here + lent, limits)
     require(in_use + pool.free == limits.pool_bytes, "free + in use = total")
     cached = sum(pool._evictable.values()) + sum(pool._spared.values())
@@ -61,7 +63,7 @@ def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]
     require(0 <= host.free == host.total - on_host, "the host's free + in use = total")
 
     _check_host_cache(scheduler)
-    if limits.layout == KVLayout():
+    if limits.layout == DENSE:
         fits = pool.numbered <= limits.blocks and host.numbered <= limits.swap_blocks
         require(fits, "a dense model's block numbers lie within its pools")
 
@@ -89,11 +91,11 @@ def unreadable_blocks(scheduler: Scheduler) -> list[int]:
 def _check_host_cache(scheduler: Scheduler) -> None:
     cache = scheduler._memory.host_cache
     stored = cache._stored.values()
-    every_block = sorted([*(each.block for each in stored), *cache._empty])
+    every_block = sorted([each.block for each in stored] + list(cache._empty))
     require(every_block == list(range(cache.numbered)), "host cache blocks are free or used once")
     in_use = sum(each.size_bytes for each in stored)
     require(0 <= cache.free == cache.total - in_use, "the host cache's free + in use = total")
-    if scheduler.limits.layout == KVLayout():
+    if scheduler.limits.layout == DENSE:
         require(cache.numbered <= scheduler.limits.host_cache_blocks, "host cache blocks exist")
 
 
