@@ -17,7 +17,7 @@ serve: .venv/.engine
 	$(BIN)/python -m experiments.serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,7 +32,7 @@ gpu: .venv/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
 	$(BIN)/python -m pytest tests/engines/test_kernels.py tests/engines/test_models.py tests/engines/test_serving.py \
 		tests/engines/test_sampling.py tests/engines/test_overlap.py tests/engines/test_generation.py \
-		tests/engines/test_memory.py -m "not downloads" -k "not older_cpus"
+		tests/engines/test_memory.py -m "not downloads"
 	$(BIN)/python -m experiments.bench model=llama3_8b model.weights=random \
 		$(if $(VLLM_URL),bench.vllm_url=$(VLLM_URL) $(LIKE_VLLM)) $(ARGS)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,9 +8,10 @@ from hypothesis import HealthCheck, settings
 for variable in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[variable]  # or a developer's own would send the tests' runs online
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ.setdefault(
-    "OMP_WAIT_POLICY", "passive"
-)  # test processes share the cores, so idle threads must not spin
+# Test processes share the cores, so idle threads must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # or it scans torch's and numba's objects over and over
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -18,6 +20,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that the workers end together, on the simulator's."""
+    items.sort(key=lambda item: item.path.name != "test_properties.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
