@@ -1,6 +1,7 @@
 defaults: [_traffic, _self_]
 path: ???
 columns: {}               # for other logs: +workload.columns.prompt_tokens=NAME, and so on
+where: {}                 # keeps the rows that have a value, or one of a list: +workload.where.model=NAME
 encoding: null            # such as shift_jis; null detects UTF-8, UTF-16 or Windows-1252
 time_unit: null           # s, ms, us or ns
 latency_unit: null        # the same, of the latencies that `validate` and `calibrate` read

@@ -18,7 +18,8 @@ from research.errors import InputError
 from research.results.history import Table
 from research.workloads.client import Workload
 from research.workloads.settings import Trace
-from research.workloads.traces.reader import read_trace
+from research.workloads.traces.reader import read_runs
+from research.workloads.traces.selection import LoadedTrace
 
 
 def read_measurements(paths: list[str] | str, setup: Setup | None = None) -> list[Measurement]:
@@ -60,7 +61,7 @@ def _read(path: Path, setup: Setup | None) -> list[Measurement]:
         if (folder / "meta.json").is_file():
             return [from_llmservingsim(folder.resolve(), hardware_overrides)]
     if is_log(path):
-        return [_from_log(path, setup)]
+        return _from_log(path, setup)
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     if is_inferencex(rows):
@@ -118,7 +119,7 @@ def _with_real_lengths(workload: Workload, requests: Table) -> Workload:
     return replace(workload, jobs=jobs)
 
 
-def _from_log(path: Path, setup: Setup | None) -> Measurement:
+def _from_log(path: Path, setup: Setup | None) -> list[Measurement]:
     """Reads any benchmark's log: a workload's file that also has each request's latencies."""
     if setup is None or setup.settings.backend == "engine":
         raise InputError(
@@ -128,14 +129,22 @@ def _from_log(path: Path, setup: Setup | None) -> Measurement:
     replaying = setup.with_sections(workload=log_section(path, setup.settings.config["workload"]))
     settings = replaying.settings
     assert isinstance(settings.traffic, Trace)
-    log = read_trace(
+    logs = read_runs(
         replace(settings.traffic, path=str(path)),  # messages name it as the user did
         lambda: replaying.tokenizer,
         settings.tiers,
         settings.seed,
         measuring=True,
     )
+    return [_measurement(log, str(path), replaying) for log in logs]
+
+
+def _measurement(log: LoadedTrace, name: str, replaying: Setup) -> Measurement:
+    if log.run:
+        name += f", run {log.run} ({log.pace})" if log.pace else f", run {log.run}"
+        where = replaying.settings.config["workload"]["where"] | {"run": log.run}
+        replaying = replaying.with_keys(workload={"where": where})
     output_tokens = np.array([job.output_tokens for job in log.jobs])
     ttft_s, e2e_s = np.array(log.latencies).T
     measured = latencies(ttft_s, e2e_s, output_tokens)
-    return Measurement(str(path), replaying, replaying.workload_of(log), measured)
+    return Measurement(name, replaying, replaying.workload_of(log), measured)

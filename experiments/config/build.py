@@ -31,7 +31,7 @@ from simulator.cost.hardware import GPU
 if TYPE_CHECKING:
     from engines.models.checkpoint import Checkpoint
     from engines.models.text import Tokenizer
-    from research.workloads.traces.reader import LoadedTrace
+    from research.workloads.traces.selection import LoadedTrace
 
 STAND_IN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_COLUMNS_NAMED = 12
@@ -221,11 +221,13 @@ class Setup:
             jobs = trace.jobs
             cut_notice = _doubt_about_sessions(jobs, traffic)
             timed = trace.timed
+            pace = trace.pace
             source = f"{traffic.path} ({trace.source})"
         else:
             self._notice_low_cutoffs(traffic)
             jobs, cut_notice = _generate(traffic, settings.seed, context_tokens)
             timed = False
+            pace = None
             source = self.labels.workload
         workload = shape_workload(
             self._with_sampling(jobs),
@@ -235,6 +237,7 @@ class Setup:
             context_tokens=context_tokens,
             timed=timed,
             source=source,
+            recorded=pace,
         )
         if not changes:  # a search tries many lengths, and each would have its own counts
             for text in filter(None, (*workload.notices, cut_notice)):

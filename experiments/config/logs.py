@@ -7,6 +7,9 @@ from typing import Any
 # The `workload.*` keys that say how a log is read and was sent. The others would reshape it.
 LOG_KEYS = (
     "columns",
+    "where",
+    "start_s",
+    "end_s",
     "encoding",
     "decimal",
     "time_unit",
@@ -15,8 +18,11 @@ LOG_KEYS = (
     "hash_block_tokens",
     "concurrency",
 )
+# What a folder of ours has, even if its run failed, and what one of LLMServingSim's has.
+RUN_MARKS = ("summary.json", ".hydra", "multirun.yaml", "meta.json", "vllm/meta.json")
 # A column of AIConfigurator's table of runs, and one of InferenceX's.
 PUBLISHED_COLUMNS = (b"silicon_tpot_ms", b"min_length_ratio")
+MAX_HEADER_BYTES = 4096
 
 
 def measured_runs(config: Mapping[str, Any]) -> list[str]:
@@ -31,9 +37,11 @@ def measured_runs(config: Mapping[str, Any]) -> list[str]:
 
 
 def is_log(path: Path) -> bool:
-    """Whether it is a table of request timings, and neither a run's folder nor a list of runs."""
+    """Whether it holds request timings, and is neither a run's folder nor a list of runs."""
+    if path.is_dir():
+        return not any((path / name).exists() for name in RUN_MARKS)
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        header = file.readline()
+        header = file.readline(MAX_HEADER_BYTES)
     return not any(column in header for column in PUBLISHED_COLUMNS)

@@ -19,7 +19,7 @@ from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
 
 if TYPE_CHECKING:
-    from research.workloads.traces.reader import LoadedTrace
+    from research.workloads.traces.selection import LoadedTrace
 
 SERVER = "policy kv frontend admission speculation cluster"
 CLIENTS = "workload tiers sampling"

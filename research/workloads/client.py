@@ -67,8 +67,10 @@ class Client:
         )  # open-loop arrivals that are not yet in the heap
         self._orders = count()
         if workload.concurrency:
+            # A log lists its requests as they ended, and they are sent as they began.
+            self._backlog = deque(sorted(self._backlog, key=lambda job: job.arrival_ns))
             for _ in range(min(workload.concurrency, len(self._backlog))):
-                self._plan(self._backlog.popleft().replace(arrival_ns=0))
+                self._take_from_backlog(0)
         else:
             self._timetable.extend(sorted(map(self._sending, self._backlog)))
             self._backlog.clear()
@@ -107,7 +109,7 @@ class Client:
         self._unanswered -= 1
         goes_on = self._follow(answered, now)
         if not goes_on and self._backlog:
-            self._plan(self._backlog.popleft().replace(arrival_ns=now))
+            self._take_from_backlog(now)
 
     def _follow(self, answered: Job, now: int) -> bool:
         """Plans the turns that waited for this answer. Returns whether its conversation goes on."""
@@ -121,6 +123,10 @@ class Client:
             due_ns = max(now + turn.think_ns, conversation.start_ns + turn.not_before_ns)
             self._plan(turn.replace(arrival_ns=min(due_ns, now + self._max_pause_ns)))
         return conversation.open_turns > 0
+
+    def _take_from_backlog(self, now: int) -> None:
+        job = self._backlog.popleft()
+        self._plan(job.replace(arrival_ns=max(now, job.not_before_ns)))
 
     def _plan(self, job: Job) -> None:
         heappush(self._arrivals, self._sending(job))

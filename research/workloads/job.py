@@ -72,7 +72,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
 
     follows: str | None = None  # the previous turn: this one arrives `think_ns` after that one ends
     think_ns: int = 0
-    not_before_ns: int = 0  # but no sooner than this after the first turn of the conversation
+    # But no sooner than this after the first turn. A first turn's is a closed loop's earliest time.
+    not_before_ns: int = 0
 
     stop_at_eos: bool = False
     min_tokens: int = 0  # of output that must come before an end token may

@@ -88,6 +88,7 @@ class Trace(Traffic):
     path: str
     encoding: Encoding | None = None  # None detects UTF-8, UTF-16 or Windows-1252
     columns: dict[str, Any] = field(default_factory=dict)  # our name: the file's
+    where: dict[str, Any] = field(default_factory=dict)  # a column: the value, or values, to keep
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     latency_unit: Literal["s", "ms", "us", "ns"] | None = None  # of a log's ttft_s and e2e_s
     day_first: bool | None = None

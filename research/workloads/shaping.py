@@ -12,7 +12,8 @@ from research.settings import Positive, check
 from research.workloads.arrivals import arrival_times_s
 from research.workloads.client import Workload
 from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
-from research.workloads.settings import MAX_SPAN_S, MAX_TENANTS, MAX_TOKENS, Traffic
+from research.workloads.pace import Pace
+from research.workloads.settings import MAX_SPAN_S, MAX_TENANTS, MAX_TOKENS, Trace, Traffic
 from research.workloads.synthetic import stream
 
 
@@ -25,9 +26,11 @@ def shape_workload(
     context_tokens: int,
     timed: bool,
     source: str,
+    recorded: Pace | None = None,
 ) -> Workload:
     """Applies the settings that every workload has. `timed` says that the jobs have arrivals.
 
+    A benchmark is sent at its `recorded` pace, unless the settings give another.
     The workload takes the list over. Its items are replaced one by one, so that a large
     workload is never held twice.
     """
@@ -47,6 +50,15 @@ def shape_workload(
     tenants = len({job.tenant for job in jobs})
     if tenants > MAX_TENANTS:
         raise InputError(f"{source} has {tenants:,} tenants, and the limit is {MAX_TENANTS:,}")
+    cap = None
+    if recorded and not _sets_pace(traffic, timed):
+        traffic = recorded.applied_to(traffic, timed=timed)
+        cap = recorded.cap
+        if traffic.rate:
+            notices.append(
+                "the file has no start times, so arrivals are drawn at its recorded "
+                f"{traffic.rate:.3g}/s, and are not the very ones that the server met"
+            )
     if traffic.concurrency:
         pace = f"{traffic.concurrency:,} closed-loop clients"
     else:
@@ -55,6 +67,11 @@ def shape_workload(
             notices.append(
                 "every session starts at time 0; workload.rate spreads them out, in sessions/s"
             )
+        if cap:
+            pace += f", at most {cap:,} at a time"
+            for index, job in enumerate(jobs):
+                if job.follows is None:
+                    jobs[index] = replace(job, not_before_ns=job.arrival_ns)
     max_pause_ns = NEVER
     if traffic.max_think_s is not None:
         max_pause_ns = to_ns(traffic.max_think_s)
@@ -68,7 +85,14 @@ def shape_workload(
         f"p50/p90/p99/max prompt {prompts}, output {outputs}",
         *notes,
     ]
-    return Workload(jobs, traffic.concurrency, "; ".join(description), max_pause_ns, tuple(notices))
+    clients = traffic.concurrency or cap
+    return Workload(jobs, clients, "; ".join(description), max_pause_ns, tuple(notices))
+
+
+def _sets_pace(traffic: Traffic, timed: bool) -> bool:
+    is_sped_up = timed and isinstance(traffic, Trace) and traffic.speedup != 1
+    keys = (traffic.rate, traffic.concurrency, traffic.arrivals, traffic.end_rate)
+    return is_sped_up or any(keys)
 
 
 def _sessions_start_together(jobs: list[Job]) -> bool:

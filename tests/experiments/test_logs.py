@@ -33,6 +33,12 @@ SAME = {
     "tabs": (LOG.replace(",", "\t").encode("utf-16"), []),
     "untidy": ("Export\n\n" + LOG.upper().replace("\n", "\r\n,,,,\r\n"), []),
     "failed": (LOG.replace("1.0,", "0.5,10,0,-1,-1\n1.0,"), []),
+    "times": (
+        "arrival_s,prompt_tokens,output_tokens,first,last\n"
+        "0.25,374,44,0.299,0.702\n1.0,1200,109,1.09,1.972\n1.75,879,55,1.824,2.29",
+        ["+workload.columns={first_token_s:first,finished_s:last}"],
+    ),
+    "window": (LOG + "60,10,5,1,2\n", ["+workload.end_s=10"]),
     "mapped": (
         IN_MS.replace("ttft_s,e2e_s", "first,last"),
         ["+workload.columns={ttft_s:first,e2e_s:last}", "+workload.latency_unit=ms"],

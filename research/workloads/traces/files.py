@@ -22,6 +22,7 @@ from research.workloads.traces.text import is_comment, read_lines
 
 MAX_TITLE_LINES = 50
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+AIPERF_RECORDS = "profile_export.jsonl"
 
 GZIP_MAGIC = b"\x1f\x8b"
 PARQUET_MAGIC = b"PAR1"
@@ -36,6 +37,8 @@ def files_at(path: Path) -> list[Path]:
     """The file itself, or a folder's files of requests in order of name."""
     if not path.is_dir():
         return [path]
+    if (path / AIPERF_RECORDS).is_file():  # the others beside it are summaries and inputs
+        return [path / AIPERF_RECORDS]
     visible = sorted(file for file in path.glob("[!.]*") if file.is_file())
     files = [file for file in visible if file.name.lower().removesuffix(".gz").endswith(SUFFIXES)]
     if not files:
@@ -54,7 +57,7 @@ def read_groups(path: Path, recognise: Recogniser, encoding: str | None) -> Iter
             raise InputError("it is a spreadsheet or a zip archive; save it as CSV, or unpack it")
         else:
             with closing(read_lines(raw, encoding)) as lines:
-                yield from _read_text(lines, recognise)
+                yield from _read_text(lines, recognise, path)
 
 
 def _open(path: Path) -> AbstractContextManager[IO[bytes]]:
@@ -63,18 +66,18 @@ def _open(path: Path) -> AbstractContextManager[IO[bytes]]:
     return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
 
 
-def _read_text(lines: Iterator[str], recognise: Recogniser) -> Iterator[RowGroup]:
+def _read_text(lines: Iterator[str], recognise: Recogniser, path: Path) -> Iterator[RowGroup]:
     opening = list(islice(lines, MAX_TITLE_LINES))
     content = (line for line in map(str.strip, opening) if line and not is_comment(line))
     if _JSON_START.match(next(content, "")):
-        return group_objects(parse_json(chain(opening, lines)), recognise)
+        return group_objects(parse_json(chain(opening, lines)), recognise, path)
     return read_delimited(opening, lines, recognise)
 
 
 def _read_parquet(raw: IO[bytes], recognise: Recogniser) -> Iterator[RowGroup]:
     """A row's "line" is its number, from 1."""
     import pyarrow as pa
-    from pyarrow import parquet
+    from pyarrow import compute, parquet
 
     def cells(column: Any) -> Sequence[Any]:
         if pa.types.is_timestamp(column.type):  # Python's datetime cannot hold nanoseconds
@@ -83,22 +86,38 @@ def _read_parquet(raw: IO[bytes], recognise: Recogniser) -> Iterator[RowGroup]:
             column = column.cast(pa.int64())
         return column.to_pylist()  # type: ignore[no-any-return]
 
+    def places(fields: Any, outer: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        """The names that lead to each field within a column of structs."""
+        for field in fields:
+            if outer:
+                yield (*outer, field.name)
+            if pa.types.is_struct(field.type):
+                yield from places(field.type, (*outer, field.name))
+
+    def column_at(part: Any, at: int) -> Any:
+        if at < part.num_columns:
+            return part[at]
+        name, *path = inner[at - part.num_columns]
+        return compute.struct_field(part[name], path)
+
     try:
         file = parquet.ParquetFile(raw)
-        header = file.schema_arrow.names
+        names = file.schema_arrow.names
+        inner = list(places(file.schema_arrow, ()))
+        header = [*names, *map(".".join, inner)]
         format = recognise(header)
         if format is None:
             raise NoHeader(header)
-        if format.unnest:
+        if format.unnest or format.records:
             objects = (row for part in file.iter_batches() for row in part.to_pylist())
             yield from group_objects(enumerate(objects, 1), recognise)
             return
         positions = column_positions(header, format)
-        others_at = {name: at for at, name in enumerate(header) if not format.reads(name)}
+        others_at = {name: at for at, name in enumerate(names) if not format.reads(name)}
         first_row = 1
         for part in file.iter_batches(GROUP_ROWS):
             numbers = range(first_row, first_row + len(part))
-            columns = {field: cells(part[at]) for field, at in positions.items()}
+            columns = {field: cells(column_at(part, at)) for field, at in positions.items()}
             others = {name: cells(part[at]) for name, at in others_at.items()}
             yield RowGroup(format, numbers, columns, header, others)
             first_row = numbers.stop

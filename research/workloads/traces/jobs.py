@@ -18,8 +18,9 @@ from research.workloads.job import DEFAULT_TIER, BlockHashes, Job, Tier
 from research.workloads.settings import MAX_SPAN_S, Trace
 from research.workloads.traces import cells
 from research.workloads.traces.cells import BadCell, is_blank, is_missing
-from research.workloads.traces.formats import CONTENT_FIELDS, LATENCY_FIELDS, PROMPT_FIELDS, normal
-from research.workloads.traces.latencies import Latency, check_columns, read_latency
+from research.workloads.traces.formats import CONTENT_FIELDS, LATENCY_FIELDS, PROMPT_FIELDS
+from research.workloads.traces.latencies import Latency, LatencyParser, check_columns
+from research.workloads.traces.paths import normal
 from research.workloads.traces.rows import RowGroup
 from research.workloads.traces.times import TimeParser
 from research.workloads.traces.turns import Session, SessionFinder, Turn
@@ -149,6 +150,7 @@ class JobParser:
         read_apart = (*NUMBER_FIELDS, *LATENCY_FIELDS)
         other_fields = [field for field in group.columns if field not in read_apart]
         unused = self.unused_columns(group)
+        latencies = LatencyParser(self._settings.latency_unit, self._mark, self._times)
         columns = (numbers.arrival_ns, numbers.prompt_tokens, numbers.output_tokens)
         rows = zip(chosen.tolist(), *(column[chosen].tolist() for column in columns), strict=True)
         for at, arrival_ns, prompt_tokens, output_tokens in rows:
@@ -164,13 +166,13 @@ class JobParser:
                 job = job.replace(extra=self._extra(unused, at, is_text=bool(group.delimiter)))
             if job.output_tokens > 0:
                 turn = self._turn(group, numbers, at) if numbers.sessions else None
-                latency = None
-                if self.measuring:
-                    latency = read_latency(group, at, self._settings.latency_unit, self._mark)
+                latency = latencies.read(group, at, job.output_tokens) if self.measuring else None
                 yield ParsedRow(job, group.lines[at], turn, latency)
 
     def unused_columns(self, group: RowGroup) -> dict[str, Sequence[Any]]:
         """The columns that only a policy can use, by name."""
+        if group.format.is_tool_log:
+            return {}
         idle = []
         if "tier" in group.columns and list(self._tiers) == [DEFAULT_TIER.name]:
             idle.append("tier")
@@ -246,7 +248,7 @@ class JobParser:
             raise InputError(
                 "it has no arrival times, so workload.start_s and workload.end_s cannot apply"
             )
-        if settings.rate or settings.concurrency or settings.arrivals:
+        if settings.rate or settings.concurrency or settings.arrivals or group.run:
             return
         for name in group.header:
             if normal(name) in TIME_WORDS:

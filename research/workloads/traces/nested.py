@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from research.workloads.traces.cells import label
-
-JsonObject = dict[str, Any]
+from research.workloads.traces.paths import JsonObject
 
 _WEKA_COLUMNS = {
     "in": "prompt_tokens",

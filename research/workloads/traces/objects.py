@@ -4,12 +4,21 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import Any
 
 from research.errors import InputError
-from research.workloads.traces.formats import Format, normal
-from research.workloads.traces.nested import JsonObject
+from research.workloads.traces.benchmarks import Record
+from research.workloads.traces.formats import Format
+from research.workloads.traces.paths import (
+    ABSENT,
+    JsonObject,
+    normal,
+    parallel_rows,
+    paths_in,
+    reach,
+)
 from research.workloads.traces.rows import GROUP_ROWS, NoHeader, Recogniser, RowGroup
 from research.workloads.traces.text import MAX_DOCUMENT_CHARS, is_comment
 
@@ -75,7 +84,9 @@ def _parse_document(text: str, first_line: int) -> Numbered:
         raise InputError("its JSON array is not closed: the file may have been cut short")
 
 
-def group_objects(objects: Numbered, recognise: Recogniser) -> Iterator[RowGroup]:
+def group_objects(
+    objects: Numbered, recognise: Recogniser, path: Path = Path()
+) -> Iterator[RowGroup]:
     """Yields the objects as rows. The keys in the first group of them decide the format."""
     first = next(objects, None)
     if first is None:
@@ -84,41 +95,36 @@ def group_objects(objects: Numbered, recognise: Recogniser) -> Iterator[RowGroup
     if not isinstance(first_object, dict):
         raise NoHeader([])
     opening = [first, *islice(objects, GROUP_OBJECTS - 1)]
-    format = recognise(list({key for _, value in opening for key in _keys(value)}))
+    format = recognise(list({key for _, value in opening for key in paths_in(value)}))
     if format is None:
         wrapped = _wrapped_objects(first_object)
         if not wrapped or len(opening) > 1:
-            raise NoHeader(list(first_object))
-        yield from group_objects(((first_line, value) for value in wrapped), recognise)
+            raise NoHeader(list(paths_in(first_object)))
+        yield from group_objects(((first_line, value) for value in wrapped), recognise, path)
         return
 
-    keys = {field: normal(column) for field, column in format.columns.items()}
-    objects = chain(opening, objects)
-    while some_objects := list(islice(objects, GROUP_OBJECTS)):
-        numbered_rows = list(_rows(some_objects, format))
-        if not numbered_rows:
-            continue
-        lines, as_written = zip(*numbered_rows, strict=True)
-        header = list(dict.fromkeys(chain.from_iterable(as_written)))
-        rows = list(map(_with_normal_keys, as_written))
-        present = set().union(*rows)
-        columns: dict[str, Sequence[Any]] = {
-            field: [row.get(key) for row in rows] for field, key in keys.items() if key in present
-        }
-        others: dict[str, Sequence[Any]] = {
-            name: [row.get(name) for row in as_written] for name in header if not format.reads(name)
-        }
-        yield RowGroup(format, lines, columns, header, others)
+    records = _records(chain(opening, objects), format, path)
+    for _, of_one_run in groupby(records, lambda numbered: numbered[1].run):
+        while some := list(islice(of_one_run, GROUP_OBJECTS)):
+            yield _group(some, format)
 
 
-def _keys(value: Any) -> Iterator[str]:
-    """An object's keys, and as `key.inner` those of the first object in each of its lists."""
-    if not isinstance(value, dict):
-        return
-    for key, item in value.items():
-        yield key
-        if isinstance(item, list) and item and isinstance(item[0], dict):
-            yield from (f"{key}.{inner}" for inner in item[0])
+def _group(numbered: list[tuple[int, Record]], format: Format) -> RowGroup:
+    lines, records = zip(*numbered, strict=True)
+    rows = [record.values for record in records]
+    header = list(dict.fromkeys(chain.from_iterable(rows)))
+    keys = set(map(normal, header))
+    columns: dict[str, Sequence[Any]] = {}
+    for field, column in format.columns.items():
+        if normal(column) in keys or "." in column:
+            cells = [reach(row, column) for row in rows]
+            if any(cell is not ABSENT for cell in cells):
+                columns[field] = [None if cell is ABSENT else cell for cell in cells]
+    others: dict[str, Sequence[Any]] = {
+        name: [row.get(name) for row in rows] for name in header if not format.reads(name)
+    }
+    items = [record.item for record in records]
+    return RowGroup(format, lines, columns, header, others, items=items, run=records[0].run)
 
 
 def _wrapped_objects(wrapper: JsonObject) -> list[Any]:
@@ -129,21 +135,46 @@ def _wrapped_objects(wrapper: JsonObject) -> list[Any]:
     return []
 
 
-def _rows(objects: list[tuple[int, Any]], format: Format) -> Iterator[tuple[int, JsonObject]]:
-    """Yields one flat row for each request."""
-    for line, value in objects:
-        if not isinstance(value, dict):
-            raise InputError(f"line {line}: expected a JSON object, not {str(value)[:40]!r}")
-        if format.unnest is None:
-            yield line, value
-            continue
-        try:
-            parts = list(format.unnest(_with_normal_keys(value)))
-        except (KeyError, TypeError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"line {line}: not a {format.name} record: {cause}") from error
-        for part in parts:
-            yield line, part
+def _records(objects: Numbered, format: Format, path: Path) -> Iterator[tuple[int, Record]]:
+    """Yields a record for each request, after the line of the object that it is in."""
+    line = 0  # while the text is being parsed, whose errors are located already
+
+    def checked() -> Iterator[JsonObject]:
+        nonlocal line
+        for number, value in objects:
+            line = number
+            if not isinstance(value, dict):
+                raise InputError(f"expected a JSON object, not {str(value)[:40]!r}")
+            yield value
+            line = 0
+
+    records = format.records(checked(), path) if format.records else _plain(checked(), format)
+    try:
+        for record in records:
+            yield line, record
+    except (InputError, LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        if not line:
+            raise
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        if not isinstance(error, InputError):
+            cause = f"not a {format.name} record: {cause}"
+        raise InputError(f"line {line}: {cause}") from error
+
+
+def _plain(objects: Iterator[JsonObject], format: Format) -> Iterator[Record]:
+    """An object is a request, unless its format nests them or it has lists for its lengths."""
+    lengths = [format.columns[field] for field in ("output_tokens", "prompt_tokens")]
+    for value in objects:
+        if format.unnest:
+            yield from map(Record, format.unnest(_with_normal_keys(value)))
+        elif all(isinstance(reach(value, column), list) for column in lengths):
+            reached = {column: reach(value, column) for column in format.columns.values()}
+            columns = {column: cells for column, cells in reached.items() if cells is not ABSENT}
+            others = {key: cells for key, cells in value.items() if not format.reads(key)}
+            rows = parallel_rows(others | columns, list(columns))
+            yield from (Record(row, item=item) for item, row in enumerate(rows, 1))
+        else:
+            yield Record(value)
 
 
 def _with_normal_keys(values: JsonObject) -> JsonObject:

@@ -4,41 +4,28 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from research.clock import NEVER, NS_PER_S, to_ns
 from research.errors import InputError
-from research.workloads.job import Job, Tier
-from research.workloads.settings import MAX_REQUESTS, MAX_SPAN_S, Trace
-from research.workloads.synthetic import draws
+from research.workloads.job import Tier
+from research.workloads.settings import Trace
+from research.workloads.traces.benchmarks import Run
 from research.workloads.traces.files import files_at, read_groups
-from research.workloads.traces.formats import check_mapping, normal, recognise
-from research.workloads.traces.jobs import JobParser, ParsedRow, PromptEncoder, how_to_link
-from research.workloads.traces.latencies import Latency, check_measured, check_seconds
+from research.workloads.traces.filters import RowFilter, some_of
+from research.workloads.traces.formats import FILTER_PREFIX, check_mapping, recognise
+from research.workloads.traces.jobs import JobParser, PromptEncoder
 from research.workloads.traces.objects import group_objects
-from research.workloads.traces.rows import NoHeader, RowGroup
-from research.workloads.traces.turns import Linker
+from research.workloads.traces.paths import normal
+from research.workloads.traces.rows import NoHeader
+from research.workloads.traces.selection import LoadedTrace, Selection
 
 MAX_HEADER_CHARS = 300  # that a message shows
-
-
-@dataclass(frozen=True)
-class LoadedTrace:
-    jobs: list[Job]  # in the file's order, the earliest arriving at 0
-    timed: bool  # the file has arrival times
-    source: str  # what was read, and what was left out
-    fields: set[str]  # ours, that it has a column for
-    unused_columns: list[str]  # which only a policy can use, as `extra`
-    drawn_pauses: int  # later turns that have no think time of their own
-    notices: list[str]  # what may not have been read as the user meant
-    latencies: list[Latency]  # of each job, if they were asked for
 
 
 def read_trace(
@@ -46,38 +33,129 @@ def read_trace(
     tokenizer: Callable[[], PromptEncoder],
     tiers: Mapping[str, Tier],
     seed: int = 0,
-    *,
-    measuring: bool = False,
 ) -> LoadedTrace:
     """Reads at least one job, or raises an `InputError` that names the file and the cause.
 
     A folder is read as one file after another. `tokenizer` is called only if there is text.
+    """
+    traces = read_runs(settings, tokenizer, tiers, seed, measuring=False)
+    if len(traces) > 1:
+        runs = "; ".join(f"{trace.run}: {trace.pace or trace.source}" for trace in traces)
+        raise InputError(
+            f"{settings.path} has {len(traces)} runs; "
+            f"choose one with +workload.where.run=NUMBER ({runs})"
+        )
+    return traces[0]
+
+
+def read_runs(
+    settings: Trace,
+    tokenizer: Callable[[], PromptEncoder],
+    tiers: Mapping[str, Tier],
+    seed: int,
+    *,
+    measuring: bool,
+) -> list[LoadedTrace]:
+    """As `read_trace`, for each benchmark that the file holds. Any other file is one run.
+
     If `measuring`, the file must also have the latencies that its requests met.
     """
     check_mapping(settings.columns)
-    path = Path(settings.path).expanduser()
-    parser = JobParser(settings, tokenizer, tiers, measuring=measuring)
-    recogniser = partial(recognise, mapping=settings.columns)
-    with _naming(path, settings):
-        files = files_at(path)
+    new_parser = partial(JobParser, settings, tokenizer, tiers, measuring=measuring)
+    # A window counts from the earliest row, which is nearly always in the first group.
+    scan = _Scan(settings, new_parser, origins_ns={})
+    if origins_ns := scan.missed_origins():
+        del scan  # so that two windows are never held at once
+        scan = _Scan(settings, new_parser, origins_ns)
+    return scan.finish(seed)
 
-    def scan(origin_ns: int | None) -> _Selection:
-        selection = _Selection(settings, parser, origin_ns)
+
+class _Scan:
+    """One pass of a file or a folder, which deals the rows that pass the filter to their runs."""
+
+    def __init__(
+        self, settings: Trace, new_parser: Callable[[], JobParser], origins_ns: Mapping[int, int]
+    ) -> None:
+        self._settings = settings
+        self._new_parser = new_parser
+        self._origins_ns = origins_ns
+        self._filter = RowFilter(settings.where)
+        self._path = Path(settings.path).expanduser()
+        self._numbers: dict[Run, int] = {}
+        self._selections: dict[int, Selection] = {}  # by the run's number, or 0 if it is of none
+        with _naming(self._path, settings):
+            files = files_at(self._path)
         for file in files:
             with _naming(file, settings):
-                for group in read_groups(file, recogniser, settings.encoding):
-                    selection.add(group)
-            parser.next_file()
-        return selection
+                self._read(file)
 
-    # A window counts from the earliest row, which is nearly always in the first group.
-    selection = scan(None)
-    if selection.windowed and selection.rows and selection.origin_ns != selection.earliest_ns:
-        earliest_ns = selection.earliest_ns
-        del selection  # so that two windows are never held at once
-        selection = scan(earliest_ns)
-    with _naming(path, settings):
-        return selection.finish(seed)
+    def _read(self, file: Path) -> None:
+        settings = self._settings
+        recogniser = partial(recognise, mapping=settings.columns, filtered=self._filter.columns)
+        for group in read_groups(file, recogniser, settings.encoding):
+            number = 0
+            if group.run:
+                number = self._numbers.setdefault(group.run, len(self._numbers) + 1)
+                group.columns[FILTER_PREFIX + "run"] = [number] * len(group.lines)
+            if not (passing := self._filter.apply(group)):
+                continue
+            if number not in self._selections:
+                origin_ns = self._origins_ns.get(number)
+                self._selections[number] = Selection(
+                    settings, self._new_parser(), origin_ns, group.run
+                )
+            with self._offering_other_runs(number):
+                self._selections[number].add(passing)
+        for selection in self._selections.values():
+            selection.next_file()
+
+    def missed_origins(self) -> dict[int, int]:
+        """The earliest time of each run, if a window has to be counted again from there."""
+        timed = {number: each for number, each in self._selections.items() if each.rows}
+        if any(each.windowed and each.origin_ns != each.earliest_ns for each in timed.values()):
+            return {number: each.earliest_ns for number, each in timed.items()}
+        return {}
+
+    def finish(self, seed: int) -> list[LoadedTrace]:
+        traces = []
+        with _naming(self._path, self._settings):
+            if not self._selections and self._filter.left_out:
+                raise InputError(self._filter.why_none_passed())
+            if not self._selections:
+                raise InputError("it has no requests")
+            for number, selection in self._selections.items():
+                with self._offering_other_runs(number):
+                    traces.append(self._described(selection.finish(seed), number))
+        return traces
+
+    def _described(self, trace: LoadedTrace, number: int) -> LoadedTrace:
+        """Adds what only the whole file shows."""
+        unused = [name for name in trace.unused_columns if not self._filter.names(name)]
+        trace = replace(trace, unused_columns=unused)
+        if len(self._numbers) > 1:
+            source = f"run {number} of {len(self._numbers)}, {trace.source}"
+            trace = replace(trace, run=number, source=source)
+        elif self._filter.left_out:
+            source = f"{trace.source}, and {self._filter.left_out:,} left out by workload.where"
+            trace = replace(trace, source=source)
+        if len(trace.models) < 2 or self._filter.names("model"):
+            return trace
+        mixed = f"its requests went to {len(trace.models)} models ({some_of(trace.models)})"
+        advice = "+workload.where.model=NAME keeps one, and a list of names keeps those"
+        if trace.latencies:
+            raise InputError(f"{mixed}, and one server is compared at a time; {advice}")
+        return replace(trace, notices=[*trace.notices, f"{mixed}, and all are replayed; {advice}"])
+
+    @contextmanager
+    def _offering_other_runs(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if len(self._numbers) < 2:
+                raise
+            raise InputError(
+                f"{error}. That is run {number}; +workload.where.run=[...] chooses others"
+            ) from None
 
 
 def read_rows(
@@ -91,7 +169,7 @@ def read_rows(
 
     It takes no more than `settings.requests` of them, so they need have no end.
     """
-    selection = _Selection(settings, JobParser(settings, tokenizer, tiers), None)
+    selection = Selection(settings, JobParser(settings, tokenizer, tiers), None)
     numbered = enumerate(map(_as_json, islice(rows, settings.requests)), 1)
     try:
         for group in group_objects(numbered, partial(recognise, mapping={})):
@@ -136,149 +214,6 @@ def _naming(path: Path, settings: Trace) -> Iterator[None]:
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"workload.path: cannot read {path}: {cause}") from None
-
-
-class _Selection:
-    """The jobs in the window, or the earliest `workload.requests` of them, in one pass of a file.
-
-    A turn counts as arriving when its session starts, so a session never loses its beginning.
-    Other rows are checked and counted, but never held or tokenised.
-    """
-
-    def __init__(self, settings: Trace, parser: JobParser, origin_ns: int | None) -> None:
-        """The window counts from `origin_ns`, or else from the first group's earliest row."""
-        self.windowed = bool(settings.start_s or settings.end_s)
-        self.origin_ns = origin_ns
-        self.earliest_ns = NEVER
-        self.rows = 0
-        self._fields: set[str] = set()
-        self._unused_columns: dict[str, None] = {}  # a set that keeps the file's order
-        self._settings = settings
-        self._parser = parser
-        self._format_name = ""
-        self._linking_advice = ""
-        self._kept: list[ParsedRow] = []  # in the file's order
-        self._without_output = 0
-        self._cutoff_ns = NEVER  # enough requests are known to arrive by then
-
-    def add(self, group: RowGroup) -> None:
-        if self.rows and group.format.name != self._format_name:
-            raise InputError(f"it is in {group.format.name} format, after {self._format_name}")
-        numbers = self._parser.numbers(group, first=self.rows == 0)
-        arrival_ns = numbers.arrival_ns
-        self.earliest_ns = min(self.earliest_ns, int(arrival_ns.min()))
-        if self.origin_ns is None:
-            self.origin_ns = self.earliest_ns
-
-        in_window = self._in_window(arrival_ns - self.origin_ns)
-        has_output = numbers.output_tokens != 0
-        chosen = np.flatnonzero(in_window & has_output & (arrival_ns < self._cutoff_ns))
-        limit = self._settings.requests
-        if limit:
-            earliest_first = chosen[np.argsort(arrival_ns[chosen], kind="stable")]
-            chosen = np.sort(earliest_first[:limit])
-        new = list(self._parser.jobs(group, numbers, chosen, self.rows))
-
-        self._format_name = group.format.name
-        self._fields.update(group.columns)
-        if {"session_id", "think_s"} <= group.columns.keys() and "session" not in group.columns:
-            self._linking_advice = how_to_link(group)
-        self._unused_columns |= dict.fromkeys(self._parser.unused_columns(group))
-        self.rows += len(group.lines)
-        self._without_output += int((in_window & ~has_output).sum()) + len(chosen) - len(new)
-        self._kept += new
-        if limit and new and len(self._kept) >= limit:
-            self._keep_earliest(limit)
-        if len(self._kept) > MAX_REQUESTS:
-            raise InputError(
-                f"it has more than {MAX_REQUESTS:,} requests; "
-                "set workload.requests or workload.end_s"
-            )
-
-    def finish(self, seed: int) -> LoadedTrace:
-        """Gives up the jobs, in the file's order, with their times counted from the earliest."""
-        kept = self._kept
-        if not kept:
-            raise InputError(self._why_empty())
-        latencies = self._latencies() if self._parser.measuring else []
-        start_ns = min(row.job.arrival_ns for row in kept)
-        speedup = self._settings.speedup
-        latest_ns = MAX_SPAN_S * NS_PER_S
-        pauses_s = draws(self._settings.think_s, self._settings.think_sigma, seed, "think time")
-        linker = Linker(map(to_ns, pauses_s))
-        line_of: dict[str, int] = {}
-        kept.reverse()
-        while kept:  # popping frees each job as its copy is made
-            job, line, turn, _ = kept.pop()
-            if job.id in line_of:
-                raise InputError(
-                    f"line {line}, column id: {job.id!r} is also the id on line {line_of[job.id]}"
-                )
-            line_of[job.id] = line
-            arrival_ns = round((job.arrival_ns - start_ns) / speedup)
-            if arrival_ns > latest_ns:
-                raise InputError(
-                    f"line {line}: it arrives more than {MAX_SPAN_S:g} s after the first request"
-                )
-            if arrival_ns != job.arrival_ns:
-                job = job.replace(arrival_ns=arrival_ns)
-            linker.add(job, turn)
-        return LoadedTrace(
-            jobs=linker.jobs,
-            timed=self._parser.timed,
-            source=self._describe(),
-            fields=self._fields,
-            unused_columns=list(self._unused_columns),
-            drawn_pauses=linker.drawn_pauses,
-            notices=list(self._notices(linker)),
-            latencies=latencies,
-        )
-
-    def _latencies(self) -> list[Latency]:
-        latencies = [row.latency for row in self._kept if row.latency]
-        lines = [row.line for row in self._kept]
-        check_measured(latencies, lines)
-        if not self._settings.latency_unit:
-            check_seconds(latencies, [row.job.output_tokens for row in self._kept], lines)
-        return latencies
-
-    def _notices(self, linker: Linker) -> Iterator[str]:
-        if sessions := list(linker.out_of_order):
-            yield (
-                f"turns are replayed in file order, which goes back in time in {len(sessions):,} "
-                f"of the sessions, such as {sessions[0]!r}; sort the rows by time if that is wrong"
-            )
-        if cause := self._parser.unread_cap:
-            yield f"a max_tokens that cannot be read means no cap. The first: {cause}"
-        if self._linking_advice:
-            yield f"turns arrive at their recorded times, whatever think_s; {self._linking_advice}"
-
-    def _keep_earliest(self, limit: int) -> None:
-        arrival_ns = np.array([row.job.arrival_ns for row in self._kept])
-        earliest = np.argsort(arrival_ns, kind="stable")[:limit]
-        self._cutoff_ns = int(arrival_ns[earliest[-1]])
-        self._kept = [self._kept[at] for at in np.sort(earliest).tolist()]
-
-    def _describe(self) -> str:
-        text = f"{self._format_name} format, {self.rows:,} rows"
-        if self._without_output:
-            text += f", {self._without_output:,} skipped for having no output"
-        return text
-
-    def _in_window(self, elapsed_ns: NDArray[np.int64]) -> NDArray[np.bool_]:
-        if not self.windowed:
-            return np.ones(len(elapsed_ns), bool)
-        start_ns = to_ns(min(self._settings.start_s, MAX_SPAN_S))
-        end_ns = to_ns(min(self._settings.end_s or MAX_SPAN_S, MAX_SPAN_S))
-        return (start_ns <= elapsed_ns) & (elapsed_ns < end_ns)
-
-    def _why_empty(self) -> str:
-        text = "it has no requests"
-        if self.windowed and self.rows:
-            text += " in the window of workload.start_s and workload.end_s"
-        if self._without_output:
-            text += f", only {self._without_output:,} rows with no output"
-        return text
 
 
 def _unrecognised(header: Sequence[Any], mapping: Mapping[str, Any]) -> str:

@@ -1,11 +1,13 @@
 """What every kind of file is read into: a few thousand rows at a time, held by column."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from research.errors import InputError
-from research.workloads.traces.formats import Format, normal
+from research.workloads.traces.benchmarks import Run
+from research.workloads.traces.formats import Format
+from research.workloads.traces.paths import normal
 
 GROUP_ROWS = 1 << 14
 
@@ -23,14 +25,35 @@ class RowGroup:
     header: Sequence[Any]
     others: dict[str, Sequence[Any]]  # the columns that the format has no use for, by their names
     delimiter: str | None = None  # of a text table, whose cells are all strings
+    items: Sequence[int] = ()  # each row's number from 1, if their line holds many
+    run: Run | None = None  # the benchmark that they are all of
 
     def cells(self, field: str) -> Sequence[Any]:
         """A column, which is all None if these rows lack it."""
         return self.columns.get(field) or [None] * len(self.lines)
 
+    def named(self, column: str) -> Sequence[Any]:
+        """One of the `others`, or nothing if these rows lack it."""
+        return next((cells for name, cells in self.others.items() if normal(name) == column), ())
+
+    def take(self, rows: Sequence[int]) -> "RowGroup":
+        """A group of only these rows."""
+
+        def taken(cells: Sequence[Any]) -> list[Any]:
+            return [cells[at] for at in rows]
+
+        return replace(
+            self,
+            lines=taken(self.lines),
+            columns={field: taken(cells) for field, cells in self.columns.items()},
+            others={name: taken(cells) for name, cells in self.others.items()},
+            items=taken(self.items) if self.items else (),
+        )
+
     def place(self, at: int, field: str) -> str:
         """Where a cell is, as a message says it."""
-        return f"line {self.lines[at]}, column {self.format.columns[field]}"
+        item = f", request {self.items[at]}" if self.items and self.items[at] else ""
+        return f"line {self.lines[at]}{item}, column {self.format.columns.get(field, field)}"
 
 
 class NoHeader(Exception):

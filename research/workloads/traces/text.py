@@ -27,8 +27,8 @@ def read_lines(raw: IO[bytes], encoding: str | None) -> Generator[str, None, Non
     with io.TextIOWrapper(raw, encoding, newline="") as text:
         try:
             while line := text.readline(MAX_LINE_CHARS):
-                if len(line) == MAX_LINE_CHARS:
-                    line += _rest_of_array(line, text)
+                if len(line) == MAX_LINE_CHARS and not line.endswith("\n"):
+                    line += _rest_of_document(line, text)
                 lines_read += 1
                 yield line
         except UnicodeError as error:
@@ -81,9 +81,9 @@ def _non_ascii_chars(text: str) -> int:
     return len(text) - len(text.encode("ascii", "ignore"))
 
 
-def _rest_of_array(start: str, text: IO[str]) -> str:
-    """Only a whole JSON array may make a line longer than `MAX_LINE_CHARS`."""
-    if not start.lstrip().startswith("["):
+def _rest_of_document(start: str, text: IO[str]) -> str:
+    """Only a whole JSON document may make a line longer than `MAX_LINE_CHARS`."""
+    if not start.lstrip().startswith(("[", "{")):
         raise InputError(f"it has a line of more than {MAX_LINE_CHARS:,} characters")
     return text.readline(MAX_DOCUMENT_CHARS)
 
