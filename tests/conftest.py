@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.composing import parse_presets_once
+
 for variable in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[variable]  # or a developer's own would send the tests' runs online
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -12,6 +14,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # or it scans torch's and numba's objects over and over
+parse_presets_once()
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,12 +26,16 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that the workers end together, on the simulator's."""
-    items.sort(key=lambda item: item.path.name != "test_properties.py")
+    """The longest files go first, so that the workers end together, on short ones."""
+    items.sort(key=lambda item: item.path.name not in ("test_cluster.py", "test_properties.py"))
 
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 @pytest.fixture(scope="session")
