@@ -50,8 +50,12 @@ def score(measured: Table, predicted: Table) -> dict[str, Any]:
     """
     scores = {}
     for metric in METRICS:
-        if not (np.isnan(measured[metric]).all() or np.isnan(predicted[metric]).all()):
-            scores[metric] = _score_metric(measured[metric], predicted[metric])
+        real = measured[metric]
+        simulated = predicted[metric]
+        if len(real) == len(simulated):  # a request that was not measured is there for its load
+            simulated = np.where(np.isnan(real), np.nan, simulated)
+        if not (np.isnan(real).all() or np.isnan(simulated).all()):
+            scores[metric] = _score_metric(real, simulated)
     return scores
 
 

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from experiments import simulate
+from experiments.accuracy.scores import score
+from experiments.backends.simulator import SimulatorBackend
 from research import InputError
 from research.workloads.settings import Trace
 from research.workloads.traces import objects, text
@@ -49,11 +51,6 @@ def replay(path, step_s=0.01, **keys):
 
 def times(result, name):
     return np.array(result.requests[name].to_pylist())
-
-
-def most_in_flight(result):
-    sent, ended = times(result, "arrival_s"), times(result, "finished_s")
-    return max(((sent <= now) & (now < ended)).sum() for now in sent)
 
 
 COUNTS = ("completed", "total_input_tokens", "total_output_tokens")
@@ -138,6 +135,15 @@ def test_litellms_table_of_spend_logs_reads_as_its_objects_do(tmp_path):
     assert np.array_equal(trace.latencies, [(0.25, 1), (np.nan, 3)], equal_nan=True)
 
 
+def test_only_the_requests_that_were_measured_are_compared():
+    (run,) = measure(FILES / "litellm.jsonl")
+    predicted = run.predict(run.profile())
+    streamed_s = predicted["ttft_s"][1:].mean()
+    assert streamed_s != pytest.approx(predicted["ttft_s"].mean())
+    mean = score(run.measured, predicted)["ttft_s"]["mean"]
+    assert mean["predicted"] == pytest.approx(streamed_s)
+
+
 def test_a_log_of_several_models_is_compared_one_at_a_time(tmp_path):
     calls = objects_in("litellm.jsonl")
     calls[2]["model"] = "org/other"
@@ -176,13 +182,24 @@ def test_a_closed_loop_keeps_the_order_in_which_it_began():
     assert by_start.tolist()[:3] == [107, 88, 65]
 
 
-def test_a_rate_with_a_cap_is_held_back_only_by_a_slow_server():
+def test_a_rate_with_a_cap_is_held_back_only_in_a_comparison_with_a_slow_server():
+    def sent_and_ended(step_s):
+        keys = ["+workload.where.run=3", "hardware=constant", f"hardware.step_s={step_s}"]
+        (run,) = measure(FILES / "vllm.json", *keys)
+        requests = SimulatorBackend(run.setup).simulate(run.workload).requests
+        return requests["arrival_s"], np.sort(requests["finished_s"])
+
     own = objects_in("vllm.json")[2]
     due_s = np.subtract(own["start_times"], own["queue_times"])
-    fast = replay("vllm.json", step_s=1e-4, where={"run": 3})
-    assert times(fast, "arrival_s") == pytest.approx(due_s - due_s[0], abs=1e-6)
-    assert most_in_flight(replay("vllm.json", step_s=1, where={"run": 3})) == 2
-    assert most_in_flight(replay("vllm.json", step_s=1, where={"run": 3}, rate=6)) == 6
+    due_s -= due_s[0]
+    sent_s, _ = sent_and_ended(1e-4)
+    assert sent_s == pytest.approx(due_s, abs=1e-6)
+    sent_s, ended_s = sent_and_ended(1)
+    assert sent_s == pytest.approx([*due_s[:2], *ended_s[:-2]], abs=1e-6)
+
+    result = replay("vllm.json", step_s=1, where={"run": 3})
+    assert times(result, "arrival_s") == pytest.approx(due_s, abs=1e-6)
+    assert "had at most 2 requests in flight" in result.summary["run"]["notices"][0]
 
 
 def test_without_start_times_arrivals_are_drawn_at_the_recorded_rate(tmp_path):
@@ -212,7 +229,7 @@ def test_each_run_of_a_file_or_a_folder_is_measured_at_its_own_pace(tmp_path):
         runs = measure(path)
         assert [run.workload.concurrency for run in runs] == [None, 2, 2]
         assert runs[1].name == f"{path}, run 2 (2 at a time)"
-        assert runs[1].setup.workload() == runs[1].setup.workload(where={"run": 2})
+        assert runs[1].setup.workload().jobs == runs[1].workload.jobs
     runs = measure(tmp_path, "+workload.where.run=[1,3]", "workload.concurrency=5")
     assert [(len(run.workload.jobs), run.workload.concurrency) for run in runs] == [(5, 5), (6, 5)]
 
@@ -242,7 +259,7 @@ def test_neither_small_groups_nor_a_long_line_change_a_run(monkeypatch):
         ("sglang_totals.jsonl", {}, "line 1: it has totals and no requests.* --output-details"),
         ("aiperf_closed/profile_export_aiperf.json", {}, "give the profile_export.jsonl"),
         ("guidellm_sampled.json", {}, "only 2 of its 6 requests; run it without sample_size"),
-        ("vllm.json", {}, r"has 3 runs; .*where.run=NUMBER \(1: 2/s; 2: 2 at a time; 3: 6/s, at"),
+        ("vllm.json", {}, r"has 3 runs; .*where.run=NUMBER \(1: 2/s; 2: 2 at a time; 3: 6/s"),
         ("vllm.json", {"where": {"run": 4}}, "no row has run=4.* its run is '1', '2', '3'"),
         ("litellm.jsonl", {"where": {"modle": "a"}}, "no column 'modle' for workload.where"),
         ("litellm.jsonl", {"where": {"status": "failure"}}, "no requests, only 1 that failed"),
@@ -260,7 +277,7 @@ def test_a_file_that_cannot_be_replayed_says_what_to_do(name, keys, message):
         ("ttfts", [0.1] * 3 + [-1, 0.1], ", request 4, column ttfts: -1 is not above 0"),
         ("input_lens", [9, "many", 9, 9, 9], ", request 2, column input_lens: 'many' is not a"),
         ("ttfts", [0.1], ": input_lens has 5 values, and ttfts has 1"),
-        ("max_concurrency", -2, ": its concurrency must be"),
+        ("max_concurrency", -2, ": its concurrency -2 is negative"),
         ("input_lens", None, ": it has totals .* That is run 2; .workload.where.run"),
     ],
 )

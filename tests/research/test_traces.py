@@ -93,6 +93,7 @@ SAME = {
         "1024", "1.024"
     ),
     "grouped": CLEAN.replace("1024", '"1,024"').replace("1200", "1200.0"),
+    "exponents": table(AZURE, dated("%Y-%m-%d %H:%M:%S.%f")).replace("1024", "1.024E+03"),
     "untidy": "Export,,\n Arrival_S , PROMPT TOKENS,output_tokens,note\n,,,\n"
     + CLEAN.partition("\n")[2].replace("\n", ',"a,b"\n\n'),
 }

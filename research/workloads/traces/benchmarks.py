@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from research.clock import NS_PER_S
 from research.errors import InputError
-from research.settings import Count, Positive, check
+from research.settings import Positive, check
 from research.workloads.pace import Pace
+from research.workloads.traces import cells
 from research.workloads.traces.paths import JsonObject, parallel_rows
 
 FAILED = "failure"
@@ -231,5 +232,7 @@ def _rate(result: JsonObject) -> float | None:
 def _cap(value: Any) -> int | None:
     if not value:
         return None
-    check("its concurrency", value, Count)
-    return int(value)
+    try:
+        return cells.count(value, ".")
+    except cells.BadCell as error:
+        raise InputError(f"its concurrency {error}") from None

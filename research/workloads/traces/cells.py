@@ -29,7 +29,9 @@ _NUMERIC = re.compile(r"(?!0\d)[-+\d.,eE\s'\u2019]+")  # zeros in front make a c
 
 def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}([{thousands}]\d{{2,3}})*[{thousands}]\d{{3}}"
-    return re.compile(rf"[+-]?(\d*|{grouped})([{mark}]\d*)?([eE][+-]?\d+)?")
+    fraction = rf"([{mark}]\d*)?"
+    # Nobody groups digits before an exponent, so the point in 1.030E+03 is a decimal mark.
+    return re.compile(rf"[+-]?(\d*{fraction}([eE][+-]?\d+)?|{grouped}{fraction})")
 
 
 _NUMBER = {mark: _number_pattern(mark, thousands) for mark, thousands in _THOUSANDS_MARK.items()}

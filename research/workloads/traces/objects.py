@@ -157,7 +157,7 @@ def _records(objects: Numbered, format: Format, path: Path) -> Iterator[tuple[in
             raise
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         if not isinstance(error, InputError):
-            cause = f"not a {format.name} record: {cause}"
+            cause = f"not a valid {format.name} record: {cause}"
         raise InputError(f"line {line}: {cause}") from error
 
 

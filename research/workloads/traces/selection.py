@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -181,8 +181,15 @@ class Selection:
             notices=[*self._notices(linker), *self._notices_of_log(jobs, latencies)],
             latencies=latencies,
             models=list(self._models),
-            pace=self.run.pace if self.run else None,
+            pace=self._pace(),
         )
+
+    def _pace(self) -> Pace | None:
+        """A cap hides the wait of requests that have times, and too small a fleet would pass."""
+        pace = self.run.pace if self.run else None
+        if pace and pace.scheduled and not self._parser.measuring:
+            return replace(pace, cap=None)
+        return pace
 
     def _latencies(self) -> list[Latency]:
         latencies = [row.latency for row in self._kept if row.latency]
@@ -212,6 +219,12 @@ class Selection:
             yield (
                 "the benchmark's summary is not beside its records, so they arrive at their "
                 "recorded times; if it ran a closed loop, set workload.concurrency"
+            )
+        recorded = self.run.pace if self.run else None
+        if recorded and recorded != self._pace() and (recorded.cap or 0) < len(jobs):
+            yield (
+                f"the benchmark had at most {recorded.cap:,} requests in flight; "
+                "a replay has no such cap, so that all waiting counts in its latencies"
             )
         share = self._cached_tokens / sum(job.prompt_tokens for job in jobs)
         is_whole = len(jobs) != self._settings.requests  # or the count is of rows that were dropped
