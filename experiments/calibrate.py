@@ -1,12 +1,14 @@
 """`python -m experiments.calibrate`: a profile, from the engine, operator tables or real runs."""
 
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from math import nan
 from pathlib import Path
 
 from experiments import cli, folder
+from experiments.accuracy.correction.procedure import Trial, changed
+from experiments.accuracy.correction.replays import Error, Part
 from experiments.accuracy.published import TABLES, profile_from_tables, rebuild_profiles
-from experiments.accuracy.scores import fit_overheads
 from experiments.accuracy.sources import read_measurements
 from experiments.backends.engine import require_engine
 from experiments.config import Setup
@@ -14,6 +16,8 @@ from experiments.config.commands import CalibrateSettings
 from experiments.reports import terminal, wording
 from research.errors import InputError
 from simulator.cost.profile import Profile
+
+MOST_NAMED = 6  # runs in a line; the profile names them all
 
 
 def calibrate(setup: Setup) -> None:
@@ -38,24 +42,48 @@ def calibrate(setup: Setup) -> None:
 
 
 def _corrected(profile: Profile | None, setup: Setup, options: CalibrateSettings) -> Profile:
-    """Fits a profile's constants to measured runs. Without one, it takes the first run's."""
+    """Fits a profile's constants to measured runs. Without one, it takes the runs' own."""
     runs = read_measurements(options.runs, setup)
-    if not runs:
-        raise InputError("calibrate.runs has no run that fits in this hardware's memory")
-    for run in runs:
-        for notice in run.setup.notices:
-            setup.notice(notice)
-    with terminal.progress("Fitting", None):
-        fitted = fit_overheads(profile or runs[0].profile(), runs, options.fit)
-    # Its errors on whole runs were those of the constants that it had before.
-    errors = fitted.held_out_error
-    of_operators = [name for name in errors if not name.startswith(("mean_", "worst_"))]
-    return replace(
-        fitted,
-        name=f"{fitted.name}, corrected",
-        source=f"{fitted.source}; corrected to {len(runs)} runs",
-        held_out_error={name: errors[name] for name in of_operators},
-    )
+    try:
+        with terminal.progress("Fitting", None):
+            trial = Trial(profile, runs, options.fit, options.max_factor)
+    finally:  # what was odd about a run may be why it is refused
+        for run in runs:
+            for notice in run.setup.notices:
+                terminal.notice(notice)
+    _show_trial(trial, options.fit)
+    corrected = trial.profile()
+    for doubt in trial.doubts():
+        setup.notice(doubt)
+    return corrected
+
+
+def _show_trial(trial: Trial, names: list[str]) -> None:
+    terminal.say(f"Fitted to: {_listed(trial.split.fitted)}")
+    terminal.say(f"Left out: {_listed(trial.split.left_out)}")
+    moved = changed(trial.start.overheads, trial.fitted)
+    rows = []
+    for name in names:
+        fitted = f"{getattr(trial.fitted, name):.4g}" if name in moved else "the same"
+        rows.append([name, f"{getattr(trial.start.overheads, name):.4g}", fitted])
+    terminal.table(["Constant", "Before", "Fitted"], rows)
+
+    rows = []
+    for metric, before in trial.error_before.items():
+        after = trial.error_fitted.get(metric, Error(nan, nan))
+        for label, *errors in zip(("mean", "of the median request"), before, after, strict=True):
+            rows.append([f"{wording.LATENCIES[metric]} {label}", *map(wording.percent, errors)])
+    terminal.table(["Error on what was left out", "Before", "Fitted"], rows)
+    if not moved:
+        terminal.say("The runs give no reason to change a constant.")
+    elif not trial.is_better:
+        terminal.say("The fit is no better on what was left out, so the constants stay as before.")
+
+
+def _listed(parts: list[Part]) -> str:
+    if len(parts) > MOST_NAMED:
+        return f"{len(parts)} runs"
+    return "; ".join(part.description for part in parts)
 
 
 def _measure_engine(setup: Setup, seconds: float) -> Profile:
@@ -78,7 +106,8 @@ def _save(profile: Profile, path: Path) -> None:
     errors = [[name, wording.percent(error)] for name, error in profile.held_out_error.items()]
     terminal.say(f"{profile.name}: {profile.source}")
     terminal.say(f"Constants: {', '.join(constants)}")
-    terminal.table(["Held-out error", ""], errors)
+    if not profile.correction:  # which has shown its own
+        terminal.table(["Held-out error", ""], errors)
     terminal.say(f"Use it with hardware.profile={path}")
 
 

@@ -60,7 +60,7 @@ def _compare(run: Measurement) -> tuple[dict[str, Any], Table]:
         "name": run.name,
         "group": run.group,
         "profile": profile.name,
-        "used_in_fit": run.fingerprint in profile.fitted_runs,
+        "used_in_fit": run.was_fitted_by(profile),
     }
     made_by_the_engine = (Path(run.name) / "outputs.jsonl").exists()
     if made_by_the_engine:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from experiments.accuracy.measurements import METRICS, Measurement
-from research.errors import InputError
 from research.results.history import Table
 from simulator.cost.profile import Profile
 
@@ -87,10 +86,6 @@ def fit_overheads(
     """Returns the profile with the named constants fitted to the runs' mean latencies."""
     from scipy.optimize import least_squares
 
-    if not names or not set(names) <= set(NUDGES):
-        raise InputError(
-            f"calibrate.fit must be a list of some of {', '.join(NUDGES)}, not {list(names)}"
-        )
     nudges = np.array([NUDGES[name] for name in names])
     lowest = np.array([MIN_SCALE if name.endswith("_scale") else 0.0 for name in names])
     start = np.maximum([getattr(profile.overheads, name) for name in names], lowest)

@@ -16,6 +16,7 @@ Suites = Annotated[
     "a list of engine, host, simulator",
     lambda suites: set(suites) <= {"engine", "host", "simulator"},
 ]
+Factor = Annotated[float, "a number above 1", lambda factor: factor > 1]
 GPUName = Annotated[str, "a letter, then letters, digits or underscores", str.isidentifier]
 Port = Annotated[int, "a whole number from 0 to 65535", lambda port: 0 <= port <= 65535]
 
@@ -48,6 +49,7 @@ class CalibrateSettings:
     published: str | None
     fit: list[str]
     seconds: Positive
+    max_factor: Factor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -144,7 +144,7 @@ def _by_measured_runs(settings: Settings) -> Iterator[Unused]:
             keys = f"{all_but_hardware} hardware calibrate"
             yield Unused(keys, "beside calibrate.published", but="calibrate.published")
         if not runs:
-            yield Unused("calibrate.fit", "without calibrate.runs")
+            yield Unused("calibrate.fit calibrate.max_factor", "without calibrate.runs")
         if runs or calibrate.tables:
             yield Unused("calibrate.seconds", "unless the engine is timed")
         if not runs and calibrate.tables:

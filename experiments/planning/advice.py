@@ -17,7 +17,7 @@ from experiments.reports import wording
 from research.models.shape import ModelShape
 from simulator.cost.caveats import untimed_parts
 from simulator.cost.hardware import GPU
-from simulator.cost.profile import Profile
+from simulator.cost.profile import Correction, Profile
 
 ROUTER_NEEDS = {
     "prefix": "sends each request to the replica that has its prefix cached",
@@ -176,6 +176,8 @@ def _profile_error(profile: Profile, model: ModelShape) -> str:
         return "unknown: this GPU was never measured"
     if parts := untimed_parts(model, profile):
         return f"unknown: it has no timings of {', '.join(parts)}"
+    if profile.correction and not profile.correction.left_out_was_seen:
+        return _correction_error(profile.correction)
     errors = profile.held_out_error
     means = []
     for metric, label in wording.LATENCIES.items():
@@ -193,3 +195,15 @@ def _profile_error(profile: Profile, model: ModelShape) -> str:
             "worst; single timings are further off, and it was never scored on a whole run"
         )
     return "unknown: it has not been scored on any measurement"
+
+
+def _correction_error(correction: Correction) -> str:
+    means = [
+        f"{label} {correction.error_after[f'mean_{metric}']:.1%}"
+        for metric, label in wording.LATENCIES.items()
+        if f"mean_{metric}" in correction.error_after
+    ]
+    return (
+        f"an error of {', '.join(means)} on the mean latencies of the measurements that calibrate "
+        "left out of its fit; other loads, models and layouts, and tails, are further off"
+    )

@@ -105,6 +105,19 @@ class Device:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Correction:
+    """How `calibrate` fitted the overheads to a user's runs, and how it tested them."""
+
+    fitted_to: list[str]
+    left_out: list[str]
+    left_out_was_seen: bool  # by an earlier fit, so that the errors flatter the profile
+    changed_from: dict[str, float]  # the earlier value of each constant that moved
+    error_before: dict[str, float]  # on what was left out: relative and absolute
+    error_after: dict[str, float]
+    fitted_requests: list[str]  # marks of a sample, by which `validate` knows a part of a run
+
+
+@dataclass(frozen=True, kw_only=True)
 class Profile:
     name: str
     source: str
@@ -124,6 +137,7 @@ class Profile:
     fitted_runs: list[str] = field(default_factory=list)
     longest_fitted_prompt: Count | None = None  # of those runs; the front end is a guess beyond it
     device: Device | None = None  # only in a profile of the engine
+    correction: Correction | None = None
     # `operators.py` and `step.py` say what each means. One that is absent is zero.
     curves: dict[str, Curve]
 
@@ -139,7 +153,10 @@ class Profile:
         }
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if not self.correction:
+            del fields["correction"]
+        return json.dumps(fields, indent=1) + "\n"
 
     def save(self, path: Path) -> None:
         path.write_text(self.to_json(), encoding="utf-8")
@@ -171,6 +188,8 @@ class Profile:
         fields.setdefault("frontend_keeps_order", True)
         if fields.get("device"):
             fields["device"] = build(Device, fields["device"], "device")
+        if fields.get("correction"):
+            fields["correction"] = build(Correction, fields["correction"], "correction")
         profile = build(cls, fields, "profile")
         _check_complete(profile)
         return profile

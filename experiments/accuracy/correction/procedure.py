@@ -1,0 +1,173 @@
+"""Fits on two thirds of the measurements, tests on the rest, and makes the profile if it passes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+
+from experiments.accuracy.correction import causes, holdout, limits
+from experiments.accuracy.correction.fitting import fit_constants
+from experiments.accuracy.correction.holdout import Split
+from experiments.accuracy.correction.replays import Error, Replay, errors_of
+from experiments.accuracy.measurements import Measurement
+from experiments.accuracy.scores import NUDGES, WEIGHTS
+from research.errors import InputError
+from simulator.cost.profile import Correction, Overheads, Profile
+
+Errors = Mapping[str, Error]
+
+# To count as better, a fit must take this share off the error on what was left out, and this much.
+LEAST_SHARE_GAINED = 0.1
+LEAST_GAIN = 0.002
+NOTABLE_FACTOR = 1.15  # a correction so large may be hiding a wrong setting
+MARKS_PER_RUN = 64
+
+
+class Trial:
+    """One attempt to correct a profile. `constants` are what it would write."""
+
+    def __init__(
+        self,
+        start: Profile | None,
+        runs: Sequence[Measurement],
+        names: Sequence[str],
+        max_factor: float | None = None,
+    ) -> None:
+        """Raises an `InputError` for runs that allow no fit. Without `start`, it takes theirs."""
+        if not names or not set(names) <= set(NUDGES):
+            raise InputError(
+                f"calibrate.fit must be a list of some of {', '.join(NUDGES)}, not {list(names)}"
+            )
+        holdout.check_together(runs)
+        self.start = start or runs[0].profile()
+        self._replays = [Replay(run, self.start) for run in runs]
+        for replay in self._replays:
+            causes.check_unit(replay)
+            holdout.check_requests(replay)
+        self._limits = limits.limits_for(self._replays, max_factor)
+        self.split: Split = holdout.split(self._replays)
+
+        old = self.start.overheads
+        self.fitted = fit_constants(self.split.fitted, old, list(dict.fromkeys(names)))
+        self.error_before = errors_of(self.split.left_out, old)
+        self.error_fitted = errors_of(self.split.left_out, self.fitted)
+        self.is_better = _is_better(self.error_fitted, self.error_before)
+        self.constants = self.fitted if self.is_better else old
+        self.error_after = self.error_fitted if self.is_better else self.error_before
+        # Then nothing is truly left out.
+        self.was_seen = any(p.replay.run.was_fitted_by(self.start) for p in self.split.left_out)
+        self._times_before = limits.typical_times(self._replays, old)
+        self._times_after = limits.typical_times(self._replays, self.constants)
+
+    def profile(self) -> Profile:
+        """Returns the corrected profile, or raises an `InputError` that says why there is none."""
+        self._check()
+        start = self.start
+        name = start.name if start.calibrated else self._replays[0].run.setup.labels.hardware
+        verb = "corrected to" if self.is_better else "left unchanged by"
+        runs = "1 run" if len(self._replays) == 1 else f"{len(self._replays)} runs"
+        fitted_runs = [part.replay.run.fingerprint for part in self.split.fitted if self.is_better]
+        return replace(
+            start,
+            name=f"{name}, {'corrected' if self.is_better else 'checked'}",
+            source=f"{start.source}; {verb} {runs}",
+            calibrated=True,
+            overheads=self.constants,
+            fitted_range=start.fitted_range if start.calibrated else self._reach(),
+            held_out_error=self._held_out_error(),
+            fitted_runs=list(dict.fromkeys([*start.fitted_runs, *fitted_runs])),
+            correction=self._record(),
+        )
+
+    def doubts(self) -> list[str]:
+        """Returns what the user should know about a profile that passed."""
+        doubts = []
+        if self.was_seen:
+            doubts.append(
+                f"profile {self.start.name} was already fitted to these measurements, "
+                "so the errors flatter it, and are not stored as held-out ones"
+            )
+        if holdout.is_scant(self._replays):
+            doubts.append("so few requests make a rough test; a few hundred are better")
+        factor = self._times_after.decode_step / self._times_before.decode_step
+        if max(factor, 1 / factor) > NOTABLE_FACTOR:
+            run = self._replays[0].run
+            doubt = f"decode steps now take {factor:.2f} times as long, which is a lot: "
+            doubt += f"check that the server was {causes.simulated_as(run)}"
+            if others := causes.hardware_that_fits(self._replays[0]):
+                doubt += f". The run also fits, uncorrected, with {', or with '.join(others)}"
+            doubts.append(doubt)
+        return doubts
+
+    def _check(self) -> None:
+        times = (self._times_before, self._times_after, self._limits)
+        speeds = list(limits.wrong_speeds(*times))
+        others = [
+            *limits.slow_frontend(*times),
+            *limits.poor_errors(self.error_after, self._limits),
+        ]
+        if self.is_better:
+            others += limits.beyond_datasheet(self._replays[0], self.constants)
+        if not speeds and not others:
+            return
+        parts = [*self.split.fitted, *self.split.left_out]
+        worst = max(parts, key=lambda part: _total(errors_of([part], self.start.overheads))).replay
+        lines = [
+            "no profile is written, because",
+            *(f"  - {reason}" for reason in speeds + others),
+            f"{worst.run.name} was simulated as {causes.simulated_as(worst.run)}. Likely causes:",
+            *(f"  - {cause}" for cause in causes.likely_causes(worst)),
+        ]
+        if not others:
+            lines.append("If the settings are right, calibrate.max_factor widens what is plausible")
+        raise InputError("\n".join(lines))
+
+    def _held_out_error(self) -> dict[str, float]:
+        """Its errors on whole runs hold only for the constants that it had."""
+        errors = dict(self.start.held_out_error)
+        if self.is_better:
+            errors = {k: v for k, v in errors.items() if not k.startswith(("mean_", "worst_"))}
+        if not self.was_seen:
+            for metric, error in self.error_after.items():
+                errors[f"mean_{metric} on what was left out"] = round(error.of_mean, 4)
+        return errors
+
+    def _reach(self) -> dict[str, float]:
+        reaches = [replay.reach for replay in self._replays]
+        return {name: float(max(reach[name] for reach in reaches)) for name in reaches[0]}
+
+    def _record(self) -> Correction:
+        marks = list(self.start.correction.fitted_requests) if self.start.correction else []
+        for part in self.split.fitted if self.is_better else []:
+            own = {part.replay.run.request_marks[row] for row in part.rows} - {""}
+            marks += sorted(own)[:MARKS_PER_RUN]  # they are hashes, so this is a fair sample
+        return Correction(
+            fitted_to=[part.description for part in self.split.fitted],
+            left_out=[part.description for part in self.split.left_out],
+            left_out_was_seen=self.was_seen,
+            changed_from=changed(self.start.overheads, self.constants),
+            error_before=_flat(self.error_before),
+            error_after=_flat(self.error_after),
+            fitted_requests=list(dict.fromkeys(marks)),
+        )
+
+
+def changed(old: Overheads, new: Overheads) -> dict[str, float]:
+    """Returns the old value of each constant that differs."""
+    return {name: value for name, value in asdict(old).items() if value != getattr(new, name)}
+
+
+def _is_better(after: Errors, before: Errors) -> bool:
+    return _total(before) - _total(after) > max(LEAST_SHARE_GAINED * _total(before), LEAST_GAIN)
+
+
+def _total(errors: Errors) -> float:
+    """Returns the weighted mean of all the errors."""
+    weighted = sum(WEIGHTS[metric] * sum(error) / len(error) for metric, error in errors.items())
+    return weighted / sum(WEIGHTS[metric] for metric in errors)
+
+
+def _flat(errors: Errors) -> dict[str, float]:
+    flat = {}
+    for metric, error in errors.items():
+        flat[f"mean_{metric}"] = round(error.of_mean, 4)
+        flat[f"per_request_{metric}"] = round(error.per_request, 4)
+    return flat
