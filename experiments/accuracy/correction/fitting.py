@@ -5,8 +5,9 @@ Bins by prompt length tell the front end from the kernels. Bins by time differ i
 the kernels from a step's fixed cost.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -25,67 +26,81 @@ NUDGED_STEP_S = 0.01  # the nudges suit steps of about this length
 # of bins seldom do.
 PRICE = 10.0
 NEGLIGIBLE_ERROR = 0.002
-MOST_ROUNDS = 8  # each simulates every run once for each constant, and once or twice more
-STRIDES = (1, 0.5, 0.2)  # shares of the way to a linear fit's answer
-LEAST_GAIN = 1.0  # in the units of PRICE, for another round to be worth its time
+MOST_ROUNDS = 8
+RIVALS = 3  # sets of constants that a round simulates
+LEAST_GAIN = 2.0  # in the units of PRICE, for another round to be worth its time
+
+Values = Any  # an array with one value for each constant that may change
 
 
 def fit_constants(parts: Sequence[Part], start: Overheads, names: Sequence[str]) -> Overheads:
     """Returns `start` with some of the named constants changed, or none."""
-    origin = np.array([getattr(start, name) for name in names])
-    is_scale = np.array([name.endswith("_scale") for name in names])
-
-    def constants_at(values: Any) -> Overheads:
-        return replace(start, **dict(zip(names, values.tolist(), strict=True)))
-
-    def errors_at(values: Any) -> Any:
-        return np.concatenate([_binned_errors(part, constants_at(values)) for part in parts])
-
-    def cost_at(values: Any) -> float:
-        return _cost(errors_at(values), moved=np.count_nonzero(values != origin))
-
-    values = origin
+    problem = _Problem(parts, start, names)
+    values = problem.origin
     for _ in range(MOST_ROUNDS):
-        step_s = parts[0].replay.times(constants_at(values)).decode_step
-        sizes = np.where(is_scale, values, max(1, step_s / NUDGED_STEP_S))
-        nudges = sizes * [NUDGES[name] for name in names]
-        errors = errors_at(values)
-        slopes = np.column_stack([errors_at(values + nudge) - errors for nudge in np.diag(nudges)])
-        lowest = np.where(is_scale, np.minimum(origin, values / 3), 0)
-        at_origin = errors + slopes @ ((origin - values) / nudges)
-        moves = _best_moves(at_origin, slopes, (lowest - origin) / nudges)
-        target = np.maximum(origin + moves * nudges, lowest)
-
-        cost = cost_at(values)
-        tries = (_rounded(target + (values - target) * (1 - stride), origin) for stride in STRIDES)
-        values = next((tried for tried in tries if cost_at(tried) < cost), values)
-        if cost - cost_at(values) < LEAST_GAIN:
+        earlier = values
+        values = min([earlier, *problem.proposals(earlier)], key=problem.cost)
+        if problem.cost(earlier) - problem.cost(values) < LEAST_GAIN:
             break
-    return constants_at(values)
+    return problem.constants(values)
 
 
-def _best_moves(errors: Any, slopes: Any, lowest: Any) -> Any:
-    """Solves the linear problem for each set of constants, and returns the cheapest answer."""
-    from scipy.optimize import lsq_linear
+class _Problem:
+    def __init__(self, parts: Sequence[Part], start: Overheads, names: Sequence[str]) -> None:
+        self._parts = parts
+        self._start = start
+        self._names = names
+        self._errors_with = cache(self._binned)
+        self._is_scale = np.array([name.endswith("_scale") for name in names])
+        self.origin: Values = np.array([getattr(start, name) for name in names], dtype=float)
 
-    count = len(lowest)
-    answers = [np.zeros(count)]
-    for size in range(1, count + 1):
-        for chosen in map(list, combinations(range(count), size)):
-            moves = np.zeros(count)
-            bounds = (lowest[chosen], np.inf)
-            moves[chosen] = lsq_linear(slopes[:, chosen], -errors, bounds, method="bvls").x
-            answers.append(moves)
-    return min(answers, key=lambda moves: _cost(errors + slopes @ moves, np.count_nonzero(moves)))
+    def constants(self, values: Values) -> Overheads:
+        return replace(self._start, **dict(zip(self._names, values.tolist(), strict=True)))
+
+    def cost(self, values: Values) -> float:
+        return _cost(self._errors(values), np.count_nonzero(values != self.origin))
+
+    def proposals(self, values: Values) -> Iterator[Values]:
+        """Yields the answers of a linear fit around `values`, for the likeliest sets of constants.
+
+        It bends where the host starts to bound a step, so its own ranking is only a first one.
+        """
+        from scipy.optimize import lsq_linear
+
+        origin = self.origin
+        step_s = self._parts[0].replay.times(self.constants(values)).decode_step
+        sizes = np.where(self._is_scale, values, max(1, step_s / NUDGED_STEP_S))
+        nudges = sizes * [NUDGES[name] for name in self._names]
+        errors = self._errors(values)
+        slopes = np.column_stack([self._errors(values + each) - errors for each in np.diag(nudges)])
+        lowest = np.where(self._is_scale, np.minimum(origin, values / 3), 0)
+
+        def solve(chosen: list[int], around: Values) -> tuple[float, Values]:
+            at_origin = self._errors(around) + slopes @ ((origin - around) / nudges)
+            bounds = (((lowest - origin) / nudges)[chosen], np.inf)
+            fit = lsq_linear(slopes[:, chosen], -at_origin, bounds, method="bvls")
+            answer = origin.copy()
+            moved = np.maximum(origin[chosen] + fit.x * nudges[chosen], lowest[chosen])
+            answer[chosen] = [float(f"{value:.4g}") for value in moved]
+            return _cost(fit.fun, len(chosen)), answer
+
+        felt = np.flatnonzero(slopes.any(axis=0))
+        sets = [list(each) for size in range(len(felt)) for each in combinations(felt, size + 1)]
+        for chosen in sorted(sets, key=lambda chosen: solve(chosen, values)[0])[:RIVALS]:
+            _, answer = solve(chosen, values)
+            yield answer
+            yield solve(chosen, answer)[1]
+
+    def _errors(self, values: Values) -> Any:
+        return self._errors_with(self.constants(values))
+
+    def _binned(self, constants: Overheads) -> Any:
+        return np.concatenate([_binned_errors(part, constants) for part in self._parts])
 
 
 def _cost(errors: Any, moved: int) -> float:
     """Twice the negative log likelihood under noise of unknown size, and each move's price."""
     return float(len(errors) * np.log(np.mean(errors**2) + NEGLIGIBLE_ERROR**2) + PRICE * moved)
-
-
-def _rounded(values: Any, origin: Any) -> Any:
-    return np.where(values == origin, origin, [float(f"{value:.4g}") for value in values])
 
 
 def _binned_errors(part: Part, constants: Overheads) -> Any:
