@@ -54,6 +54,7 @@ START = Overheads(
     frontend_token_s=3e-6,  # a tokenizer takes 2 to 3
 )
 LONGEST_PROMPT = 8192  # of the closed-loop runs
+SHARED_GPUS = ("h100", "h200", "b200")
 SHARED_SOURCE = "vLLM's runs on the H100, H200 and B200"
 
 
@@ -88,7 +89,11 @@ def profile_from_tables(folder: Path) -> Profile:
     if timings.of_real_models:
         overheads = _only_the_hosts(overheads)
     profile = fit_operators(folder.resolve().name, timings)
-    profile = replace(profile, overheads=overheads, longest_fitted_prompt=LONGEST_PROMPT)
+    # The constants bring with them the runs that they were fitted to.
+    runs = [run for name in SHARED_GPUS for run in Profile.load(name).fitted_runs]
+    profile = replace(
+        profile, overheads=overheads, fitted_runs=runs, longest_fitted_prompt=LONGEST_PROMPT
+    )
     return _scored(profile, SHARED_SOURCE, {})
 
 

@@ -1,7 +1,4 @@
-"""Looks for the setting that is wrong, when a run is far from its simulation.
-
-Where it can, it simulates the run under another setting, and names that one only if it fits.
-"""
+"""Looks for the setting that is wrong, when a run is far from its simulation."""
 
 from bisect import bisect_left
 from contextlib import suppress
@@ -23,7 +20,9 @@ GPU_COUNTS = (1, 2, 4, 8)
 CLOSE = {"ttft_s": 1.5, "tpot_s": 1.1, "e2e_s": 1.1}
 UNITS = {"milliseconds": ("ms", 1e3), "microseconds": ("us", 1e6)}
 UNIT_SLACK = 5  # a factor this near to a unit's is taken for it
-FAR = 1.4  # a ratio of latencies that calls for a reason
+# The factors by which TPOT, and TTFT beside it, must be off to call for a reason.
+NOTABLE = 1.15
+FAR = 1.4
 
 
 def check_unit(replay: Replay) -> None:
@@ -57,28 +56,33 @@ def simulated_as(run: Measurement) -> str:
 
 def likely_causes(replay: Replay) -> list[str]:
     run = replay.run
-    causes = []
     ratios = _ratios(run, replay.uncorrected)
     pace = ratios.get("tpot_s") or ratios["e2e_s"]
     wait = ratios.get("ttft_s", pace)
-    if _is_one_burst(run) and wait < pace / FAR:
+    if _is_one_burst(run) and ratios.get("ttft_s", 0) < pace / FAR:
         return [
             "A closed loop: the requests have no times of arrival, and were replayed all at once. "
             f"Give the number of clients as workload.concurrency; about {_clients(replay):,} "
             "would give these latencies"
         ]
-    if others := hardware_that_fits(replay):
-        causes.append(f"The GPUs: the run fits uncorrected with {', or with '.join(others)}")
-    if wait < min(pace, 1) / FAR:
-        causes.append(
-            f"A warm prefix cache: TTFT is {wait:.2g} of the simulated one, and a server that has "
-            "seen the prompts before skips them. Measure with fresh prompts, or with its cache off"
-        )
-    if not 1 / FAR < pace < FAR:
+    causes = []
+    if not 1 / NOTABLE < pace < NOTABLE:
         causes.append(
             f"The model, its quantization, the GPU or their number: tokens take {pace:.2g} times "
             "as long as simulated. Check model=, model.quantization, hardware=, "
             "hardware.tensor_parallel and cluster.replicas"
+        )
+    if others := hardware_that_fits(replay):
+        causes.append(f"If the model is right, it fits uncorrected with {' or '.join(others)}")
+    if pace > NOTABLE and replay.batch == 1 and not run.workload.concurrency:
+        causes.append(
+            "The times of arrival: hardly any requests overlap as they are replayed. "
+            "If they did on the server, check workload.time_unit"
+        )
+    if wait < min(pace, 1) / FAR:
+        causes.append(
+            f"A warm prefix cache: TTFT is {wait:.2g} of the simulated one, and a server that has "
+            "seen the prompts before skips them. Measure with fresh prompts, or with its cache off"
         )
     if wait > max(pace, 1) * FAR:
         causes.append(
@@ -87,8 +91,8 @@ def likely_causes(replay: Replay) -> list[str]:
             "and whether the server had other clients"
         )
     return causes or [
-        "The log is not all that the server did, its times of arrival are in another unit "
-        "(workload.time_unit), or the server's speed changed as it ran",
+        "The log is not all that the server did, or the server's speed changed as it ran",
+        "A load so near saturation that the queue magnifies small errors; measure a lower one",
         "The server's settings: check model=, hardware=, policy= and kv.blocks",
     ]
 
@@ -128,7 +132,7 @@ def _clients(replay: Replay) -> int:
         return 1 / _ratios(looped, looped.predict(replay.profile))["e2e_s"] - 1
 
     sizes = range(1, len(run.workload.jobs) + 1)
-    enough = bisect_left(sizes, 0, key=excess)
+    enough = bisect_left(sizes, 0.0, key=excess)
     return min(sizes[max(enough - 1, 0) : enough + 1], key=lambda clients: abs(excess(clients)))
 
 

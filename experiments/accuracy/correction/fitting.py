@@ -58,7 +58,7 @@ class _Problem:
         return replace(self._start, **dict(zip(self._names, values.tolist(), strict=True)))
 
     def cost(self, values: Values) -> float:
-        return _cost(self._errors(values), np.count_nonzero(values != self.origin))
+        return _cost(self._errors(values), int(np.sum(values != self.origin)))
 
     def proposals(self, values: Values) -> Iterator[Values]:
         """Yields the answers of a linear fit around `values`, for the likeliest sets of constants.
@@ -84,7 +84,7 @@ class _Problem:
             answer[chosen] = [float(f"{value:.4g}") for value in moved]
             return _cost(fit.fun, len(chosen)), answer
 
-        felt = np.flatnonzero(slopes.any(axis=0))
+        felt = np.flatnonzero(slopes.any(axis=0)).tolist()
         sets = [list(each) for size in range(len(felt)) for each in combinations(felt, size + 1)]
         for chosen in sorted(sets, key=lambda chosen: solve(chosen, values)[0])[:RIVALS]:
             _, answer = solve(chosen, values)

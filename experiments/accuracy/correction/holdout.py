@@ -79,8 +79,8 @@ def split(replays: Sequence[Replay]) -> Split:
 
     Requests that overlap share their steps, so a random third would be no test.
     """
-    fitted = []
-    left_out = []
+    fitted: list[Part] = []
+    left_out: list[Part] = []
     for index, replay in enumerate(replays):
         run = replay.run
         rows = _compared_rows(replay)

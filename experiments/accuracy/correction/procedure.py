@@ -9,6 +9,7 @@ from experiments.accuracy.correction.holdout import Split
 from experiments.accuracy.correction.replays import Error, Replay, errors_of
 from experiments.accuracy.measurements import Measurement
 from experiments.accuracy.scores import NUDGES, WEIGHTS
+from experiments.reports import wording
 from research.errors import InputError
 from simulator.cost.profile import Correction, Overheads, Profile
 
@@ -17,7 +18,7 @@ Errors = Mapping[str, Error]
 # To count as better, a fit must take this share off the error on what was left out, and this much.
 LEAST_SHARE_GAINED = 0.1
 LEAST_GAIN = 0.002
-NOTABLE_FACTOR = 1.15  # a correction so large may be hiding a wrong setting
+NOTABLE_FRONTEND_S = 0.1
 MARKS_PER_RUN = 64
 
 
@@ -62,13 +63,14 @@ class Trial:
         self._check()
         start = self.start
         name = start.name if start.calibrated else self._replays[0].run.setup.labels.hardware
+        source = start.source if start.calibrated else f"scaled from {start.source}"
         verb = "corrected to" if self.is_better else "left unchanged by"
         runs = "1 run" if len(self._replays) == 1 else f"{len(self._replays)} runs"
         fitted_runs = [part.replay.run.fingerprint for part in self.split.fitted if self.is_better]
         return replace(
             start,
             name=f"{name}, {'corrected' if self.is_better else 'checked'}",
-            source=f"{start.source}; {verb} {runs}",
+            source=f"{source}; {verb} {runs}",
             calibrated=True,
             overheads=self.constants,
             fitted_range=start.fitted_range if start.calibrated else self._reach(),
@@ -88,13 +90,23 @@ class Trial:
         if holdout.is_scant(self._replays):
             doubts.append("so few requests make a rough test; a few hundred are better")
         factor = self._times_after.decode_step / self._times_before.decode_step
-        if max(factor, 1 / factor) > NOTABLE_FACTOR:
+        if max(factor, 1 / factor) > causes.NOTABLE:
             run = self._replays[0].run
             doubt = f"decode steps now take {factor:.2f} times as long, which is a lot: "
             doubt += f"check that the server was {causes.simulated_as(run)}"
             if others := causes.hardware_that_fits(self._replays[0]):
-                doubt += f". The run also fits, uncorrected, with {', or with '.join(others)}"
+                doubt += f". The run also fits, uncorrected, with {' or '.join(others)}"
             doubts.append(doubt)
+        if self._times_after.frontend - self._times_before.frontend > NOTABLE_FRONTEND_S:
+            doubts.append(
+                f"the front end now takes {wording.seconds(self._times_after.frontend)}. Unless "
+                "the client was far away, that may be a queue: check policy.max_batch_size"
+            )
+        if self.is_better and len(self._replays) == 1:
+            doubts.append(
+                "one run tests one load, at which a constant may stand in for another; "
+                f"{holdout.ONE_IN} runs from light to heavy load tell them apart"
+            )
         return doubts
 
     def _check(self) -> None:

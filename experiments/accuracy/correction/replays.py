@@ -43,7 +43,7 @@ class Replay:
         }
         # The batch that a token finds itself in, which is larger than that of the average step.
         tokens = plans["running"] * plans["steps"]
-        self._batch = max(1, round(np.dot(plans["running"], tokens) / max(tokens.sum(), 1)))
+        self.batch = max(1, round(np.dot(plans["running"], tokens) / max(tokens.sum(), 1)))
         self._simulated = cache(self._simulate)
 
     def predict(self, constants: Overheads) -> Table:
@@ -57,7 +57,7 @@ class Replay:
             timing = timing.planning_ahead()
         prompt = round(self.prompt_tokens.mean())
         context = prompt + round(self.output_tokens.mean() / 2)
-        batch = self._batch
+        batch = self.batch
         decoding = Shape((), batch, batch * context, longest_context=context, logits=batch)
         prefilling = Shape([(prompt, 0)], logits=1)
         return Times(timing.step_s(decoding), timing.step_s(prefilling), timing.frontend_s(prompt))
