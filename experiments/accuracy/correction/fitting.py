@@ -26,9 +26,11 @@ NUDGED_STEP_S = 0.01  # the nudges suit steps of about this length
 # of bins seldom do.
 PRICE = 10.0
 NEGLIGIBLE_ERROR = 0.002
-MOST_ROUNDS = 8
+# Slopes are taken over so many nudges. Over a short span, chaos in a closed loop can swamp them.
+SPANS = (12, 3)
+MOST_ROUNDS = 4  # with each span
 RIVALS = 3  # sets of constants that a round simulates
-LEAST_GAIN = 2.0  # in the units of PRICE, for another round to be worth its time
+LEAST_GAIN = PRICE  # for another round to be worth its time
 
 Values = Any  # an array with one value for each constant that may change
 
@@ -37,11 +39,12 @@ def fit_constants(parts: Sequence[Part], start: Overheads, names: Sequence[str])
     """Returns `start` with some of the named constants changed, or none."""
     problem = _Problem(parts, start, names)
     values = problem.origin
-    for _ in range(MOST_ROUNDS):
-        earlier = values
-        values = min([earlier, *problem.proposals(earlier)], key=problem.cost)
-        if problem.cost(earlier) - problem.cost(values) < LEAST_GAIN:
-            break
+    for span in SPANS:
+        for _ in range(MOST_ROUNDS):
+            earlier = values
+            values = min([earlier, *problem.proposals(earlier, span)], key=problem.cost)
+            if problem.cost(earlier) - problem.cost(values) < LEAST_GAIN:
+                break
     return problem.constants(values)
 
 
@@ -60,7 +63,7 @@ class _Problem:
     def cost(self, values: Values) -> float:
         return _cost(self._errors(values), int(np.sum(values != self.origin)))
 
-    def proposals(self, values: Values) -> Iterator[Values]:
+    def proposals(self, values: Values, span: float) -> Iterator[Values]:
         """Yields the answers of a linear fit around `values`, for the likeliest sets of constants.
 
         It bends where the host starts to bound a step, so its own ranking is only a first one.
@@ -70,7 +73,7 @@ class _Problem:
         origin = self.origin
         step_s = self._parts[0].replay.times(self.constants(values)).decode_step
         sizes = np.where(self._is_scale, values, max(1, step_s / NUDGED_STEP_S))
-        nudges = sizes * [NUDGES[name] for name in self._names]
+        nudges = span * sizes * [NUDGES[name] for name in self._names]
         errors = self._errors(values)
         slopes = np.column_stack([self._errors(values + each) - errors for each in np.diag(nudges)])
         lowest = np.where(self._is_scale, np.minimum(origin, values / 3), 0)
@@ -105,8 +108,6 @@ def _cost(errors: Any, moved: int) -> float:
 
 def _binned_errors(part: Part, constants: Overheads) -> Any:
     """Returns the weighted log error of each metric in each bin, or 0 where there is none."""
-    from scipy.stats import trim_mean
-
     count = np.clip(len(part.rows) // REQUESTS_PER_BIN, 1, MOST_BINS)
     by_time = np.arange(len(part.rows))
     by_prompt = np.argsort(part.replay.prompt_tokens[part.rows], kind="stable")
@@ -120,7 +121,8 @@ def _binned_errors(part: Part, constants: Overheads) -> Any:
             continue
         sides = np.log(part.pair(metric, part.replay.predict(constants)))
         for rows in bins:
-            known = rows[~np.isnan(sides[0, rows])]
-            measured, predicted = trim_mean(sides[:, known], TRIMMED, 1) if len(known) else (0, 0)
-            errors.append(WEIGHTS[metric] * (predicted - measured))
+            measured, predicted = np.sort(sides[:, rows[~np.isnan(sides[0, rows])]])
+            cut = int(TRIMMED * len(measured))
+            differences = (predicted - measured)[cut : len(measured) - cut]
+            errors.append(WEIGHTS[metric] * differences.sum() / max(len(differences), 1))
     return np.array(errors)

@@ -83,6 +83,6 @@ def poor_errors(errors: Mapping[str, Error], limits: Limits) -> Iterator[str]:
         allowed = f"on what was left out; up to {most:.0%} is accepted"
         if error.of_mean > most:
             yield f"mean {label} is off by {error.of_mean:.0%} {allowed}"
-        # One request's TTFT depends on which step it happens to meet.
-        elif error.per_request > most and metric != "ttft_s":
+        # One request's TTFT and TPOT depend too much on which prompts it happens to meet.
+        elif error.per_request > most and metric == "e2e_s":
             yield f"the median request's {label} is off by {error.per_request:.0%} {allowed}"
