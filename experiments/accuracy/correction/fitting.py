@@ -25,6 +25,8 @@ NUDGED_STEP_S = 0.01  # the nudges suit steps of about this length
 # A constant moves only if it makes the errors e^(PRICE / 2) times as likely. Chance and the overlap
 # of bins seldom do.
 PRICE = 10.0
+# Moves that slow a step and speed it up again mostly chase what the model of a step gets wrong.
+PRICE_OF_CANCELLING = 40.0
 NEGLIGIBLE_ERROR = 0.002
 # Slopes are taken over so many nudges. Over a short span, chaos in a closed loop can swamp them.
 SPANS = (12, 3)
@@ -61,7 +63,7 @@ class _Problem:
         return replace(self._start, **dict(zip(self._names, values.tolist(), strict=True)))
 
     def cost(self, values: Values) -> float:
-        return _cost(self._errors(values), int(np.sum(values != self.origin)))
+        return _misfit(self._errors(values)) + self._price(values)
 
     def proposals(self, values: Values, span: float) -> Iterator[Values]:
         """Yields the answers of a linear fit around `values`, for the likeliest sets of constants.
@@ -85,7 +87,7 @@ class _Problem:
             answer = origin.copy()
             moved = np.maximum(origin[chosen] + fit.x * nudges[chosen], lowest[chosen])
             answer[chosen] = [float(f"{value:.4g}") for value in moved]
-            return _cost(fit.fun, len(chosen)), answer
+            return _misfit(fit.fun) + self._price(answer), answer
 
         felt = np.flatnonzero(slopes.any(axis=0)).tolist()
         sets = [list(each) for size in range(len(felt)) for each in combinations(felt, size + 1)]
@@ -94,6 +96,12 @@ class _Problem:
             yield answer
             yield solve(chosen, answer)[1]
 
+    def _price(self, values: Values) -> float:
+        moves = values - self.origin
+        in_steps = moves[[not name.startswith("frontend") for name in self._names]]
+        cancel = (in_steps > 0).any() and (in_steps < 0).any()
+        return float(PRICE * np.count_nonzero(moves) + (PRICE_OF_CANCELLING if cancel else 0))
+
     def _errors(self, values: Values) -> Any:
         return self._errors_with(self.constants(values))
 
@@ -101,9 +109,9 @@ class _Problem:
         return np.concatenate([_binned_errors(part, constants) for part in self._parts])
 
 
-def _cost(errors: Any, moved: int) -> float:
-    """Twice the negative log likelihood under noise of unknown size, and each move's price."""
-    return float(len(errors) * np.log(np.mean(errors**2) + NEGLIGIBLE_ERROR**2) + PRICE * moved)
+def _misfit(errors: Any) -> float:
+    """Twice the negative log likelihood, under noise of unknown size."""
+    return float(len(errors) * np.log(np.mean(errors**2) + NEGLIGIBLE_ERROR**2))
 
 
 def _binned_errors(part: Part, constants: Overheads) -> Any:
