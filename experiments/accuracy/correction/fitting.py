@@ -31,7 +31,7 @@ NEGLIGIBLE_ERROR = 0.002
 # Slopes are taken over so many nudges. Over a short span, chaos in a closed loop can swamp them.
 SPANS = (12, 3)
 MOST_ROUNDS = 4  # with each span
-RIVALS = 3  # sets of constants that a round simulates
+RIVALS = 3  # sets of constants that a round simulates, beside the set of them all
 LEAST_GAIN = PRICE  # for another round to be worth its time
 
 Values = Any  # an array with one value for each constant that may change
@@ -40,14 +40,15 @@ Values = Any  # an array with one value for each constant that may change
 def fit_constants(parts: Sequence[Part], start: Overheads, names: Sequence[str]) -> Overheads:
     """Returns `start` with some of the named constants changed, or none."""
     problem = _Problem(parts, start, names)
-    values = problem.origin
+    tried = [problem.origin]
+    # The search pays no prices, since the way to a cheap answer may lead through dear ones.
     for span in SPANS:
         for _ in range(MOST_ROUNDS):
-            earlier = values
-            values = min([earlier, *problem.proposals(earlier, span)], key=problem.cost)
-            if problem.cost(earlier) - problem.cost(values) < LEAST_GAIN:
+            closest = min(tried, key=problem.misfit)
+            tried += problem.proposals(closest, span)
+            if problem.misfit(closest) - min(map(problem.misfit, tried)) < LEAST_GAIN:
                 break
-    return problem.constants(values)
+    return problem.constants(min(tried, key=problem.cost))
 
 
 class _Problem:
@@ -62,8 +63,11 @@ class _Problem:
     def constants(self, values: Values) -> Overheads:
         return replace(self._start, **dict(zip(self._names, values.tolist(), strict=True)))
 
+    def misfit(self, values: Values) -> float:
+        return _misfit(self._errors(values))
+
     def cost(self, values: Values) -> float:
-        return _misfit(self._errors(values)) + self._price(values)
+        return self.misfit(values) + self._price(values)
 
     def proposals(self, values: Values, span: float) -> Iterator[Values]:
         """Yields the answers of a linear fit around `values`, for the likeliest sets of constants.
@@ -91,7 +95,8 @@ class _Problem:
 
         felt = np.flatnonzero(slopes.any(axis=0)).tolist()
         sets = [list(each) for size in range(len(felt)) for each in combinations(felt, size + 1)]
-        for chosen in sorted(sets, key=lambda chosen: solve(chosen, values)[0])[:RIVALS]:
+        rivals = sorted(sets[:-1], key=lambda chosen: solve(chosen, values)[0])[:RIVALS]
+        for chosen in [*rivals, *sets[-1:]]:
             _, answer = solve(chosen, values)
             yield answer
             yield solve(chosen, answer)[1]
