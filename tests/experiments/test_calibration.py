@@ -85,7 +85,8 @@ def test_the_constants_that_changed_are_recovered_and_no_other_moves(truth):
     moved = {name: getattr(fitted, name) for name in changed(H100.overheads, fitted)}
     assert moved == pytest.approx(truth, rel=0.1)
     # A closed loop is chaotic, so constants that are nearly right leave a few percent.
-    assert trial.error_after["e2e_s"].of_mean < 0.03 < trial.error_before["e2e_s"].of_mean
+    assert max(error.of_mean for error in trial.error_after.values()) < 0.03
+    assert max(error.of_mean for error in trial.error_before.values()) > 0.1
 
 
 def test_noise_and_a_cold_start_are_no_reason_to_change_a_profile():
