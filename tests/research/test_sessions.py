@@ -255,7 +255,10 @@ def test_a_logs_session_ids_name_turns_and_leave_their_times_alone(tmp_path, con
             HEADER.replace("session", "session_id") + "a,0,,5,1\na,,1,9,1\n",
             r"line 3, column arrival_s: .* \+workload.columns.session=session_id",
         ),
-        (json.dumps(weka_trace("a", {"in": 5, "out": 1})), "not a valid WEKA record: it has no 't'"),
+        (
+            json.dumps(weka_trace("a", {"in": 5, "out": 1})),
+            "not a valid WEKA record: it has no 't'",
+        ),
     ],
 )
 def test_a_bad_cell_is_located(tmp_path, content, message):
