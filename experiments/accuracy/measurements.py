@@ -31,6 +31,7 @@ class Measurement:
     measured: Table
     group: str = ""  # of runs that give only means, and are scored together
     from_queue: bool = False  # timed from inside the server, so without its front end
+    known_load: bool = False  # a NaN is a request that ran untimed, as in a warm-up, and no failure
 
     @cached_property
     def fingerprint(self) -> str:

@@ -147,4 +147,6 @@ def _measurement(log: LoadedTrace, name: str, replaying: Setup) -> Measurement:
     output_tokens = np.array([job.output_tokens for job in log.jobs])
     ttft_s, e2e_s = np.array(log.latencies).T
     measured = latencies(ttft_s, e2e_s, output_tokens)
-    return Measurement(name, replaying, replaying.workload_of(log), measured)
+    is_benchmark = log.pace is not None  # whose failed requests are left out already
+    workload = replaying.workload_of(log)
+    return Measurement(name, replaying, workload, measured, known_load=is_benchmark)

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from experiments import simulate
+from experiments.accuracy.correction.holdout import check_requests
+from experiments.accuracy.correction.replays import Replay
 from experiments.accuracy.scores import score
 from experiments.backends.simulator import SimulatorBackend
 from research import InputError
@@ -142,6 +144,13 @@ def test_only_the_requests_that_were_measured_are_compared():
     assert streamed_s != pytest.approx(predicted["ttft_s"].mean())
     mean = score(run.measured, predicted)["ttft_s"]["mean"]
     assert mean["predicted"] == pytest.approx(streamed_s)
+
+
+def test_a_warm_up_is_no_failure_that_would_stop_a_calibration():
+    (run,) = measure(FILES / "guidellm_turns.json")
+    assert np.isnan(run.measured["e2e_s"]).sum() == 5
+    with pytest.raises(InputError, match=r"too few requests .* 10 finished"):
+        check_requests(Replay(run, run.profile()))
 
 
 def test_a_log_of_several_models_is_compared_one_at_a_time(tmp_path):

@@ -48,7 +48,7 @@ def check_requests(replay: Replay) -> None:
     measured = ~np.isnan(run.measured["e2e_s"])
     simulated = ~np.isnan(replay.uncorrected["e2e_s"])
     total = len(measured)
-    failed = np.sum(simulated & ~measured)
+    failed = 0 if run.known_load else np.sum(simulated & ~measured)
     if failed > MOST_UNMATCHED * total:
         raise InputError(
             f"{failed:,} of the {total:,} requests of {run.name} did not finish, so the load on "
