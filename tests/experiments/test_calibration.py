@@ -137,13 +137,13 @@ def test_logs_without_ttft_are_told_apart():
         ("model=qwen3_32b", "", r"decode step would take(.|\n)*The model"),
         ("hardware.tensor_parallel=2", "", "uncorrected with hardware.tensor_parallel=2"),
         ("", "hardware.tensor_parallel=2", "uncorrected with hardware.tensor_parallel=1"),
+        ("hardware.tensor_parallel=4", "hardware.tensor_parallel=8", "=4 .*needs no correction"),
         ("policy.max_batch_size=1", "", "A queue that the simulation lacks"),
     ],
 )
 def test_a_wrong_server_is_refused_with_its_likely_cause(server, stated, message):
-    run = replace(
-        measure(server, requests=30, prompt_tokens=500, clients=8), setup=setup_of(stated)
-    )
+    run = measure(server, requests=30, prompt_tokens=100, clients=8)
+    run = replace(run, setup=setup_of(stated))
     with pytest.raises(InputError, match=message):
         Trial(None, [run], FIT).profile()
 

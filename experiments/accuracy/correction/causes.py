@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from experiments.accuracy.correction.replays import Replay
 from experiments.accuracy.measurements import METRICS, Measurement
 from experiments.config.gpus import gpu_section
 from experiments.config.settings import LocalHardware
+from experiments.reports import wording
 from research.errors import InputError
 from research.results.history import Table
 from simulator.cost.profile import shipped_profiles
@@ -68,9 +69,9 @@ def likely_causes(replay: Replay) -> list[str]:
     causes = []
     if not 1 / NOTABLE < pace < NOTABLE:
         causes.append(
-            f"The model, its quantization, the GPU or their number: tokens take {pace:.2g} times "
-            "as long as simulated. Check model=, model.quantization, hardware=, "
-            "hardware.tensor_parallel and cluster.replicas"
+            f"The model, its quantization, the GPU or their number: tokens take "
+            f"{wording.times(pace)} as long as simulated. Check model=, model.quantization, "
+            "hardware=, hardware.tensor_parallel and cluster.replicas"
         )
     if others := hardware_that_fits(replay):
         causes.append(f"If the model is right, it fits uncorrected with {' or '.join(others)}")
@@ -86,8 +87,8 @@ def likely_causes(replay: Replay) -> list[str]:
         )
     if wait > max(pace, 1) * FAR:
         causes.append(
-            f"A queue that the simulation lacks: TTFT is {wait:.2g} times the simulated one. Check "
-            "policy.max_batch_size, policy.token_budget, kv.blocks and workload.concurrency, "
+            f"A queue that the simulation lacks: TTFT is {wording.times(wait)} the simulated one. "
+            "Check policy.max_batch_size, policy.token_budget, kv.blocks and workload.concurrency, "
             "and whether the server had other clients"
         )
     return causes or [
@@ -97,6 +98,7 @@ def likely_causes(replay: Replay) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=1)
 def hardware_that_fits(replay: Replay) -> list[str]:
     """Returns the overrides of the GPU or of their number under which no correction is needed."""
     if replay.profile.device:

@@ -1,6 +1,6 @@
 """Fits on two thirds of the measurements, tests on the rest, and makes the profile if it passes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
 from experiments.accuracy.correction import causes, holdout, limits
@@ -57,6 +57,10 @@ class Trial:
         self.was_seen = any(p.replay.run.was_fitted_by(self.start) for p in self.split.left_out)
         self._times_before = limits.typical_times(self._replays, old)
         self._times_after = limits.typical_times(self._replays, self.constants)
+        self._factor = self._times_after.decode_step / self._times_before.decode_step
+        self._is_large = not 1 / causes.NOTABLE < self._factor < causes.NOTABLE
+        # A large correction is expected of an estimate, and a user may vouch for one.
+        self._expects_small = max_factor is None and self._limits == limits.MEASURED_GPU
 
     def profile(self) -> Profile:
         """Returns the corrected profile, or raises an `InputError` that says why there is none."""
@@ -89,14 +93,11 @@ class Trial:
             )
         if holdout.is_scant(self._replays):
             doubts.append("so few requests make a rough test; a few hundred are better")
-        factor = self._times_after.decode_step / self._times_before.decode_step
-        if max(factor, 1 / factor) > causes.NOTABLE:
-            run = self._replays[0].run
-            doubt = f"decode steps now take {factor:.2f} times as long, which is a lot: "
-            doubt += f"check that the server was {causes.simulated_as(run)}"
-            if others := causes.hardware_that_fits(self._replays[0]):
-                doubt += f". The run also fits, uncorrected, with {' or '.join(others)}"
-            doubts.append(doubt)
+        if self._is_large:
+            doubts.append(
+                f"decode steps now take {wording.times(self._factor)} as long, which is a lot: "
+                f"check that the server was {causes.simulated_as(self._replays[0].run)}"
+            )
         if self._times_after.frontend - self._times_before.frontend > NOTABLE_FRONTEND_S:
             doubts.append(
                 f"the front end now takes {wording.seconds(self._times_after.frontend)}. Unless "
@@ -111,7 +112,7 @@ class Trial:
 
     def _check(self) -> None:
         times = (self._times_before, self._times_after, self._limits)
-        speeds = list(limits.wrong_speeds(*times))
+        speeds = list(limits.wrong_speeds(*times)) or list(self._other_hardware())
         others = [
             *limits.slow_frontend(*times),
             *limits.poor_errors(self.error_after, self._limits),
@@ -129,8 +130,22 @@ class Trial:
             *(f"  - {cause}" for cause in causes.likely_causes(worst)),
         ]
         if not others:
-            lines.append("If the settings are right, calibrate.max_factor widens what is plausible")
+            lines.append("If the settings are right, set calibrate.max_factor to allow the change")
         raise InputError("\n".join(lines))
+
+    def _other_hardware(self) -> Iterator[str]:
+        """Yields a reason if a large correction only makes this hardware look like another."""
+        if not (self._is_large and self._expects_small):
+            return
+        first, *rest = self._replays
+        others = causes.hardware_that_fits(first)
+        for replay in rest:
+            others = [each for each in others if each in causes.hardware_that_fits(replay)]
+        if others:
+            yield (
+                f"a decode step would take {wording.times(self._factor)} as long, "
+                f"while {' or '.join(others)} needs no correction"
+            )
 
     def _held_out_error(self) -> dict[str, float]:
         """Its errors on whole runs hold only for the constants that it had."""
