@@ -136,7 +136,6 @@ def test_logs_without_ttft_are_told_apart():
     [
         ("model=qwen3_32b", "", r"decode step would take(.|\n)*The model"),
         ("hardware.tensor_parallel=2", "", "uncorrected with hardware.tensor_parallel=2"),
-        ("", "hardware.tensor_parallel=2", "uncorrected with hardware.tensor_parallel=1"),
         ("hardware.tensor_parallel=4", "hardware.tensor_parallel=8", "=4 .*needs no correction"),
         ("policy.max_batch_size=1", "", "A queue that the simulation lacks"),
     ],

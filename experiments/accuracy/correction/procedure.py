@@ -50,7 +50,7 @@ class Trial:
         self.fitted = fit_constants(self.split.fitted, old, list(dict.fromkeys(names)))
         self.error_before = errors_of(self.split.left_out, old)
         self.error_fitted = errors_of(self.split.left_out, self.fitted)
-        self.is_better = _is_better(self.error_fitted, self.error_before)
+        self.is_better = _is_better(self.error_fitted, self.error_before, self._limits)
         self.constants = self.fitted if self.is_better else old
         self.error_after = self.error_fitted if self.is_better else self.error_before
         # Then nothing is truly left out.
@@ -182,8 +182,11 @@ def changed(old: Overheads, new: Overheads) -> dict[str, float]:
     return {name: value for name, value in asdict(old).items() if value != getattr(new, name)}
 
 
-def _is_better(after: Errors, before: Errors) -> bool:
-    return _total(before) - _total(after) > max(LEAST_SHARE_GAINED * _total(before), LEAST_GAIN)
+def _is_better(after: Errors, before: Errors, within: limits.Limits) -> bool:
+    gain = _total(before) - _total(after)
+    if any(limits.poor_errors(before, within)):  # keeping the old constants is then no option
+        return gain > 0
+    return gain > max(LEAST_SHARE_GAINED * _total(before), LEAST_GAIN)
 
 
 def _total(errors: Errors) -> float:
