@@ -16,12 +16,12 @@ from experiments.backends.interrupted import Stalled
 from experiments.config import Setup
 from experiments.config.instances import lent
 from experiments.config.keywords import setup_from_keywords
-from experiments.config.plugins import dotted_name
 from experiments.folder.contents import Tables, joined, timeline_of, to_arrow
 from experiments.reports import wording
 from experiments.reports.notebook import summary_html
 from experiments.reports.theme import themed
 from research.errors import InputError, PolicyError
+from research.loading import dotted_name
 from research.policy import Policy
 
 if TYPE_CHECKING:

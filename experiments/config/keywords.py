@@ -13,11 +13,12 @@ from omegaconf import OmegaConf
 
 from experiments.config.build import Invocation, Setup
 from experiments.config.layering import names_a_class, setup_of
-from experiments.config.plugins import dotted_name, own_values
+from experiments.config.plugins import own_values
 from experiments.config.presets import CONF, GROUPS, MISSING, compose_presets, flatten, merged
 from experiments.config.resolvers import resolved
 from research.cluster.router import Router
 from research.errors import InputError
+from research.loading import dotted_name
 from research.policy import Policy
 
 NO_VIEWS = {"report": False, "wandb": {"mode": "disabled"}}

@@ -6,9 +6,10 @@ from functools import cache
 from typing import Any
 
 from experiments.config.build import Invocation, Setup, override_key
-from experiments.config.plugins import is_built_in, load_class
+from experiments.config.plugins import is_built_in
 from experiments.config.presets import preset, preset_names
-from experiments.config.validation import LEFT_TO_THE_CLASS, validate_config
+from experiments.config.validation import validate_config
+from research.loading import LEFT_TO_THE_CLASS, load_class
 from research.policy import Policy
 
 

@@ -15,9 +15,10 @@ from hydra.errors import HydraException
 
 from experiments.config.build import override_key
 from experiments.config.layering import names_a_class, preset_classes
-from experiments.config.plugins import has_setting, load_class
+from experiments.config.plugins import has_setting
 from experiments.config.presets import preset_names
 from research.errors import InputError
+from research.loading import load_class
 from research.policy import Policy
 
 

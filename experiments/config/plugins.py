@@ -8,13 +8,12 @@ import sys
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from research.copies import duplicate
-from research.errors import InputError, PolicyError
+from research.errors import InputError
+from research.loading import construct, dotted_name, load_class
 from research.policy import Policy
 from research.settings import Configurable, check_attributes, setting_names
 
@@ -43,21 +42,8 @@ class Plugin(Generic[T]):
         return self.make() if self.instance is None or self.values else self.instance
 
     def make(self) -> T:
-        """Returns a fresh instance. Values that its constructor does not take become attributes."""
-        cls = self.cls
-        arguments = _taken_by_constructor(cls, self.values) if self.instance is None else {}
-        attributes = {key: value for key, value in self.values.items() if key not in arguments}
-        try:
-            instance = cls(**arguments) if self.instance is None else duplicate(self.instance)
-            Configurable.__init__(instance, **attributes)
-        except InputError as error:
-            raise InputError(str(error).replace(f"{cls._section}.", f"{self.section}.")) from None
-        except Exception as error:
-            kind = "policy" if issubclass(cls, Policy) else "router"
-            cause = f"{type(error).__name__}: {error}"
-            raise PolicyError(f"{kind} {cls.__name__} could not be made: {cause}") from error
-        check_attributes(instance, self.section)
-        return instance
+        """Returns a fresh instance."""
+        return construct(self.cls, self.values, self.section, self.instance)
 
 
 def load_plugin(base: type[T], values: Mapping[str, Any], section: str) -> Plugin[T]:
@@ -80,37 +66,6 @@ def load_plugin(base: type[T], values: Mapping[str, Any], section: str) -> Plugi
 
 def _is_frozen(cls: type) -> bool:
     return getattr(vars(cls).get("__dataclass_params__"), "frozen", False)
-
-
-def load_class(base: type[T], target: object, section: str) -> type[T]:
-    """Imports `module.Class`, which must extend `base`. Python can give a class or an instance."""
-    key = f"{section}._target_"
-    if isinstance(target, base):
-        return type(target)
-    cls = target if isinstance(target, type) else _imported(target, key)
-    if not (isinstance(cls, type) and issubclass(cls, base)):
-        name = dotted_name(target)
-        raise InputError(f"{key}: {name} is not a subclass of research.{base.__name__}")
-    return cls
-
-
-def _imported(target: object, key: str) -> object:
-    module, _, name = str(target).rpartition(".")
-    if not module or not isinstance(target, str):
-        raise InputError(f"{key} must be module.Class, not {str(target)!r}")
-    try:
-        return getattr(import_module(module), name)
-    except Exception as error:
-        raise InputError(f"{key}: cannot load {target}: {type(error).__name__}: {error}") from error
-
-
-def dotted_name(target: Any) -> str:
-    """Names a class, a function or an instance's class as `_target_` would. Text stays as it is."""
-    if isinstance(target, str):
-        return target
-    has_name = hasattr(target, "__qualname__") and hasattr(target, "__module__")
-    named = target if has_name else type(target)
-    return f"{named.__module__}.{named.__name__}"
 
 
 def has_setting(cls: type[Configurable], name: str) -> bool:
@@ -206,10 +161,3 @@ def _source_hash(cls: type) -> str | None:
         except (OSError, TypeError, KeyError):
             return None
     return digest.hexdigest()[:12]
-
-
-def _taken_by_constructor(cls: type, values: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(cls).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return values
-    return {key: value for key, value in values.items() if key in parameters}

@@ -41,10 +41,11 @@ from research.cluster.settings import (
     Speculation,
 )
 from research.errors import InputError
+from research.loading import without_open_keys
 from research.policy import Policy
 from research.routers import PRESETS as ROUTERS
 from research.settings import Natural, Positive, build, check, check_finite, refuse_unknown
-from research.workloads.job import Sampling, Tier
+from research.workloads.job import Sampling, Tier, read_tiers
 from research.workloads.settings import Synthetic, Trace
 from simulator.cost.frontend import FrontendSettings
 
@@ -67,9 +68,6 @@ SECTIONS = (
 COMMANDS = ("calibrate", "validate", "bench", "plan", "server")
 TOP_LEVEL = (*SCALARS, *GROUPS, *SECTIONS, *COMMANDS)
 
-# For these policy keys, null leaves the value to the class. The presets have them as null because
-# Hydra then accepts both `policy.KEY=` and `+policy.KEY=`, and scripts use both.
-LEFT_TO_THE_CLASS = ("plan_ahead", "order", "long_prefill_token_threshold")
 IN_EVERY_PRESET = ("max_batch_size", "token_budget", "chunk_prefill", "preemption")
 
 
@@ -95,7 +93,7 @@ def validate_config(config: Mapping[str, Any]) -> Settings:
         )
     traffic = _traffic(config["workload"])
     backend, engine, remote = _backend(config["backend"])
-    policy_section = _without_open_keys(config["policy"])
+    policy_section = without_open_keys(config["policy"])
     policy = load_plugin(Policy, policy_section, "policy")
 
     stored = dict(config)
@@ -167,19 +165,10 @@ def _backend(section: dict[str, Any]) -> tuple[BackendName, EngineSettings, Remo
     return name, EngineSettings(), None
 
 
-def _without_open_keys(section: dict[str, Any]) -> dict[str, Any]:
-    """Returns a policy's section without the keys that it leaves to the class."""
-    return {
-        key: value
-        for key, value in section.items()
-        if value is not None or key not in LEFT_TO_THE_CLASS
-    }
-
-
 def _in_force(section: dict[str, Any], plugin: Plugin[Policy]) -> dict[str, Any]:
     """Returns a policy's section with the policy's own values for the keys that were left to it."""
     policy = plugin.example
-    filled = _without_open_keys(section)
+    filled = without_open_keys(section)
     if any(key not in section for key in IN_EVERY_PRESET):  # so it stands on none
         filled |= class_values(policy) | filled
     if plugin.instance is not None:
@@ -243,14 +232,8 @@ def _traffic(section: dict[str, Any]) -> Synthetic | Trace:
 
 
 def _tiers(section: dict[str, Any], slo: SLO) -> dict[str, Tier]:
-    """A tier that has no latency limits of its own takes those of `slo`."""
     limits = {"ttft_s": slo.ttft_s, "tpot_s": slo.tpot_s, "e2e_s": slo.e2e_s}
-    tiers = {}
-    for key, values in (section or {"default": {}}).items():
-        name = str(key)
-        check(f"tiers.{name}", values, dict)
-        tiers[name] = build(Tier, limits | values | {"name": name}, f"tiers.{name}")
-    return tiers
+    return read_tiers(section or {"default": {}}, limits)
 
 
 def _bench(config: Mapping[str, Any]) -> BenchSettings | None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 from research.checking.fake_model import require
 from research.core import Activity, Grant, KVLayout, Limits, Scheduler, Sequence, Step
@@ -43,7 +44,7 @@ def check_step(step: Step, scheduler: Scheduler) -> None:
 def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]) -> None:
     """`here` are all who were last sent to this replica, and `lent` hold tables for others."""
     limits = scheduler.limits
-    pool = scheduler._memory.pool
+    pool = _paged(scheduler).pool
     held = Counter([block for sequence in here + lent for block in sequence.blocks])
     every_block = sorted([*held, *pool.free_blocks()])
     require(every_block == list(range(pool.numbered)), "every block is free, cached or in use")
@@ -55,7 +56,7 @@ def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]
     require(in_use + cached <= limits.pool_bytes, "the pool is not overfull")
     require(all(map(pool.is_cached, pool._retained_until)), "only cached blocks are retained")
 
-    host = scheduler._memory.host
+    host = _paged(scheduler).host
     tables = [sequence.host_blocks for sequence in here if sequence.host_blocks]
     every_block = sorted([*chain(*tables), *host.free_blocks()])
     require(every_block == list(range(host.numbered)), "host blocks are free or held once")
@@ -73,23 +74,23 @@ def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]
 
 def check_still_held(scheduler: Scheduler, blocks: Iterable[int]) -> None:
     """`blocks` are those that steps in flight write for requests that have not been preempted."""
-    free = set(scheduler._memory.pool.free_blocks())
+    free = set(_paged(scheduler).pool.free_blocks())
     require(free.isdisjoint(blocks), "no block is freed while a step in flight can write it")
 
 
 def check_nothing_is_held(scheduler: Scheduler) -> None:
-    for pool in (scheduler._memory.pool, scheduler._memory.host):
+    for pool in (_paged(scheduler).pool, _paged(scheduler).host):
         require(pool.free == pool.total, "nothing is held at the end")
 
 
 def unreadable_blocks(scheduler: Scheduler) -> list[int]:
     """The blocks that nobody holds or can find, whose content must never be read again."""
-    pool = scheduler._memory.pool
+    pool = _paged(scheduler).pool
     return [block for block in pool.free_blocks() if not pool.is_cached(block)]
 
 
 def _check_host_cache(scheduler: Scheduler) -> None:
-    cache = scheduler._memory.host_cache
+    cache = _paged(scheduler).host_cache
     stored = cache._stored.values()
     every_block = sorted([each.block for each in stored] + list(cache._empty))
     require(every_block == list(range(cache.numbered)), "host cache blocks are free or used once")
@@ -137,3 +138,8 @@ def _check_place(sequence: Sequence, scheduler: Scheduler) -> None:
     awaits_free = sequence.ended_ns is not None and batch.last_step_with(sequence) is not None
     may_hold = awaits_free or status in ("running", "paused", "receiving", "landed")
     require(may_hold or not sequence.blocks, "only requests with KV on the device hold blocks")
+
+
+def _paged(scheduler: Scheduler) -> Any:
+    """The scheduler's `PagedMemory`, which the core does not export."""
+    return scheduler._memory

@@ -6,8 +6,9 @@ These names are its front door. Backends, routers and metrics import nothing els
 from research.core.intake import CANCELLED
 from research.core.kv_layout import KVLayout
 from research.core.limits import Limits
+from research.core.memory.interface import NO_HIT, CacheHit
 from research.core.memory.keys import chain_hashes
-from research.core.overrides import likely_slips
+from research.core.overrides import likely_slips, mentions, own_hooks
 from research.core.record import (
     PLAN_COLUMNS,
     REQUEST_COLUMNS,
@@ -23,11 +24,13 @@ from research.core.step import Activity, Copy, Grant, Outcome, Sample, Step
 __all__ = [
     "CANCELLED",
     "ENDINGS",
+    "NO_HIT",
     "PLAN_COLUMNS",
     "REQUEST_COLUMNS",
     "SPAN_COLUMNS",
     "Absence",
     "Activity",
+    "CacheHit",
     "Copy",
     "Ending",
     "Grant",
@@ -43,5 +46,7 @@ __all__ = [
     "Transfer",
     "chain_hashes",
     "likely_slips",
+    "mentions",
+    "own_hooks",
     "shape_after",
 ]

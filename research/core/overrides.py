@@ -34,6 +34,11 @@ def own_hooks(policy: Policy) -> set[str]:
     return {name for name in HOOKS if _redefines(policy, name) and _is_hook(policy, name)}
 
 
+def mentions(policy: Policy, name: str) -> bool:
+    """Whether any method of a policy's class has an attribute of this name in its code."""
+    return any(name in code.co_names for _, code in _own_code(type(policy)))
+
+
 def likely_slips(policy: Policy) -> Iterator[str]:
     """Words a notice for each attribute that looks like a hook or a setting, and has no effect."""
     cls = type(policy)

@@ -114,7 +114,7 @@ class Planner:
 
     def _add_drafts(self, sequence: Sequence, grant: Grant) -> None:
         """Drafts use only spare tokens and blocks: a guess is not worth a preemption."""
-        grant.drafts = min(self._limits.draft_tokens, sequence.remaining - 1, self._left)
+        grant.drafts = min(self._limits.draft_tokens, max(sequence.remaining - 1, 0), self._left)
         while not self._memory.claim(sequence, sequence.known + grant.drafts):
             grant.drafts -= 1
         self._left -= grant.drafts
@@ -203,7 +203,7 @@ class Planner:
         wanted = self._hooks.chunk(sequence, sequence.known - start, left, step.planned_ns)
         if wanted <= left:
             return wanted
-        if self._policy.chunk_prefill:
+        if self._policy.chunk_prefill or sequence.was_cut:
             return left
         # A whole prompt that no step could hold runs as its step's only prefill.
         only_decodes = all(grant.activity is DECODE for grant in step.grants.values())

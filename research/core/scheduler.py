@@ -10,7 +10,7 @@ sample as a placeholder. So under `plan_ahead` a second step can be planned whil
 `commit` fills the placeholders in. Both return an `Outcome`, which is all that a backend needs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -21,7 +21,9 @@ from research.core.hooks import Hooks
 from research.core.intake import Intake
 from research.core.lifecycle import Lifecycle
 from research.core.limits import Limits
+from research.core.memory.interface import Memory
 from research.core.memory.paged import PagedMemory
+from research.core.overruling import Overruling
 from research.core.padded import PaddedPlanner
 from research.core.planner import Planner
 from research.core.record import Record
@@ -58,6 +60,7 @@ class Scheduler:
 
     `stopwatch` times the policy's hooks, and has no effect on a decision.
     `shortcut` turns on `shortcut/`: requests that only decode then get no grants.
+    `memory` makes what keeps the KV, for a backend that has a pool of its own.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Scheduler:
         seed: int = 0,
         stopwatch: Stopwatch = stopped,
         shortcut: bool = False,
+        memory: Callable[[Limits], Memory] = PagedMemory,
     ) -> None:
         check_attributes(policy, "policy")
         if policy.padded:
@@ -80,7 +84,7 @@ class Scheduler:
         self.limits = limits
         self.record = Record()
         self._hooks = Hooks(policy, self.record, stopwatch)
-        self._memory = PagedMemory(limits)
+        self._memory = memory(limits)
         self._batch = RunningBatch(policy)
         self._lockstep = Lockstep(self._batch, self._memory, self.record)
         self._repeats = Repeats(self._batch, self._memory, self._lockstep, self.record)
@@ -94,6 +98,7 @@ class Scheduler:
             record=self.record,
         )
         self._intake = Intake(self._lifecycle)
+        self.overrule = Overruling(self._lifecycle, self._lockstep)
         planner = PaddedPlanner if policy.padded else Planner
         self._planner = planner(self._lifecycle, self._lockstep)
 
@@ -148,6 +153,10 @@ class Scheduler:
         If the outcome has no step, there is none to plan before the next `commit`; or, with no
         step in flight, before a message comes or its `wake_ns`.
         """
+        return self.confirm(self.plan(now))
+
+    def plan(self, now: int) -> Step:
+        """The first half of `schedule`, for a backend that may `overrule` the step."""
         assert len(self._batch.in_flight) < self.max_in_flight
         lifecycle = self._lifecycle
         lifecycle.now = now
@@ -163,20 +172,24 @@ class Scheduler:
         self._memory.pool.end_retentions(now)
         self._planner.plan(step)
         step.copies = self._memory.take_copies()
-        moved = lifecycle.moves != moves_before
+        step.moved = lifecycle.moves != moves_before
         asked = self._hooks.calls != calls_before  # and the policy may answer otherwise next time
-        if asked or (moved and not self._may_repeat_after_moves(step)):
+        if asked or (step.moved and not self._may_repeat_after_moves(step)):
             step.repeatable = False
         if step.preempted:
             self._count_preempting_plan()
+        return step
 
+    def confirm(self, step: Step) -> Outcome:
+        """The second half: puts the step in flight, unless it is empty."""
+        now = step.planned_ns
         outcome = self._take_outcome()
         if step.grants or step.copies or self._lockstep.members:
             self._advance(step)
             outcome.step = step
         elif not self._batch.in_flight:
             # Whoever has just left may have been all that stood in the queue's way.
-            outcome.wake_ns = now if moved or outcome.ended else self._idle_until_ns(now)
+            outcome.wake_ns = now if step.moved or outcome.ended else self._idle_until_ns(now)
         return outcome
 
     def commit(self, now: int, samples: Mapping[Sequence, Sample] = NO_SAMPLES) -> Outcome:
@@ -359,7 +372,7 @@ class Scheduler:
         """Replaces a grant's placeholder with what was sampled."""
         grant.emitted = sample.tokens
         sequence.placeholders -= 1
-        if grant.drafts:
+        if grant.drafts or sample.tokens != 1:
             self._settle_drafts(sequence, grant, sample, step)
         if sample.stopped:
             sequence.drop_placeholders()
@@ -371,6 +384,8 @@ class Scheduler:
         """Accepted drafts have their KV. The slots of the others are given back."""
         accepted = sample.tokens - 1
         sequence.known += accepted
+        if not sequence.computed:
+            return  # it has been evicted since
         sequence.computed += accepted
         self._memory.trim(sequence, max(sequence.computed, sequence.reserved))
         grant.drafts -= sample.untried_drafts

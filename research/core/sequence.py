@@ -60,6 +60,8 @@ class Sequence:
     reserved: int = 0  # slots that it keeps even while it does not need them
     retained_until_ns: int = 0  # once they are freed, its cached blocks are evicted last until then
 
+    was_cut: bool = False  # the backend could not run its prompt whole, so the rest comes in chunks
+
     replica: int = 0
     prefill_replica: int | None = None  # where it was before a hand-off
     transfer: Transfer | None = None  # while its KV is still there

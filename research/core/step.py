@@ -69,6 +69,7 @@ class Step(Struct, eq=False):
     # The rest is the core's own.
     deferred_frees: list[Sequence] = field(default_factory=list)  # ended, but written to here
     repeatable: bool = True  # the same would be planned again, unless something happened first
+    moved: bool = False  # some request changed its status as it was planned
     running: int = 0
     waiting: int = 0
     kv_blocks: int = 0
@@ -106,7 +107,7 @@ class Step(Struct, eq=False):
 class Sample(NamedTuple):
     """What a sampling grant yielded."""
 
-    tokens: int = 1  # one, and one more for each accepted draft
+    tokens: int = 1  # one, and one more for each accepted draft; 0 if the backend threw it away
     stopped: bool = False  # the last of them is an end token, or completes a stop string
     untried_drafts: int = 0  # granted, but the backend had no guess for them
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 
-from research.settings import Count, Duration, Natural, NonNegative, Positive, Share
+from research.settings import Count, Duration, Natural, NonNegative, Positive, Share, build, check
 
 Stops = Annotated[
     list[str] | tuple[str, ...],
@@ -28,6 +28,16 @@ class Tier:
     max_batch_size: Count | None = None  # its requests only run in batches this small
     max_context_tokens: Count | None = None  # longer requests are rejected
     e2e_s: Duration | None = None
+
+
+def read_tiers(section: Mapping[Any, Any], limits: Mapping[str, float | None]) -> dict[str, Tier]:
+    """Checks the config's `tiers`. One that has no latency limits of its own takes these."""
+    tiers = {}
+    for key, values in section.items():
+        name = str(key)
+        check(f"tiers.{name}", values, dict)
+        tiers[name] = build(Tier, {**limits, **values, "name": name}, f"tiers.{name}")
+    return tiers
 
 
 @dataclass(frozen=True, kw_only=True)

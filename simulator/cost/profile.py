@@ -162,17 +162,17 @@ class Profile:
         path.write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
-    def load(cls, name: str) -> "Profile":
+    def load(cls, name: str, key: str = "hardware.profile") -> "Profile":
         """Reads the file or the shipped profile of this name, or raises an `InputError`."""
         path = Path(name) if Path(name).is_file() else SHIPPED / f"{name}.json"
         if not path.is_file():
             shipped = ", ".join(shipped_profiles())
-            raise InputError(f"hardware.profile: {name} is neither a file nor one of {shipped}")
+            raise InputError(f"{key}: {name} is neither a file nor one of {shipped}")
         try:
             return cls._from_json(path.read_bytes())
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"hardware.profile: {path} is not a profile: {cause}") from error
+            raise InputError(f"{key}: {path} is not a profile: {cause}") from error
 
     @classmethod
     @lru_cache(maxsize=16)  # checking a profile takes longer than a small simulation

@@ -6,6 +6,7 @@ Block numbers, sharing, eviction order, and what each kind of layer keeps all st
 from collections.abc import Collection, Hashable
 from typing import NamedTuple, Protocol
 
+from research.core.limits import Limits
 from research.core.sequence import Sequence
 from research.core.step import Copy, Step
 
@@ -21,12 +22,41 @@ class CacheHit(NamedTuple):
 NO_HIT = CacheHit(0, [], [])
 
 
+class Pool(Protocol):
+    """A memory as a whole. The shortcut grows many sequences at once by going to it directly."""
+
+    @property
+    def free(self) -> int:
+        """The bytes that nobody holds, as `Limits.block_bytes` counts them."""
+
+    @property
+    def retention_end_ns(self) -> int:
+        """When `end_retentions` may next change the order of eviction."""
+
+    def end_retentions(self, now: int) -> None:
+        """Stops sparing the cached blocks whose time is up."""
+
+    def set_aside(self, size_bytes: int) -> None:
+        """Takes room, evicting what it must. The caller has checked that enough is free."""
+
+    def collect(self, count: int) -> list[int]:
+        """Hands out blocks for a table, whose room has been set aside."""
+
+
 class Memory(Protocol):
+    limits: Limits
+
+    @property
+    def pool(self) -> Pool: ...
+
     # Questions
 
     @property
     def free_tokens(self) -> int:
         """Slots that nobody holds. Those that only cache a prefix count as free."""
+
+    def next_block_bytes(self, sequence: Sequence) -> int:
+        """What one more block takes, unless the sequence outgrows a window with it."""
 
     def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> CacheHit:
         """What a waiting sequence need not compute.

@@ -41,7 +41,6 @@ class PagedMemory:
         return self.pool.free // self.limits.layout.slot_bytes
 
     def next_block_bytes(self, sequence: Sequence) -> int:
-        """What one more block takes, unless the sequence outgrows the window with it."""
         if sequence.window_blocks:
             return self.pool.block_bytes
         return self.pool.block_bytes + self._window_block_bytes

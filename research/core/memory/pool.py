@@ -11,8 +11,9 @@ Evicted = tuple[int, Hashable | None, int]  # a block, its key if it has one, an
 
 
 class BlockPool:
-    """Reuses blocks in vLLM's order: those that cache nothing, then the least recently freed.
+    """Implements `Pool`.
 
+    It reuses blocks in vLLM's order: those that cache nothing, then the least recently freed.
     Blocks that a policy has retained come after all of those.
 
     Only a block with a key can be shared, so only those are reference counted. That keeps taking
@@ -46,7 +47,6 @@ class BlockPool:
         self._holders: dict[int, int] = {}  # of the blocks that have a key and are in use
 
     def set_aside(self, size_bytes: int) -> None:
-        """Takes room, evicting what it must. The caller has checked that enough is free."""
         self.free -= size_bytes
         if self._evictable_bytes > self.free:
             self._evict()
@@ -56,7 +56,7 @@ class BlockPool:
         self.free += size_bytes
 
     def collect(self, count: int) -> list[int]:
-        """Hands out one or more blocks to be overwritten, whose room has been set aside."""
+        """`count` must be 1 or more."""
         blocks = self._empty[-count:]
         del self._empty[-count:]
         missing = count - len(blocks)
@@ -133,7 +133,6 @@ class BlockPool:
 
     @property
     def retention_end_ns(self) -> int:
-        """When `end_retentions` may next change the order of eviction."""
         return self._retentions[0][0] if self._retentions else NEVER
 
     def end_retentions(self, now: int) -> None:

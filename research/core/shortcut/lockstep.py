@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from research.clock import NEVER
 from research.core.batch import RunningBatch
-from research.core.memory.paged import PagedMemory
+from research.core.memory.interface import Memory
 from research.core.record import Record
 from research.core.sequence import Sequence, StepCounter
 from research.core.step import DECODE, Grant, Step
@@ -32,14 +32,14 @@ class _Finish(Struct, order=True):
 
 
 class Lockstep:
-    def __init__(self, batch: RunningBatch, memory: PagedMemory, record: Record) -> None:
+    def __init__(self, batch: RunningBatch, memory: Memory, record: Record) -> None:
         self.members: dict[Sequence, int] = {}  # each one's context, less the step counter
         self._batch = batch
         self._memory = memory
         self._pool = memory.pool
         self._limits = memory.limits
-        self._block_size = memory.block_size
-        self._window_slots = memory.limits.window_blocks() * memory.block_size
+        self._block_size = memory.limits.block_size
+        self._window_slots = memory.limits.window_blocks() * self._block_size
         # The most that a decode can claim: a block, and a window of its own if it outgrows one.
         window_bytes = self._window_slots * memory.limits.layout.windowed_bytes
         self._largest_claim = memory.limits.block_bytes + window_bytes
@@ -52,7 +52,7 @@ class Lockstep:
         # A member needs a block in those steps whose number, modulo the block size, is its phase.
         # Blocks are set aside on time, but go into a table only when someone is to look at it.
         self._phases: dict[Sequence, int] = {}  # of the members that will need any
-        self._growers = [0] * memory.block_size  # the bytes that those of each phase need
+        self._growers = [0] * self._block_size  # the bytes that those of each phase need
         self._round_bytes = 0  # of one block for every member
         self._grown_steps = 0  # that blocks have been set aside for
 

@@ -4,7 +4,7 @@ Such a step has the decodes in lockstep, and at most one chunk from the middle o
 """
 
 from research.core.batch import RunningBatch
-from research.core.memory.paged import PagedMemory
+from research.core.memory.interface import Memory
 from research.core.record import Record
 from research.core.shortcut.lockstep import Lockstep
 from research.core.step import PREFILL, Step
@@ -15,7 +15,7 @@ class Repeats:
     def __init__(
         self,
         batch: RunningBatch,
-        memory: PagedMemory,
+        memory: Memory,
         lockstep: Lockstep,
         record: Record,
     ) -> None:

@@ -1,0 +1,183 @@
+"""Keeps the core's books on vLLM's requests.
+
+The core plans each step, and then follows what vLLM made of the plan. vLLM may give a request less
+or preempt it, for reasons that the core does not know, such as an encoder's budget.
+"""
+
+import time
+from collections import deque
+from collections.abc import Collection
+from itertools import count
+from typing import Any, NamedTuple
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from engines.vllm.costs import costs_of
+from engines.vllm.jobs import job_of
+from engines.vllm.memory import VllmMemory, limits_of
+from engines.vllm.options import Options
+from research.clock import NEVER, to_ns
+from research.core import Activity, Sample, Scheduler, Sequence, Step
+from research.errors import InputError
+
+COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+class Plan(NamedTuple):
+    """A step as vLLM is shown it."""
+
+    step: Step
+    in_lockstep: Collection[Sequence]
+    sequences: dict[str, Sequence]
+    admitted: list[Request]
+
+    def tokens_for(self, request: Request, wanted: int) -> int:
+        """How many a request gets of the tokens that vLLM would give it."""
+        sequence = self.sequences[request.request_id]
+        if sequence in self.in_lockstep:
+            return wanted
+        grant = self.step.grants.get(sequence)
+        if grant is None:
+            return 0
+        if grant.samples and request.status != RequestStatus.RUNNING:
+            return wanted  # all of its prompt, however much of it vLLM finds in the cache
+        return min(wanted, grant.tokens + grant.drafts)
+
+
+class Bridge:
+    def __init__(self, options: Options, vllm: Any) -> None:
+        """`vllm` is vLLM's scheduler."""
+        self._options = options
+        self._vllm = vllm
+        self._began_ns = time.monotonic_ns()
+        self._orders = count()
+        self._sequences: dict[str, Sequence] = {}  # by id, until vLLM is done with each
+        self._compiling: dict[str, Request] = {}  # each joins the queue once it has its grammar
+        self._completed: dict[Sequence, Request] = {}  # in the step that is being committed
+        self._rejected: list[Sequence] = []
+        self._planned: Step | None = None  # between `plan` and `follow`
+        self._in_flight: deque[Step] = deque()
+
+        limits = limits_of(vllm)
+        self._memory = VllmMemory(limits, vllm)
+        self._core = Scheduler(
+            options.policy,
+            limits,
+            costs_of(options.profile, vllm.vllm_config),
+            seed=options.seed,
+            shortcut=True,
+            memory=lambda _: self._memory,
+        )
+        self._core.max_in_flight = NEVER  # vLLM decides when to plan
+        self._core.record.keeps_sequences = False
+
+    def close(self) -> None:
+        """Gives back whatever was set aside in vLLM's pool."""
+        self._memory.close()
+
+    # Requests
+
+    def add(self, request: Request) -> None:
+        if request.resumable:
+            raise InputError("a policy cannot schedule a request whose prompt is streamed")
+        if _is_compiling(request):
+            self._compiling[request.request_id] = request
+            return
+        now = self._now()
+        front_end_ns = to_ns(max(time.time() - request.arrival_time, 0))
+        job = job_of(request, now - front_end_ns, self._options.tiers, self._vllm.max_model_len)
+        sequence = Sequence(job, next(self._orders), now, job.prompt_tokens)
+        self._sequences[job.id] = sequence
+        self._rejected += self._core.add(sequence, now).ended
+
+    def preempted(self, request: Request) -> None:
+        """vLLM has freed a request's blocks, for reasons of its own or because the core did."""
+        sequence = self._sequences[request.request_id]
+        if sequence.status != "waiting":
+            self._core.overrule.evict(sequence, self._planned or Step(self._now()))
+
+    def ended(self, request: Request) -> None:
+        """vLLM is done with a request: it has finished or failed, or its client has left."""
+        self._compiling.pop(request.request_id, None)
+        sequence = self._sequences.pop(request.request_id, None)
+        if sequence is None:
+            return
+        if request.status in COMPLETED:
+            self._completed[sequence] = request
+        else:
+            self._core.abort(sequence, self._now())
+
+    # Steps
+
+    def plan(self) -> Plan:
+        for request in list(self._compiling.values()):
+            if not _is_compiling(request):
+                self.add(self._compiling.pop(request.request_id))
+        step = self._planned = self._core.plan(self._now())
+        in_lockstep = self._core.overrule.in_lockstep
+        admitted = [each for each in step.grants if each in self._memory.joining]
+        self._memory.hand_over(step, decodes=len(in_lockstep))
+        requests = [self._vllm.requests[sequence.job.id] for sequence in admitted]
+        return Plan(step, in_lockstep, self._sequences, requests)
+
+    def follow(self, output: SchedulerOutput) -> dict[str, str]:
+        """Makes the plan what vLLM made of it. Returns why the core rejected any, by their ids."""
+        step, self._planned = self._planned, None
+        assert step is not None
+        overrule = self._core.overrule
+        scheduled = output.num_scheduled_tokens
+
+        for sequence in list(self._memory.joining):
+            if sequence.job.id not in scheduled:
+                overrule.evict(sequence, step)
+        if len(scheduled) < len(step.grants) + len(overrule.in_lockstep):
+            planned = [*step.grants, *overrule.in_lockstep]
+            overrule.skip([each for each in planned if each.job.id not in scheduled], step)
+        for sequence in step.grants:
+            self._follow_grant(sequence, step, output)
+        self._memory.take_stock(scheduled)
+
+        outcome = self._core.confirm(step)
+        if outcome.step is not None:
+            self._in_flight.append(step)
+        self._core.record.take_logs()  # nobody reads them, and a server may run for months
+        ended, self._rejected = [*self._rejected, *outcome.ended], []
+        return {each.job.id: each.reason for each in ended if self._request_of(each) is not None}
+
+    def commit(self) -> None:
+        """Ends the oldest step in flight, whose tokens vLLM has just handed out."""
+        step = self._in_flight.popleft()
+        # Those in lockstep have no grant, and get one token each.
+        samples = {sequence: Sample(stopped=True) for sequence in self._completed}
+        for sequence, grant in step.grants.items():
+            request = self._completed.get(sequence) or self._request_of(sequence)
+            if grant.samples and request is not None:
+                tokens = request.num_output_tokens - sequence.emitted
+                samples[sequence] = Sample(tokens, stopped=sequence in self._completed)
+        self._completed.clear()
+        self._rejected += self._core.commit(self._now(), samples).ended
+
+    def _follow_grant(self, sequence: Sequence, step: Step, output: SchedulerOutput) -> None:
+        grant = step.grants[sequence]
+        id = sequence.job.id
+        width = output.num_scheduled_tokens[id]
+        grant.drafts = len(output.scheduled_spec_decode_tokens.get(id, ()))
+        if grant.activity is Activity.DECODE and sequence not in self._memory.joining:
+            return
+        start = self._vllm.requests[id].num_computed_tokens - width
+        self._core.overrule.resize(sequence, step, start, width - grant.drafts)
+
+    def _request_of(self, sequence: Sequence) -> Request | None:
+        """None for one that has ended, whose id another may have taken since."""
+        if self._sequences.get(sequence.job.id) is not sequence:
+            return None
+        return self._vllm.requests[sequence.job.id]
+
+    def _now(self) -> int:
+        return time.monotonic_ns() - self._began_ns
+
+
+def _is_compiling(request: Request) -> bool:
+    structured = request.structured_output_request
+    return structured is not None and structured.grammar is None
