@@ -21,7 +21,7 @@ from research.clock import NEVER, to_ns
 from research.core import Activity, Sample, Scheduler, Sequence, Step
 from research.errors import InputError
 
-COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+CUT_SHORT = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 
 
 class Plan(NamedTuple):
@@ -103,10 +103,10 @@ class Bridge:
         sequence = self._sequences.pop(request.request_id, None)
         if sequence is None:
             return
-        if request.status in COMPLETED:
-            self._completed[sequence] = request
-        else:
+        if request.status in CUT_SHORT:
             self._core.abort(sequence, self._now())
+        else:
+            self._completed[sequence] = request
 
     # Steps
 

@@ -91,7 +91,8 @@ class VllmMemory:
         blocks, tokens, *_ = self._lookups.get_computed_blocks(request)
         writers = []
         block_size = self.limits.block_size
-        if self._writers and before is None and not request.skip_reading_prefix_cache:
+        may_hit = not request.sampling_params.skip_reading_prefix_cache
+        if self._writers and before is None and may_hit:
             most = (sequence.known - 1) // block_size  # its last token must run, to yield the next
             rest = islice(request.block_hashes, tokens // block_size, most)
             writers = [self._writers[key] for key in takewhile(self._writers.__contains__, rest)]

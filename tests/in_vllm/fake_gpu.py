@@ -9,6 +9,7 @@ import random
 import zlib
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
 
@@ -44,6 +45,7 @@ class FakeLlama(torch.nn.Module):
 
     supports_pp = True
     supports_lora = True
+    packed_modules_mapping = embedding_modules = MappingProxyType({})
 
     def __init__(self, vllm_config, prefix=""): ...
     def embed_input_ids(self, input_ids): ...
@@ -115,7 +117,9 @@ class FakeExecutor(Executor):
         return {"num_kv_heads": 1, "head_size": 8, "dtype": torch.bfloat16}
 
     def initialize_from_config(self, kv_cache_configs):
-        self.groups = [next(iter(group.layer_names)) for group in kv_cache_configs[0].kv_cache_groups]
+        self.groups = [
+            next(iter(group.layer_names)) for group in kv_cache_configs[0].kv_cache_groups
+        ]
 
     def execute_model(self, scheduler_output, non_block=False):
         self._update(scheduler_output)
@@ -136,14 +140,18 @@ class FakeExecutor(Executor):
 
     def _output(self):
         ids = list(self.sampled)
-        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=[list(t) for t in self.sampled.values()])
+        return ModelRunnerOutput(
+            req_ids=ids, sampled_token_ids=[list(t) for t in self.sampled.values()]
+        )
 
     def _update(self, output):
         for id in [*output.finished_req_ids, *output.preempted_req_ids]:
             self.held.pop(id, None)
         for new in output.scheduled_new_reqs:
             tables = [list(table) for table in new.block_ids]
-            self.held[new.req_id] = Held(list(new.prefill_token_ids), new.num_computed_tokens, tables)
+            self.held[new.req_id] = Held(
+                list(new.prefill_token_ids), new.num_computed_tokens, tables
+            )
         cached = output.scheduled_cached_reqs
         for id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, more in zip(self.held[id].tables, blocks or (), strict=False):

@@ -1,0 +1,18 @@
+"""These tests run in an environment of their own, which `make vllm` builds."""
+
+import logging
+
+import pytest
+
+from tests.in_vllm import fake_gpu  # noqa: F401 (it must come before the rest of vLLM)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """Returns what the plug-in has logged at warning level or above."""
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "vllm.headway" and record.levelno >= logging.WARNING
+    ]
