@@ -38,6 +38,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput  # noqa: E402
 
 WINDOW = 24
 VOCABULARY = 100_000
+HEADS = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.bfloat16}
 
 
 class FakeLlama(torch.nn.Module):
@@ -100,11 +101,8 @@ class FakeExecutor(Executor):
         return [["LBNHC"]]
 
     def get_kv_cache_layer_configs(self):
-        block_size = self.cache_config.block_size
-        spec = kv.AttentionSpec(block_size=block_size, **self._heads())
-        state = kv.MambaSpec(
-            block_size=block_size, shapes=((spec.page_size_bytes // 2,),), dtypes=(torch.bfloat16,)
-        )
+        spec = kv.AttentionSpec(block_size=self.cache_config.block_size, **HEADS)
+        state = kv.MambaSpec(**_state_like(spec))
         kinds = {
             "full": (managers.FullAttentionManager.config(), spec),
             "window": (managers.SlidingWindowManager.config(sliding_window=WINDOW), spec),
@@ -113,8 +111,16 @@ class FakeExecutor(Executor):
         layers = {kind: kv.KVCacheLayerConfig(*kinds[kind]) for kind in self.layers}
         return [layers] * self.parallel_config.world_size
 
-    def _heads(self):
-        return {"num_kv_heads": 1, "head_size": 8, "dtype": torch.bfloat16}
+    def get_kv_cache_specs(self):
+        """The same, as vLLM 0.26 asks for it."""
+        heads = {"block_size": self.cache_config.block_size, **HEADS}
+        full = kv.FullAttentionSpec(**heads)
+        kinds = {
+            "full": full,
+            "window": kv.SlidingWindowSpec(**heads, sliding_window=WINDOW),
+            "state": kv.MambaSpec(**_state_like(full)),
+        }
+        return [{kind: kinds[kind] for kind in self.layers}] * self.parallel_config.world_size
 
     def initialize_from_config(self, kv_cache_configs):
         self.groups = [
@@ -139,10 +145,13 @@ class FakeExecutor(Executor):
         return DraftTokenIds(ids, [[0] * self.random.randint(0, most) for _ in ids])
 
     def _output(self):
-        ids = list(self.sampled)
-        return ModelRunnerOutput(
-            req_ids=ids, sampled_token_ids=[list(t) for t in self.sampled.values()]
-        )
+        fields = {
+            "req_ids": list(self.sampled),
+            "sampled_token_ids": [list(tokens) for tokens in self.sampled.values()],
+        }
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # in vLLM 0.26
+            fields["req_id_to_index"] = {id: index for index, id in enumerate(self.sampled)}
+        return ModelRunnerOutput(**fields)
 
     def _update(self, output):
         for id in [*output.finished_req_ids, *output.preempted_req_ids]:
@@ -187,6 +196,12 @@ class FakeExecutor(Executor):
                 if position >= start:
                     self.slots[slot] = (kind, contexts[position])
                 assert self.slots.get(slot) == (kind, contexts[position])
+
+
+def _state_like(attention):
+    """A recurrent state that fills one block, as vLLM arranges for a real model."""
+    shapes = ((attention.page_size_bytes // 2,),)
+    return {"block_size": attention.block_size, "shapes": shapes, "dtypes": (torch.bfloat16,)}
 
 
 def _done(result):

@@ -38,7 +38,6 @@ class Server:
         self.step = 0
         self.answers = defaultdict(Answer)
         self.batches = []  # the start of each step, its tokens by request, and whom it preempted
-        self._preempted = {}
         flags = {
             "max_model_len": CONTEXT,
             "block_size": BLOCK_SIZE,
@@ -63,6 +62,7 @@ class Server:
             self.engine = EngineCore(config, executor, True)
         self.scheduler = self.engine.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.scheduler.use_v2_model_runner = True  # the fake reads what 0.26 sends to that one
         self._update_from_output = self.scheduler.update_from_output
         self.scheduler.update_from_output = self._end_step
 
