@@ -90,6 +90,8 @@ def policy_fields(job: Job) -> dict[str, str | int | float]:
         "session": job.session,
         "turn": job.turn,
         "tier": job.tier.name,
+        # The request's own `max_tokens` is the true length, which a policy is not to see.
+        "client_max_tokens": job.max_tokens or 0,
     }
     return {name: value for name, value in fields.items() if is_plain(value)}
 

@@ -15,6 +15,9 @@ def job_of(request: Request, arrival_ns: int, tiers: Mapping[str, Tier], context
     session = extra.pop("session", "")
     turn = extra.pop("turn", 0)
     room = context - request.num_prompt_tokens
+    cap = extra.pop("client_max_tokens", request.max_tokens)
+    # For a client that sets no cap, vLLM fills in the rest of the context.
+    is_capped = isinstance(cap, int) and 0 < cap < room
     return Job(
         id=request.request_id,
         prompt_tokens=request.num_prompt_tokens,
@@ -25,7 +28,6 @@ def job_of(request: Request, arrival_ns: int, tiers: Mapping[str, Tier], context
         tier=tiers.get(str(tier), tiers["default"]),
         session=str(session),
         turn=turn if isinstance(turn, int) else 0,
-        # For a client that sets no cap, vLLM fills in the rest of the context.
-        max_tokens=request.max_tokens if request.max_tokens < room else None,
+        max_tokens=cap if is_capped else None,
         extra=extra,
     )

@@ -326,7 +326,7 @@ def test_policy_fields_carry_what_a_policy_sees(tmp_path):
         "+backend.extra_body={vllm_xargs:{mine:1},priority:null}",
     )
     expected = {"tenant": "a", "session": "s", "turn": 1, "cost": 1.5, "team": "x", "mine": 1}
-    expected["tier"] = "premium"
+    expected |= {"tier": "premium", "client_max_tokens": 0}
     assert server.bodies[1]["vllm_xargs"] == expected
     assert "priority" not in server.bodies[1]
     assert "values of tags were not" in notices(run)

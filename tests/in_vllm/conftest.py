@@ -4,8 +4,6 @@ import logging
 
 import pytest
 
-from tests.in_vllm import fake_gpu  # noqa: F401 (it must come before the rest of vLLM)
-
 
 @pytest.fixture
 def log(caplog, monkeypatch):

@@ -293,9 +293,11 @@ def test_a_policy_sees_what_clients_send():
     jobs = [
         job_of("tidy", 10, 3, arrival=2, priority=-4, max_tokens=9, extra={"xargs": tidy}),
         job_of("odd", 10, 50, max_tokens=502, cancel_after_ns=10**7, extra={"xargs": odd}),
+        job_of("measured", 10, 3, extra={"xargs": {"client_max_tokens": 0}}),
     ]
     server.run(jobs)
     assert seen == {
+        "measured": ("", "default", 2, "", 0, 0, None, {}, 0.0, 3, True),
         "tidy": ("acme", "gold", 0.3, "s", 2, -4, 9, {"tool": "grep"}, 0.02, 3, True),
         "odd": ("7", "default", 2, "", 0, 0, None, {}, 0.0, 1, False),
     }
