@@ -3,9 +3,12 @@ PYTHON ?= python3
 # The version that the tests run on. Any from 2.11 works: make engine TORCH=torch
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# The vLLM that the plug-in is tested in. It gets an environment of its own.
+VLLM ?= 0.35.0
+VLLM_ENV := .venv/vllm-$(VLLM)
 export WANDB_ERROR_REPORTING := false
 
-.PHONY: run engine serve test lint gpu profiles
+.PHONY: run engine serve test vllm lint gpu profiles
 
 run: .venv/.simulator
 	$(BIN)/python -m experiments.run $(ARGS)
@@ -18,6 +21,10 @@ serve: .venv/.engine
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Tests the plug-in in vLLM's own engine and server, on a fake model. It needs no GPU.
+vllm: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/python -m pytest tests/in_vllm $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -55,3 +62,10 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[engine,serve,dashboard,joblib,slurm,optuna,dev]"
 	touch $@ .venv/.engine .venv/.simulator
+
+$(VLLM_ENV)/.ready: pyproject.toml tests/in_vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_ENV)/bin/python -m pip install --quiet --no-compile "$(TORCH)" --editable . --requirement tests/in_vllm/requirements.txt
+	$(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-deps vllm==$(VLLM) \
+		xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1
+	touch $@
