@@ -30,7 +30,7 @@ class FakePlatform(vllm.platforms.Platform):
 
 vllm.platforms._current_platform = FakePlatform()
 
-from vllm.model_executor.models import ModelRegistry, registry  # noqa: E402
+from vllm.model_executor.models import ModelRegistry  # noqa: E402
 from vllm.v1 import kv_cache_interface as kv  # noqa: E402
 from vllm.v1.core import single_type_kv_cache_manager as managers  # noqa: E402
 from vllm.v1.executor.abstract import Executor  # noqa: E402

@@ -73,7 +73,7 @@ class Server:
         return self.monotonic_ns() / 1e9
 
     def run(self, jobs, each_step=lambda: None):
-        """Returns each job's answer. A job's `extra` may have `xargs`, and keywords of `Request`."""
+        """Returns each job's answer. A job's `extra` may have `xargs`, and `Request`'s keywords."""
         arrivals = deque(sorted(jobs, key=lambda job: job.arrival_ns))
         leaving = [job for job in jobs if job.cancel_after_ns is not None]
         idle_steps = 0

@@ -2,7 +2,6 @@
 
 import os
 import random
-from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,6 @@ from vllm.v1.request import RequestStatus
 
 from research import Policy
 from research.core.overrides import HOOKS
-from research.policies import Orca
 from research.workloads.job import Tier
 from tests.in_vllm.rig import Server, expected_output, job_of, preset, traffic
 
