@@ -101,6 +101,8 @@ class RemoteClient:
         return aiohttp.ClientSession(
             # A limit on connections would queue requests here, and hide the server's queue.
             connector=aiohttp.TCPConnector(limit=0, force_close=not reuse),
+            # A load balancer's cookie would pin every request to one replica.
+            cookie_jar=aiohttp.DummyCookieJar(),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=aiohttp.ClientTimeout(sock_connect=silence_s, sock_read=silence_s),
             trace_configs=[tracing],
@@ -140,7 +142,7 @@ class RemoteClient:
         async with await self._post(body, seen) as reply:
             if reply.status == 200:
                 await self._read(reply, stream)
-                return stream.ending or ("failed", "the stream ended without a finish_reason")
+                return stream.ending or ("failed", stream.why_unfinished())
             message = (await reply.content.read(ERROR_BODY_BYTES)).decode(errors="replace")
         ending: Ending = "rejected" if reply.status in REJECTING_STATUSES else "failed"
         return ending, f"HTTP {reply.status}: {message}"

@@ -20,6 +20,7 @@ NORMAL_FINISHES = (
     "repetition",  # vLLM's, for a stop condition that the request set
 )
 MAX_EVENT_BYTES = 64 << 20
+OPENING_BYTES = 4096  # that are kept, to show an answer that has no events
 
 TokenCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
@@ -72,12 +73,14 @@ class Stream:
     def __init__(self) -> None:
         self.ending: tuple[Ending, str] | None = None
         self.over = False
+        self._opening = b""
         self._unread = bytearray()  # the start of a line
         self._chunk_ns = array("q")
         self._has_text: list[bool] = []  # of each chunk
         self._usage = _Usage()
 
     def feed(self, data: bytes, now: int) -> None:
+        self._opening = self._opening or data[:OPENING_BYTES]
         self._unread += data
         if b"\n" in data:
             *lines, self._unread = self._unread.split(b"\n")
@@ -86,6 +89,12 @@ class Stream:
                     self._read(line.removeprefix(b"data:").strip(), now)
         if len(self._unread) > MAX_EVENT_BYTES:
             self._stop("failed", f"an event is longer than {MAX_EVENT_BYTES >> 20} MiB")
+
+    def why_unfinished(self) -> str:
+        """A gateway may ignore `stream`, or send an error or a page of its own with a 200."""
+        if self._chunk_ns or not self._opening.strip():
+            return "the stream ended without a finish_reason"
+        return f"the answer is not a stream of tokens: {self._opening.decode(errors='replace')}"
 
     def record(self, seen: Observation) -> None:
         """Fills in the tokens that have come, and the server's counts."""

@@ -126,6 +126,13 @@ def _doubts_about(responses: list[Observation], server: RemoteSettings) -> Itera
             f"{wrong_length:,} responses were not of the length asked for; "
             "the server may not honour ignore_eos"
         )
+    several = [each.chunk_ns for each in finished if each.sequence.emitted > 1]
+    at_once = sum(chunk_ns[0] == chunk_ns[-1] for chunk_ns in several)
+    if at_once > len(several) / 2:
+        yield (
+            f"{at_once:,} responses came in one piece, so their TTFT is their E2E and their TPOT "
+            "is 0; a proxy may be buffering the stream"
+        )
     yield from _doubts_about_prompts(finished, server)
 
 
