@@ -32,6 +32,7 @@ class Measurement:
     group: str = ""  # of runs that give only means, and are scored together
     from_queue: bool = False  # timed from inside the server, so without its front end
     known_load: bool = False  # a NaN is a request that ran untimed, as in a warm-up, and no failure
+    lost: int = 0  # requests that did not finish, and that the workload lacks
 
     @cached_property
     def fingerprint(self) -> str:

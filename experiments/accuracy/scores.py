@@ -53,7 +53,7 @@ def score(measured: Table, predicted: Table) -> dict[str, Any]:
         simulated = predicted[metric]
         if len(real) == len(simulated):  # a request that was not measured is there for its load
             simulated = np.where(np.isnan(real), np.nan, simulated)
-        if not (np.isnan(real).all() or np.isnan(simulated).all()):
+        if (real > 0).any() and not np.isnan(simulated).all():
             scores[metric] = _score_metric(real, simulated)
     return scores
 

@@ -2,7 +2,7 @@
 
 import csv
 from dataclasses import asdict, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from experiments.folder import RunFolder
 from research.errors import InputError
 from research.results.history import Table
 from research.workloads.client import Workload
+from research.workloads.pace import Pace
 from research.workloads.settings import Trace
 from research.workloads.traces.reader import read_runs
 from research.workloads.traces.selection import LoadedTrace
@@ -93,6 +94,8 @@ def _from_run_folder(run: RunFolder, hardware_overrides: list[str]) -> Measureme
             raise InputError(f"{run.path} was interrupted, so it is only a part of its workload")
         raise InputError(f"the workload of {run.path} has changed since it ran")
     workload = _with_real_lengths(workload, requests)
+    if about.get("remote"):
+        _notice_other_model(simulated, [about["remote"]["model"]])
     return Measurement(str(run.path), simulated, workload, finished_only(requests))
 
 
@@ -147,6 +150,23 @@ def _measurement(log: LoadedTrace, name: str, replaying: Setup) -> Measurement:
     output_tokens = np.array([job.output_tokens for job in log.jobs])
     ttft_s, e2e_s = np.array(log.latencies).T
     measured = latencies(ttft_s, e2e_s, output_tokens)
-    is_benchmark = log.pace is not None  # whose failed requests are left out already
+    is_benchmark = log.pace is not None  # whose failed requests are `lost`
     workload = replaying.workload_of(log)
-    return Measurement(name, replaying, workload, measured, known_load=is_benchmark)
+    _notice_other_model(replaying, log.models)
+    clients = replaying.settings.traffic.concurrency
+    if clients and log.pace and log.pace != Pace(cap=clients, scheduled=False):
+        replaying.notice(
+            f"{name} was sent {log.pace}, but is simulated with workload.concurrency={clients}"
+        )
+    return Measurement(name, replaying, workload, measured, known_load=is_benchmark, lost=log.lost)
+
+
+def _notice_other_model(setup: Setup, recorded: list[str]) -> None:
+    """A server may call its model anything, so another name is no more than a reason to look."""
+    model = setup.settings.model
+    ours = {PurePath(name).name.casefold() for name in model.served_names}
+    if recorded and ours.isdisjoint(PurePath(name).name.casefold() for name in recorded):
+        setup.notice(
+            f"the server's model was {', '.join(recorded)}, and the simulated one is "
+            f"{model.source}; unless they are of one shape and precision, model= is wrong"
+        )

@@ -20,7 +20,7 @@ from research import InputError
 from research.workloads.settings import Trace
 from research.workloads.traces import objects, text
 from research.workloads.traces.reader import read_runs, read_trace
-from tests.experiments.test_logs import measure, written
+from tests.experiments.test_logs import LOG, measure, written
 
 FILES = Path(__file__).parent / "benchmark_files"
 
@@ -151,6 +151,61 @@ def test_a_warm_up_is_no_failure_that_would_stop_a_calibration():
     assert np.isnan(run.measured["e2e_s"]).sum() == 5
     with pytest.raises(InputError, match=r"too few requests .* 10 finished"):
         check_requests(Replay(run, run.profile()))
+
+
+def check(path, *overrides):
+    (run,) = measure(path, *overrides)
+    check_requests(Replay(run, run.profile()))
+
+
+def test_failures_stop_a_calibration_unless_they_are_left_out(tmp_path):
+    own = objects_in("vllm.json")[0]
+    own |= {key: value * 8 for key, value in own.items() if isinstance(value, list)}
+    own["start_times"] = list(range(100, 140))
+    own["output_lens"][-4:] = [0] * 4
+    check(written(tmp_path, json.dumps(own)))
+    own["output_lens"][0] = 0
+    path = written(tmp_path, json.dumps(own))
+    with pytest.raises(InputError, match=r"5 of the 40 requests .* did not finish"):
+        check(path)
+    check(path, "+workload.where.status=success")
+    assert measure(path, "+workload.end_s=30")[0].lost == 1
+    assert measure(path, "+workload.start_s=30")[0].lost == 4
+
+
+def test_only_requests_that_failed_or_were_cancelled_are_lost(tmp_path):
+    """A warm-up, a hit in a gateway's cache and the end of a benchmark's time are no failures."""
+    for name in ("vllm.json", "sglang.jsonl"):
+        failed = [len(own["errors"]) - own["completed"] for own in objects_in(name)]
+        assert [trace.lost for trace in read(name)] == failed
+    for name in ("aiperf_closed", "aiperf_cancelled"):
+        (own,) = objects_in(f"{name}/profile_export_aiperf.json")
+        about = [each["metadata"] for each in objects_in(f"{name}/profile_export.jsonl")]
+        sent = sum(each["benchmark_phase"] == "profiling" for each in about)
+        assert read(name)[0].lost == sent - own["request_count"]["avg"]
+    for name in ("guidellm_sweep.json", "guidellm_turns.json"):
+        errored = [len(own["requests"]["errored"]) for own in objects_in(name)[0]["benchmarks"]]
+        assert [trace.lost for trace in read(name)] == errored
+    assert read("litellm.jsonl")[0].lost == 1
+    assert read(written(tmp_path, LOG + "2,10,0,,\n"))[0].lost == 1
+
+
+@pytest.mark.parametrize(
+    "recorded, overrides, notice",
+    [
+        ({}, [], None),
+        ({}, ["workload.concurrency=2"], None),
+        ({"model_id": "/models/smollm2-135m-instruct/"}, [], None),
+        ({"model_id": "Qwen/Qwen3-8B"}, [], "the server's model was Qwen/Qwen3-8B"),
+        ({}, ["workload.concurrency=16"], "was sent 2 at a time, but is simulated with"),
+        ({"spec_decode_acceptance_length": 2.5}, [], "a step gave 2.5 for each request"),
+    ],
+)
+def test_settings_that_the_file_contradicts_get_a_notice(tmp_path, recorded, overrides, notice):
+    path = written(tmp_path, json.dumps(objects_in("vllm.json")[1] | recorded))
+    (run,) = measure(path, "model=smollm2_135m", *overrides)
+    notices = [text for text in run.setup.notices if "are left out" not in text]
+    assert [notice in text for text in notices] == ([True] if notice else [])
 
 
 def test_a_log_of_several_models_is_compared_one_at_a_time(tmp_path):

@@ -13,6 +13,8 @@ from engines.models.text import Tokenizer
 from engines.runtime.realtime import Interruption
 from engines.settings import RemoteSettings
 from experiments import folder
+from experiments.accuracy.scores import score
+from experiments.accuracy.sources import read_measurements
 from experiments.backends.remote import RemoteBackend
 from experiments.config.compose import compose_setup
 from research import InputError
@@ -118,6 +120,8 @@ ENDINGS = {
     ),
     "a count as a float": ([TEXT, last(), usage(2.0)], "finished", ""),
     "a count of 0": ([TEXT, last(), usage(0)], "finished", ""),
+    "a plain answer": ([json.dumps(last()).encode()], "failed", "not a stream of tokens"),
+    "a plain error": ([b'{"error": "over quota"}\n'], "failed", "over quota"),
     "no object": ([[1, 2]], "failed", "not the JSON of a completion"),
     "an event of 3 MB": ([TEXT, last(text="a" * 3_000_000), usage(2)], "finished", ""),
     "comments and odd bytes": (
@@ -139,6 +143,39 @@ def test_a_request_ends_as_the_server_says_and_a_bad_answer_fails_only_its_own()
         else:
             assert not row["met_slo"] and 0 <= row["output_tokens"] <= 2, name
     assert rows["a code as text"]["output_tokens"] == 0
+
+
+def test_a_load_balancers_cookie_is_not_sent_back():
+    cookies = []
+
+    async def handler(request):
+        cookies.extend(request.cookies)
+        response = events(last())
+        response.set_cookie("replica", "0")
+        return response
+
+    with listening(handler) as (backend, url, model):
+        by_name = url.replace("127.0.0.1", "localhost")  # aiohttp keeps no cookie of an address
+        keys = ["workload.requests=2", "workload.concurrency=1"]
+        setup = compose_setup([backend, by_name, model, *keys])
+        run = RemoteBackend(setup).run(setup.workload())
+    assert run.summary["requests"]["finished"] == 2 and not cookies
+
+
+def test_a_buffered_stream_and_another_model_get_notices(tmp_path):
+    async def handler(request):
+        return events(TEXT, last(), usage(2))
+
+    with other_server(handler) as play:
+        run = play("workload.requests=3", "workload.output_tokens=2")
+    assert any("3 responses came in one piece" in text for text in run.summary["run"]["notices"])
+    folder.write_run(tmp_path, run)
+    (measured,) = read_measurements(str(tmp_path))
+    assert any("the server's model was m," in text for text in measured.setup.notices)
+    assert list(score(measured.measured, measured.predict(measured.profile()))) == [
+        "ttft_s",
+        "e2e_s",
+    ]
 
 
 # Each has the script, its tokens, and whether a pause comes before the first and after it.

@@ -47,13 +47,18 @@ def check_requests(replay: Replay) -> None:
         return
     measured = ~np.isnan(run.measured["e2e_s"])
     simulated = ~np.isnan(replay.uncorrected["e2e_s"])
-    total = len(measured)
+    total = len(measured) + run.lost
     failed = 0 if run.known_load else np.sum(simulated & ~measured)
-    if failed > MOST_UNMATCHED * total:
+    if failed + run.lost > MOST_UNMATCHED * total:
+        remedy = "give the limit that turned them away, such as admission.max_queue"
+        if run.lost > failed:
+            remedy = (
+                "leave them out if they were refused at once: +workload.where.status=success "
+                "does that in a benchmark's or a gateway's file"
+            )
         raise InputError(
-            f"{failed:,} of the {total:,} requests of {run.name} did not finish, so the load on "
-            "the server is unknown. Measure a load that it can serve, or give the limit that "
-            "turned them away, such as admission.max_queue"
+            f"{failed + run.lost:,} of the {total:,} requests of {run.name} did not finish, so the "
+            f"load on the server is unknown. Measure a load that it can serve, or {remedy}"
         )
     refused = np.sum(measured & ~simulated)
     if refused > MOST_UNMATCHED * total:

@@ -18,8 +18,10 @@ from research.workloads.pace import Pace
 from research.workloads.traces import cells
 from research.workloads.traces.paths import JsonObject, parallel_rows
 
+SUCCEEDED = "success"
 FAILED = "failure"
 CANCELLED = "cancelled"
+CUT_OFF = "cut off"  # by the end of the benchmark
 WARM_UP = "warmup"
 
 ARRAYS = ("input_lens", "output_lens", "ttfts", "itls", "start_times", "latencies", "queue_times")
@@ -32,6 +34,7 @@ class Run:
 
     pace: Pace | None = None
     problem: str = ""  # why it cannot be replayed
+    tokens_per_step: float = 0  # of a request, if the server says that it drafted tokens
 
 
 class Record(NamedTuple):
@@ -75,11 +78,11 @@ def _array_records(result: JsonObject, pace: Pace, flag: str) -> Iterator[Record
         problem = f"it has totals and no requests; run the benchmark again with {flag}"
         yield Record(result, Run(pace, problem))
         return
-    run = Run(pace)
+    run = Run(pace, tokens_per_step=float(result.get("spec_decode_acceptance_length") or 0))
     streamed = any(result["itls"]) or set(result["output_lens"]) <= {0, 1}
     for item, row in enumerate(parallel_rows(result, ARRAYS), 1):
         row["model"] = row.get("model_id")
-        row["status"] = FAILED if row["output_lens"] == 0 else None
+        row["status"] = FAILED if row["output_lens"] == 0 else SUCCEEDED
         if row["ttfts"] == 0:  # no text came, so the clock never stopped
             row["ttfts"] = None
         elif "latencies" not in row:  # a gap is between chunks, so they sum to the rest of it
@@ -104,9 +107,10 @@ def _guidellm_benchmark(benchmark: JsonObject) -> Iterator[Record]:
     by_status = benchmark["requests"]
     kept = len(by_status["successful"])
     made = benchmark["scheduler_state"]["successful_requests"]
+    statuses = {"successful": SUCCEEDED, "incomplete": CUT_OFF, "errored": FAILED}
     requests = [
         request | {"status": status}
-        for kind, status in (("successful", None), ("incomplete", CANCELLED), ("errored", FAILED))
+        for kind, status in statuses.items()
         for request in by_status[kind] or ()
     ]
     if kept < made or not requests:
@@ -125,10 +129,10 @@ def _guidellm_request(
     request: JsonObject, benchmark: JsonObject, sessions: "_Sessions"
 ) -> JsonObject:
     """One that warmed up, cooled down or was cut off still loaded the server. It has no latency."""
-    was_cut_off = request["status"] == CANCELLED
+    was_cut_off = request["status"] == CUT_OFF
     if was_cut_off and request["prompt_tokens"] and request["time_to_first_token_ms"]:
-        request["status"] = None
-    if request["status"]:
+        request["status"] = SUCCEEDED
+    if request["status"] != SUCCEEDED:
         return request
     start_s = request["request_start_time"]
     end_s = request["request_end_time"]
@@ -172,7 +176,7 @@ def aiperf_records(records: Iterator[JsonObject], path: Path) -> Iterator[Record
             runs[phase] = Run(paces.get(phase))
         while warm_ups:
             yield Record(warm_ups.pop(), runs[phase])
-        status = None
+        status = SUCCEEDED
         if about.get("was_cancelled") or about.get("cancellation_time_ns"):
             status = CANCELLED
         elif record.get("error"):

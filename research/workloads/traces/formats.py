@@ -99,9 +99,11 @@ _WEKA = Format(
     unnest=nested.weka_requests,
 )
 
+# A request that is left out for one of these may have loaded the server beside the others.
+LOST = {benchmarks.FAILED: "failed", benchmarks.CANCELLED: "were cancelled"}
 _UNFINISHED = {
-    ("status", benchmarks.FAILED): "failed",
-    ("status", benchmarks.CANCELLED): "were cancelled",
+    **{("status", status): reason for status, reason in LOST.items()},
+    ("status", benchmarks.CUT_OFF): "had no token yet when the benchmark ended",
     ("status", benchmarks.WARM_UP): "warmed the server up",
 }
 _BENCHMARK = Format(name="", marks=(), columns={}, is_tool_log=True, skips=_UNFINISHED)
@@ -112,8 +114,7 @@ _ARRAYS = {
     "output_tokens": "output_lens",
     "ttft_s": "ttfts",
     "e2e_s": "latencies",
-    "cached_tokens": "cached_tokens",
-    "status": "status",
+    **{name: name for name in ("cached_tokens", "model", "status")},
 }
 _TOOL_LOGS = (
     replace(
@@ -187,7 +188,7 @@ _TOOL_LOGS = (
         latency_unit="s",
         is_tool_log=True,
         skips={
-            ("status", "failure"): "failed",
+            ("status", "failure"): LOST[benchmarks.FAILED],
             ("cache_hit", "true"): "were answered from LiteLLM's cache",
         },
     ),

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -110,6 +111,13 @@ class JobParser:
     def timed(self) -> bool:
         """Whether the file has arrival times."""
         return self._times is not None
+
+    def time_ns(self, cell: Any) -> int | None:
+        """Reads the time of a row that is no job, and so may have none that can be read."""
+        with suppress(BadCell):
+            if self._times and not is_missing(cell):
+                return self._times.read(cell)
+        return None
 
     def numbers(self, group: RowGroup, *, first: bool) -> RowNumbers:
         """Reads and checks the arrival and the lengths of every row."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from research.workloads.settings import MAX_REQUESTS, MAX_SPAN_S, Trace
 from research.workloads.synthetic import draws
 from research.workloads.traces.benchmarks import Run
 from research.workloads.traces.cells import label
-from research.workloads.traces.formats import NATIVE
+from research.workloads.traces.formats import LOST, NATIVE
 from research.workloads.traces.jobs import JobParser, ParsedRow, how_to_link
 from research.workloads.traces.latencies import Latency, check_measured, check_seconds
 from research.workloads.traces.rows import RowGroup
@@ -35,6 +36,7 @@ class LoadedTrace:
     drawn_pauses: int  # later turns that have no think time of their own
     notices: list[str]  # what may not have been read as the user meant
     latencies: list[Latency]  # of each job, if they were asked for
+    lost: int  # requests of a measured log that did not finish, and are not among the jobs
     models: list[str]  # that a log says its requests went to
     pace: Pace | None  # that a benchmark recorded
     run: int | None = None  # its number from 1, if the file has several
@@ -62,6 +64,7 @@ class Selection:
         self._parser = parser
         self._format = NATIVE
         self._skipped: Counter[str] = Counter()  # by the reason
+        self._lost_at: list[Any] = []  # the arrival of each such row, as the file spells it
         self._models: dict[str, None] = {}
         self._cached_tokens = 0
         self._linking_advice = ""
@@ -87,6 +90,9 @@ class Selection:
                 if label(cell).casefold() == value:
                     reasons[at] = reason
         self._skipped.update(reasons.values())
+        if self._parser.measuring:
+            arrivals = group.cells("arrival_s")
+            self._lost_at += [arrivals[at] for at in reasons if reasons[at] in LOST.values()]
         return group.take([at for at in range(len(group.lines)) if at not in reasons])
 
     def _add_requests(self, group: RowGroup) -> None:
@@ -180,6 +186,7 @@ class Selection:
             drawn_pauses=linker.drawn_pauses,
             notices=[*self._notices(linker), *self._notices_of_log(jobs, latencies)],
             latencies=latencies,
+            lost=self._lost(),
             models=list(self._models),
             pace=self._pace(),
         )
@@ -190,6 +197,17 @@ class Selection:
         if pace and pace.scheduled and not self._parser.measuring:
             return replace(pace, cap=None)
         return pace
+
+    def _lost(self) -> int:
+        """Counts those in the window. One without a time may have been there."""
+        if not self._format.is_tool_log:  # whose only sign of a failure is an output of 0
+            return self._without_output
+        assert self.origin_ns is not None
+        times_ns = [self._parser.time_ns(cell) for cell in self._lost_at]
+        known_ns = np.array([each for each in times_ns if each is not None], np.int64)
+        # The window counts from the first request that finished, and failures may precede that.
+        elapsed_ns = np.maximum(known_ns - self.origin_ns, 0)
+        return times_ns.count(None) + int(self._in_window(elapsed_ns).sum())
 
     def _latencies(self) -> list[Latency]:
         latencies = [row.latency for row in self._kept if row.latency]
@@ -225,6 +243,11 @@ class Selection:
             yield (
                 f"the benchmark had at most {recorded.cap:,} requests in flight; "
                 "a replay has no such cap, so that all waiting counts in its latencies"
+            )
+        if self.run and self.run.tokens_per_step and latencies:
+            yield (
+                f"the server drafted tokens, and a step gave {self.run.tokens_per_step:.3g} for "
+                "each request; speculation.draft_tokens and .acceptance_rate must describe that"
             )
         share = self._cached_tokens / sum(job.prompt_tokens for job in jobs)
         is_whole = len(jobs) != self._settings.requests  # or the count is of rows that were dropped
