@@ -147,6 +147,31 @@ def test_a_wrong_server_is_refused_with_its_likely_cause(server, stated, message
         Trial(None, [run], FIT).profile()
 
 
+def three_loads(server, **constants):
+    runs = [
+        measure(server, seed=n, clients=n, requests=36, prompt_tokens=100, **constants)
+        for n in (1, 2, 12)
+    ]
+    return [replace(run, setup=setup_of("")) for run in runs]
+
+
+def test_a_fitted_run_that_no_constants_explain_is_refused_though_the_one_left_out_fits():
+    trial = Trial(None, three_loads("policy.max_batch_size=4"), FIT)
+    assert max(error.of_mean for error in trial.error_after.values()) < 0.2
+    with pytest.raises(InputError, match=r"E2E is off by \d+% on run12(.|\n)*max_batch_size"):
+        trial.profile()
+
+
+def test_a_run_that_is_further_off_than_the_one_left_out_is_named_and_recorded():
+    light, middling, heavy = three_loads("")
+    trial = Trial(None, [light, middling, scaled(heavy, tpot=1.15)], ["frontend_s"])
+    recorded = trial.profile().correction.error_after
+    assert recorded["mean_tpot_s"] < 0.02
+    assert recorded["worst_tpot_s"] == pytest.approx(1 - 1 / 1.15, abs=0.01)
+    assert "TPOT is off by 13% on run12" in trial.doubts()[0]
+    assert not Trial(None, [light, middling, heavy], FIT).doubts()
+
+
 def failing(run):
     return scaled(run, np.where(np.arange(60) % 5, 1, np.nan))
 
@@ -161,7 +186,7 @@ def undeclared(run):
     [
         (lambda run: [scaled(run, 1e3, 1e3)], "latency_unit=ms"),
         (lambda run: [scaled(run, 1e-3, 1e-3)], "times as short"),
-        (lambda run: [scaled(run, ttft=0.2)], r"mean TTFT is off(.|\n)*A warm prefix cache"),
+        (lambda run: [scaled(run, ttft=0.2)], r"mean TTFT is off(.|\n)*prefix cache.*\n.*budget"),
         (lambda run: [undeclared(run)], "workload.concurrency; about 4 would"),
         (lambda run: [rows_of(run, slice(11))], "too few requests .* 11 finished"),
         (lambda run: [failing(run)], "12 of the 60 requests of run0 did not finish"),

@@ -25,6 +25,11 @@ UNIT_SLACK = 5  # a factor this near to a unit's is taken for it
 NOTABLE = 1.15
 FAR = 1.4
 
+OF_ONE_LOAD = (
+    "What matters only at some loads: check policy.max_batch_size, policy.token_budget, kv.blocks "
+    "and model=. If each request slows a step more than simulated, add row_s to calibrate.fit"
+)
+
 
 def check_unit(replay: Replay) -> None:
     """Raises an `InputError` if the latencies are off by about a power of a thousand."""
@@ -84,6 +89,10 @@ def likely_causes(replay: Replay) -> list[str]:
         causes.append(
             f"A warm prefix cache: TTFT is {wait:.2g} of the simulated one, and a server that has "
             "seen the prompts before skips them. Measure with fresh prompts, or with its cache off"
+        )
+        causes.append(
+            "A smaller policy.token_budget on the server, which answers the first prompts of a "
+            "burst sooner. In vLLM it is --max-num-batched-tokens"
         )
     if wait > max(pace, 1) * FAR:
         causes.append(

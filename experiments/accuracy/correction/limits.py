@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.accuracy.correction.replays import Error, Replay, Times
+from experiments.accuracy.correction.replays import Error, Part, Replay, Times
 from experiments.config.gpus import FIT_MARGIN
 from experiments.reports import wording
 from simulator.cost.caveats import untimed_parts
@@ -19,12 +19,16 @@ class Limits(NamedTuple):
     frontend_s: float  # that may be added to a request
     error: float  # in TPOT and E2E, on what was left out
     ttft_error: float
+    run_error: float  # in TPOT and E2E, on any one run
+
+    def most_error(self, metric: str) -> float:
+        return self.ttft_error if metric == "ttft_s" else self.error
 
 
-MEASURED_GPU = Limits(factor=1.4, frontend_s=0.5, error=0.2, ttft_error=0.5)
+MEASURED_GPU = Limits(factor=1.4, frontend_s=0.5, error=0.2, ttft_error=0.5, run_error=0.3)
 ESTIMATED_GPU = MEASURED_GPU._replace(factor=2)
 # Another server has other kernels than our engine's, and shares its cores with the client.
-ENGINE = Limits(factor=5, frontend_s=2.5, error=0.4, ttft_error=0.75)
+ENGINE = Limits(factor=5, frontend_s=2.5, error=0.4, ttft_error=0.75, run_error=0.5)
 
 
 def limits_for(replays: Sequence[Replay], max_factor: float | None) -> Limits:
@@ -79,10 +83,22 @@ def beyond_datasheet(replay: Replay, constants: Overheads) -> Iterator[str]:
 def poor_errors(errors: Mapping[str, Error], limits: Limits) -> Iterator[str]:
     for metric, error in errors.items():
         label = wording.LATENCIES[metric]
-        most = limits.ttft_error if metric == "ttft_s" else limits.error
+        most = limits.most_error(metric)
         allowed = f"on what was left out; up to {most:.0%} is accepted"
         if error.of_mean > most:
             yield f"mean {label} is off by {error.of_mean:.0%} {allowed}"
         # One request's TTFT and TPOT depend too much on which prompts it happens to meet.
         elif error.per_request > most and metric == "e2e_s":
             yield f"the median request's {label} is off by {error.per_request:.0%} {allowed}"
+
+
+def unexplained(errors: Mapping[Part, Mapping[str, Error]], limits: Limits) -> Iterator[str]:
+    """What was left out is of only some loads, and a fit can miss another altogether."""
+    for part, of_part in errors.items():
+        for metric, error in of_part.items():
+            # One real run's TTFT can be twice the simulated one, though the profile is right.
+            if metric != "ttft_s" and error.systematic > limits.run_error:
+                yield (
+                    f"{wording.LATENCIES[metric]} is off by {error.systematic:.0%} on "
+                    f"{part.description}; up to {limits.run_error:.0%} is accepted"
+                )

@@ -19,6 +19,7 @@ Errors = Mapping[str, Error]
 LEAST_SHARE_GAINED = 0.1
 LEAST_GAIN = 0.002
 NOTABLE_FRONTEND_S = 0.1
+NOTABLE_SHARE_OF_LIMIT = 0.25  # by which one run's error may exceed the one that is shown
 MARKS_PER_RUN = 64
 
 
@@ -53,6 +54,8 @@ class Trial:
         self.is_better = _is_better(self.error_fitted, self.error_before, self._limits)
         self.constants = self.fitted if self.is_better else old
         self.error_after = self.error_fitted if self.is_better else self.error_before
+        parts = [*self.split.fitted, *self.split.left_out]
+        self._errors_by_part = {part: errors_of([part], self.constants) for part in parts}
         # Then nothing is truly left out.
         self.was_seen = any(p.replay.run.was_fitted_by(self.start) for p in self.split.left_out)
         self._times_before = limits.typical_times(self._replays, old)
@@ -65,6 +68,7 @@ class Trial:
     def profile(self) -> Profile:
         """Returns the corrected profile, or raises an `InputError` that says why there is none."""
         self._check()
+        self._check_each_part()
         start = self.start
         name = start.name if start.calibrated else self._replays[0].run.setup.labels.hardware
         source = start.source if start.calibrated else f"scaled from {start.source}"
@@ -91,6 +95,8 @@ class Trial:
                 f"profile {self.start.name} was already fitted to these measurements, "
                 "so the errors flatter it, and are not stored as held-out ones"
             )
+        if missed := self._missed():
+            doubts.append(f"the errors are larger on some loads: {missed}. {causes.OF_ONE_LOAD}")
         if holdout.is_scant(self._replays):
             doubts.append("so few requests make a rough test; a few hundred are better")
         if self._is_large:
@@ -110,6 +116,23 @@ class Trial:
             )
         return doubts
 
+    def _worst(self, metric: str) -> tuple[float, str]:
+        """Returns the largest systematic error of any part, and that part's description."""
+        return max(
+            (errors[metric].systematic, part.description)
+            for part, errors in self._errors_by_part.items()
+            if metric in errors
+        )
+
+    def _missed(self) -> str:
+        """Words the errors that those on what was left out would hide."""
+        missed = []
+        for metric, shown in self.error_after.items():
+            error, where = self._worst(metric)
+            if error - shown.of_mean > NOTABLE_SHARE_OF_LIMIT * self._limits.most_error(metric):
+                missed.append(f"{wording.LATENCIES[metric]} is off by {error:.0%} on {where}")
+        return "; ".join(missed)
+
     def _check(self) -> None:
         times = (self._times_before, self._times_after, self._limits)
         speeds = list(limits.wrong_speeds(*times)) or list(self._other_hardware())
@@ -121,17 +144,19 @@ class Trial:
             others += limits.beyond_datasheet(self._replays[0], self.constants)
         if not speeds and not others:
             return
-        parts = [*self.split.fitted, *self.split.left_out]
+        parts = self._errors_by_part
         worst = max(parts, key=lambda part: _total(errors_of([part], self.start.overheads))).replay
-        lines = [
-            "no profile is written, because",
-            *(f"  - {reason}" for reason in speeds + others),
-            f"{worst.run.name} was simulated as {causes.simulated_as(worst.run)}. Likely causes:",
-            *(f"  - {cause}" for cause in causes.likely_causes(worst)),
-        ]
+        refusal = _refusal(speeds + others, worst.run, causes.likely_causes(worst))
         if not others:
-            lines.append("If the settings are right, set calibrate.max_factor to allow the change")
-        raise InputError("\n".join(lines))
+            refusal += "\nIf the settings are right, set calibrate.max_factor to allow the change"
+        raise InputError(refusal)
+
+    def _check_each_part(self) -> None:
+        errors = self._errors_by_part
+        if reasons := list(limits.unexplained(errors, self._limits)):
+            worst = max(errors, key=lambda part: _total(errors[part])).replay
+            likely = [causes.OF_ONE_LOAD, *causes.likely_causes(worst)]
+            raise InputError(_refusal(reasons, worst.run, likely))
 
     def _other_hardware(self) -> Iterator[str]:
         """Yields a reason if a large correction only makes this hardware look like another."""
@@ -166,13 +191,14 @@ class Trial:
         for part in self.split.fitted if self.is_better else []:
             own = {part.replay.run.request_marks[row] for row in part.rows} - {""}
             marks += sorted(own)[:MARKS_PER_RUN]  # they are hashes, so this is a fair sample
+        worst = {f"worst_{metric}": round(self._worst(metric)[0], 4) for metric in self.error_after}
         return Correction(
             fitted_to=[part.description for part in self.split.fitted],
             left_out=[part.description for part in self.split.left_out],
             left_out_was_seen=self.was_seen,
             changed_from=changed(self.start.overheads, self.constants),
             error_before=_flat(self.error_before),
-            error_after=_flat(self.error_after),
+            error_after=_flat(self.error_after) | worst,
             fitted_requests=list(dict.fromkeys(marks)),
         )
 
@@ -180,6 +206,16 @@ class Trial:
 def changed(old: Overheads, new: Overheads) -> dict[str, float]:
     """Returns the old value of each constant that differs."""
     return {name: value for name, value in asdict(old).items() if value != getattr(new, name)}
+
+
+def _refusal(reasons: list[str], run: Measurement, likely_causes: list[str]) -> str:
+    lines = [
+        "no profile is written, because",
+        *(f"  - {reason}" for reason in reasons),
+        f"{run.name} was simulated as {causes.simulated_as(run)}. Likely causes:",
+        *(f"  - {cause}" for cause in likely_causes),
+    ]
+    return "\n".join(lines)
 
 
 def _is_better(after: Errors, before: Errors, within: limits.Limits) -> bool:

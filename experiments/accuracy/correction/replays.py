@@ -69,7 +69,7 @@ class Replay:
         return replace(self.profile, overheads=constants)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """Some of a run's requests. The others still load the simulated server."""
 
@@ -92,6 +92,11 @@ class Error(NamedTuple):
 
     of_mean: float
     per_request: float  # the median request's
+
+    @property
+    def systematic(self) -> float:
+        """A stall inflates only the error of the mean, and chaos only that of each request."""
+        return min(self)
 
 
 def errors_of(parts: Sequence[Part], constants: Overheads) -> dict[str, Error]:
