@@ -10,15 +10,17 @@ from collections.abc import Collection
 from itertools import count
 from typing import Any, NamedTuple
 
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from engines.vllm.costs import costs_of
+from engines.vllm.idling import Idling
 from engines.vllm.jobs import job_of
 from engines.vllm.memory import VllmMemory, limits_of
 from engines.vllm.options import Options
 from research.clock import NEVER, to_ns
-from research.core import Activity, Sample, Scheduler, Sequence, Step
+from research.core import Activity, Outcome, Sample, Scheduler, Sequence, Step
 from research.errors import InputError
 
 CUT_SHORT = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
@@ -53,14 +55,16 @@ class Bridge:
         self._began_ns = time.monotonic_ns()
         self._orders = count()
         self._sequences: dict[str, Sequence] = {}  # by id, until vLLM is done with each
+        self._requests: dict[Sequence, Request] = {}  # until the core is, which may be later
         self._compiling: dict[str, Request] = {}  # each joins the queue once it has its grammar
-        self._completed: dict[Sequence, Request] = {}  # in the step that is being committed
-        self._rejected: list[Sequence] = []
+        self._completed: list[Sequence] = []  # in the step that is being committed
+        self._ended: dict[Request, str] = {}  # by the core since the last plan, each with why
         self._planned: Step | None = None  # between `plan` and `follow`
         self._in_flight: deque[Step] = deque()
+        self._idling = Idling()
 
         limits = limits_of(vllm)
-        self._memory = VllmMemory(limits, vllm)
+        self._memory = VllmMemory(limits, vllm, self._requests)
         self._core = Scheduler(
             options.policy,
             limits,
@@ -89,12 +93,15 @@ class Bridge:
         job = job_of(request, now - front_end_ns, self._options.tiers, self._vllm.max_model_len)
         sequence = Sequence(job, next(self._orders), now, job.prompt_tokens)
         self._sequences[job.id] = sequence
-        self._rejected += self._core.add(sequence, now).ended
+        self._requests[sequence] = request
+        self._idling.wake()
+        self._note(self._core.add(sequence, now))
 
     def preempted(self, request: Request) -> None:
         """vLLM has freed a request's blocks, for reasons of its own or because the core did."""
         sequence = self._sequences[request.request_id]
-        if sequence.status != "waiting":
+        self._idling.wake()
+        if sequence.status in ("running", "paused"):
             self._core.overrule.evict(sequence, self._planned or Step(self._now()))
 
     def ended(self, request: Request) -> None:
@@ -103,10 +110,13 @@ class Bridge:
         sequence = self._sequences.pop(request.request_id, None)
         if sequence is None:
             return
+        self._idling.wake()
+        # The core lets go later, but vLLM may count on a free pool at once, to reset its cache.
+        self._memory.release(sequence)
         if request.status in CUT_SHORT:
             self._core.abort(sequence, self._now())
         else:
-            self._completed[sequence] = request
+            self._completed.append(sequence)
 
     # Steps
 
@@ -114,18 +124,26 @@ class Bridge:
         for request in list(self._compiling.values()):
             if not _is_compiling(request):
                 self.add(self._compiling.pop(request.request_id))
-        step = self._planned = self._core.plan(self._now())
+        now = self._now()
+        if now < self._idling.wake_ns:
+            return Plan(Step(now), (), self._sequences, [])
+        step = self._planned = self._core.plan(now)
+        if self._vllm.scheduler_config.disable_chunked_mm_input:
+            self._keep_images_whole(step)
         in_lockstep = self._core.overrule.in_lockstep
         admitted = [each for each in step.grants if each in self._memory.joining]
         self._memory.hand_over(step, decodes=len(in_lockstep))
-        requests = [self._vllm.requests[sequence.job.id] for sequence in admitted]
+        requests = [self._requests[sequence] for sequence in admitted]
         return Plan(step, in_lockstep, self._sequences, requests)
 
-    def follow(self, output: SchedulerOutput) -> dict[str, str]:
-        """Makes the plan what vLLM made of it. Returns why the core rejected any, by their ids."""
+    def follow(self, output: SchedulerOutput) -> dict[Request, str]:
+        """Makes the plan what vLLM made of it. Returns those whom the core rejected, with why."""
         step, self._planned = self._planned, None
-        assert step is not None
+        if step is None:
+            return {}
         overrule = self._core.overrule
+        is_paused = self._vllm.pause_state != PauseState.UNPAUSED
+        chose_to_idle = not (step.grants or overrule.in_lockstep or is_paused)
         scheduled = output.num_scheduled_tokens
 
         for sequence in list(self._memory.joining):
@@ -141,9 +159,14 @@ class Bridge:
         outcome = self._core.confirm(step)
         if outcome.step is not None:
             self._in_flight.append(step)
+        if self._in_flight or not self._core.requests:
+            self._idling.reset()
+        else:
+            self._idling.count(outcome.wake_ns if chose_to_idle else NEVER, step.planned_ns)
         self._core.record.take_logs()  # nobody reads them, and a server may run for months
-        ended, self._rejected = [*self._rejected, *outcome.ended], []
-        return {each.job.id: each.reason for each in ended if self._request_of(each) is not None}
+        self._note(outcome)
+        ended, self._ended = self._ended, {}
+        return {request: why for request, why in ended.items() if not request.is_finished()}
 
     def commit(self) -> None:
         """Ends the oldest step in flight, whose tokens vLLM has just handed out."""
@@ -151,12 +174,22 @@ class Bridge:
         # Those in lockstep have no grant, and get one token each.
         samples = {sequence: Sample(stopped=True) for sequence in self._completed}
         for sequence, grant in step.grants.items():
-            request = self._completed.get(sequence) or self._request_of(sequence)
-            if grant.samples and request is not None:
+            request = self._requests.get(sequence)
+            if grant.samples and request is not None and request.status not in CUT_SHORT:
                 tokens = request.num_output_tokens - sequence.emitted
-                samples[sequence] = Sample(tokens, stopped=sequence in self._completed)
+                samples[sequence] = Sample(tokens, stopped=request.is_finished())
         self._completed.clear()
-        self._rejected += self._core.commit(self._now(), samples).ended
+        self._note(self._core.commit(self._now(), samples))
+
+    def _keep_images_whole(self, step: Step) -> None:
+        """Runs a chunk on to the end of an image that vLLM cannot split, and so would never run."""
+        for sequence, grant in step.grants.items():
+            end = grant.start + grant.tokens
+            for feature in self._requests[sequence].mm_features:
+                image = feature.mm_position
+                if not grant.samples and image.offset < end < image.offset + image.length:
+                    tokens = image.offset + image.length - grant.start
+                    self._core.overrule.resize(sequence, step, grant.start, tokens)
 
     def _follow_grant(self, sequence: Sequence, step: Step, output: SchedulerOutput) -> None:
         grant = step.grants[sequence]
@@ -165,14 +198,12 @@ class Bridge:
         grant.drafts = len(output.scheduled_spec_decode_tokens.get(id, ()))
         if grant.activity is Activity.DECODE and sequence not in self._memory.joining:
             return
-        start = self._vllm.requests[id].num_computed_tokens - width
+        start = self._requests[sequence].num_computed_tokens - width
         self._core.overrule.resize(sequence, step, start, width - grant.drafts)
 
-    def _request_of(self, sequence: Sequence) -> Request | None:
-        """None for one that has ended, whose id another may have taken since."""
-        if self._sequences.get(sequence.job.id) is not sequence:
-            return None
-        return self._vllm.requests[sequence.job.id]
+    def _note(self, outcome: Outcome) -> None:
+        for sequence in outcome.ended:
+            self._ended[self._requests.pop(sequence)] = sequence.reason
 
     def _now(self) -> int:
         return time.monotonic_ns() - self._began_ns

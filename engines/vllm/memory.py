@@ -53,9 +53,10 @@ class _Found(NamedTuple):
 class VllmMemory:
     """Implements the core's `Memory`, which documents it."""
 
-    def __init__(self, limits: Limits, vllm: Any) -> None:
+    def __init__(self, limits: Limits, vllm: Any, requests: Mapping[Sequence, Request]) -> None:
         self.limits = limits
         self._vllm = vllm
+        self._requests = requests
         manager = vllm.kv_cache_manager
         self._blocks = manager.block_pool
         self._coordinator = manager.coordinator
@@ -87,7 +88,7 @@ class VllmMemory:
     def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> CacheHit:
         if sequence.blocks:
             return NO_HIT
-        request = self._request(sequence)
+        request = self._requests[sequence]
         blocks, tokens, *_ = self._lookups.get_computed_blocks(request)
         writers = []
         block_size = self.limits.block_size
@@ -142,7 +143,7 @@ class VllmMemory:
             sequence.computed = prefix.tokens
         elif sequence not in self.joining:
             # It was paused. vLLM serves and frees its requests in this order, as the core does.
-            request = self._request(sequence)
+            request = self._requests[sequence]
             self._vllm.running.remove(request)
             self._vllm.running.append(request)
         self._grow(sequence, slots)
@@ -158,7 +159,7 @@ class VllmMemory:
     def publish(self, sequence: Sequence, tokens: int) -> None:
         if self._shares_in_step:
             block_size = self.limits.block_size
-            hashes = self._request(sequence).block_hashes
+            hashes = self._requests[sequence].block_hashes
             for key in hashes[sequence.computed // block_size : tokens // block_size]:
                 self._writers.setdefault(key, sequence)
 
@@ -177,7 +178,7 @@ class VllmMemory:
         return False
 
     def evict(self, sequence: Sequence, cacheable: int) -> None:
-        request = self._request(sequence)
+        request = self._requests[sequence]
         if request.status == RequestStatus.RUNNING:
             self._owed[sequence] = self._promised_to(sequence)
             self._vllm.running.remove(request)
@@ -236,7 +237,7 @@ class VllmMemory:
 
     def _missing(self, sequence: Sequence, slots: int, found: _Found | None = None) -> int:
         """How many free blocks it would take vLLM to give a request `slots`."""
-        request = self._request(sequence)
+        request = self._requests[sequence]
         found = self.joining.get(sequence) or found or self._nothing
         slots = min(slots + self._vllm.num_lookahead_tokens, self._vllm.max_model_len)
         computed = request.num_computed_tokens + found.tokens
@@ -262,11 +263,11 @@ class VllmMemory:
             return False
         if len(vllm.running) + len(self.joining) - len(without) >= seats_of(vllm):
             return False
-        adapter = self._request(sequence).lora_request
+        adapter = self._requests[sequence].lora_request
         if adapter is None:
             return True
-        seated = [*vllm.running, *map(self._request, self.joining)]
-        leaving = set(map(self._request, without))
+        seated = [*vllm.running, *(self._requests[each] for each in self.joining)]
+        leaving = {self._requests[each] for each in without}
         others = {each.lora_request for each in seated if each not in leaving} - {None, adapter}
         return bool(len(others) < vllm.lora_config.max_loras)
 
@@ -282,9 +283,6 @@ class VllmMemory:
 
     def _found(self, prefix: CacheHit) -> _Found:
         return cast(_Found, prefix.blocks) or self._nothing
-
-    def _request(self, sequence: Sequence) -> Request:
-        return self._vllm.requests[sequence.job.id]
 
 
 def seats_of(vllm: Any) -> int:

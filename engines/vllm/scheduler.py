@@ -57,10 +57,10 @@ class Scheduler(scheduler.Scheduler):
             return super().schedule(*args, **kwargs)
         with self._showing(plan):
             output = super().schedule(*args, **kwargs)
-        rejected = self._tell(Bridge.follow, output) or {}
-        for request_id, reason in rejected.items():
-            self._rejected[self.requests[request_id]] = reason
-            self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
+        if rejected := self._tell(Bridge.follow, output):
+            self._rejected |= rejected
+            ids = [request.request_id for request in rejected]
+            self.finish_requests(ids, RequestStatus.FINISHED_ERROR)
         return output
 
     def update_from_output(

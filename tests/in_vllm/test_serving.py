@@ -6,10 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from research import Policy
+from research.checking.harness import STEP_NS
 from research.core.overrides import HOOKS
 from research.workloads.job import Tier
 from tests.in_vllm.rig import Server, expected_output, job_of, preset, traffic
@@ -137,17 +140,93 @@ def test_a_hook_that_raises_is_logged_once_and_loses_nobody(hook, is_async, log)
     assert len(calls) == 3
 
 
-def test_requests_that_a_policy_strands_are_served_in_the_end(monkeypatch, log):
+@pytest.fixture
+def little_patience(monkeypatch):
+    monkeypatch.setattr("engines.vllm.idling.MAX_IDLE_PLANS", 50)
+    monkeypatch.setattr("research.core.scheduler.MAX_FRUITLESS_PLANS", 100)
+
+
+def test_requests_that_a_policy_strands_are_served_though_more_keep_coming(little_patience, log):
     class Never(Policy):
         def admit(self, heads, now):
             return None
 
-    monkeypatch.setattr("research.core.scheduler.MAX_FRUITLESS_PLANS", 50)
     server = Server(own(Never))
-    jobs = traffic(0, 5)
+    jobs = [job_of(f"r{index}", 5, 2, arrival=20 * index) for index in range(10)]
+    answers = server.run(jobs)
+    check_answers(server, jobs)
+    assert answers["r0"].finish < 60
+    assert "stranded" in log()[0]
+
+
+def test_a_request_that_vllm_always_turns_back_is_served_in_the_end(
+    little_patience, monkeypatch, log
+):
+    monkeypatch.setattr("engines.vllm.bridge.Plan.tokens_for", lambda *_: 0)
+    server = Server(preset("FCFS"))
+    jobs = [job_of("r", 5, 2)]
     server.run(jobs)
     check_answers(server, jobs)
     assert "stranded" in log()[0]
+
+
+class Night(Policy):
+    """Holds all but urgent requests until the third second."""
+
+    def rank(self, request, now):
+        return request.priority
+
+    def admit(self, heads, now):
+        return heads[0] if now >= 3 or heads[0].priority < 0 else None
+
+    def wake_at(self, now):
+        return 3 if now < 3 else None
+
+
+@both_modes
+def test_a_policy_may_wait_as_long_as_wake_at_says(is_async, little_patience):
+    server = Server(own(Night), async_scheduling=is_async)
+    jobs = [job_of("held", 5, 2), job_of("urgent", 5, 2, arrival=20, priority=-1)]
+    answers = server.run(jobs)
+    assert answers["urgent"].first_token in (21, 22)
+    assert answers["held"].first_token in (301, 302)
+    check_the_policy_saw_it_through(server, jobs)
+
+
+@both_modes
+def test_a_policy_may_ask_about_a_request_whose_client_has_just_left(is_async):
+    class Curious(Policy):
+        max_batch_size = 1
+
+        def rank(self, request, now):
+            return -self.replica.cached_tokens(request)
+
+        def on_end(self, request, now):
+            for other in self.replica.queue:
+                self.replica.rerank(other)
+                self.replica.has_room_for(other)
+
+    server = Server(own(Curious), async_scheduling=is_async)
+    jobs = [job_of(f"r{index}", 40, 20, cancel_after_ns=5 * STEP_NS) for index in range(3)]
+    server.run(jobs)
+    check_the_policy_saw_it_through(server, jobs)
+
+
+@both_modes
+@pytest.mark.parametrize("offset", [0, 10])
+def test_an_image_that_vllm_cannot_split_runs_whole_in_a_smaller_budget(offset, is_async):
+    policy = preset("ChunkedPrefill", token_budget=128)
+    server = Server(policy, disable_chunked_mm_input=True, async_scheduling=is_async)
+    # The fake model has no encoder, and so vLLM gives it no room.
+    server.scheduler.max_num_encoder_input_tokens = 1000
+    server.scheduler.encoder_cache_manager = EncoderCacheManager(1000)
+    position = PlaceholderRange(offset=offset, length=256)
+    image = MultiModalFeatureSpec(data=None, modality="image", identifier="a", mm_position=position)
+    jobs = [job_of("image", 450, 2, extra={"mm_features": [image]})]
+    server.run(jobs)
+    widths = [tokens["image"] for _, tokens, _ in server.batches]
+    assert widths == [offset + 256, 128, 66 - offset, 1]
+    check_the_policy_saw_it_through(server, jobs)
 
 
 @both_modes
@@ -186,6 +265,19 @@ def test_the_prefix_cache_can_be_reset_under_running_requests(policy, is_async):
     server.run(jobs, reset)
     assert not resets
     check_the_policy_saw_it_through(server, jobs)
+
+
+@both_modes
+def test_the_prefix_cache_can_be_reset_as_soon_as_a_request_with_a_reservation_has_left(is_async):
+    server = Server(preset("Orca"), async_scheduling=is_async)
+    results = []
+
+    def reset():
+        if not server.scheduler.requests:
+            results.append(server.scheduler.reset_prefix_cache())
+
+    server.run([job_of("leaves", 10, 200, cancel_after_ns=5 * STEP_NS)], reset)
+    assert results[0]
 
 
 @both_modes
