@@ -8,7 +8,7 @@ from typing import Any
 from vllm.version import __version__
 
 from engines.vllm.memory import seats_of
-from engines.vllm.options import KEYS, Options
+from engines.vllm.options import KEYS, SLO, Options
 from research.core import likely_slips, mentions, own_hooks
 from research.errors import InputError
 
@@ -71,10 +71,14 @@ def notices(options: Options, vllm: Any) -> Iterator[str]:
     config = vllm.scheduler_config
     yield from likely_slips(policy)
     for key in options.other_keys:
-        yield f"{key} is not one of its keys, which are {', '.join(KEYS)}"
+        yield f"{key} is not one of its keys: {', '.join(KEYS)}; and in slo, {', '.join(SLO)}"
     for name in policy.ignores:
-        if name in options.given:
+        # A pasted preset has every setting, at its default.
+        if name in options.given and options.given[name] != getattr(type(policy), name, None):
             yield f"policy.{name} has no effect on {type(policy).__name__}"
+    for tier in options.tiers.values():
+        if tier.priority:
+            yield f"tiers.{tier.name}.priority has no effect: a request brings its own priority"
     if policy.plan_ahead != bool(config.async_scheduling):
         yield f"to simulate this server, set policy.plan_ahead={bool(config.async_scheduling)}"
     if not policy.chunk_prefill and vllm.max_model_len > vllm.max_num_scheduled_tokens:
@@ -84,6 +88,8 @@ def notices(options: Options, vllm: Any) -> Iterator[str]:
         )
     if config.policy != "fcfs":
         yield "--scheduling-policy does not order the queue: the policy does"
+    if config.long_prefill_token_threshold:
+        yield "--long-prefill-token-threshold also cuts what the policy grants"
     if getattr(vllm, "cache_aware_window", 0):
         yield "--cache-aware-admission-window does not order the queue: the policy does"
     if not vllm.scheduler_reserve_full_isl:

@@ -76,6 +76,9 @@ def test_a_vllm_that_would_ignore_the_grants_is_refused(monkeypatch):
         ({"async_scheduling": True}, "set policy.plan_ahead=True"),
         ({"max_model_len": 9000}, "vLLM cuts any that is longer"),
         ({"scheduling_policy": "priority"}, "--scheduling-policy"),
+        ({"long_prefill_token_threshold": 64}, "--long-prefill-token-threshold"),
+        ({"options": {"tiers": {"gold": {"priority": -1}}}}, "tiers.gold.priority has no effect"),
+        ({"options": {"slo": {"ttft": 1}}}, "and in slo, ttft_s"),
     ],
 )
 def test_what_differs_from_a_simulation_gets_a_warning(keywords, message, log):
@@ -87,6 +90,13 @@ def test_what_differs_from_a_simulation_gets_a_warning(keywords, message, log):
 def test_a_stored_runs_policy_section_starts_without_a_warning(log):
     Server(preset("VLLM", plan_ahead=None, order=None), async_scheduling=True)
     assert log() == []
+
+
+def test_a_setting_that_the_policy_ignores_gets_a_warning_unless_it_is_the_default(log):
+    Server(preset("SJF", predictor_noise=0.5))
+    assert log() == []
+    Server(preset("SJF", predictor_noise=2))
+    assert log() == ["Headway: policy.predictor_noise has no effect on SJF"]
 
 
 @pytest.mark.parametrize("profile", ["h100", str(SHIPPED / "h100.json")])
