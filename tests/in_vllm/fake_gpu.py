@@ -158,9 +158,9 @@ class FakeExecutor(Executor):
             self.held.pop(id, None)
         for new in output.scheduled_new_reqs:
             tables = [list(table) for table in new.block_ids]
-            self.held[new.req_id] = Held(
-                list(new.prefill_token_ids), new.num_computed_tokens, tables
-            )
+            # vLLM 0.26 sends its older model runner only the prompt.
+            tokens = new.prefill_token_ids or new.prompt_token_ids
+            self.held[new.req_id] = Held(list(tokens), new.num_computed_tokens, tables)
         cached = output.scheduled_cached_reqs
         for id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, more in zip(self.held[id].tables, blocks or (), strict=False):
