@@ -75,6 +75,9 @@ def profile_engine(deployment: Deployment, model: str, seconds: float, advance: 
     unfitted = _unfitted_curves(shape, most)
     first, _ = fit(unfitted, predict, durations_s)
     curves, error = fit(unfitted, predict, durations_s, expected_s=list(predict(first)))
+    for name in ("gemm_weight", "decode_value"):
+        # A tiny model's kernels can be lost in the noise, but a profile must have these curves.
+        curves.setdefault(name, Curve([0], [0.0]))
     swap_value_s = deployment.roofline.swap_token_s / shape.kv_values_per_token
     curves["swap_value"] = Curve([0], [swap_value_s])
     return replace(
