@@ -198,12 +198,18 @@ def _profile_error(profile: Profile, model: ModelShape) -> str:
 
 
 def _correction_error(correction: Correction) -> str:
-    means = [
-        f"{label} {correction.error_after[f'mean_{metric}']:.1%}"
-        for metric, label in wording.LATENCIES.items()
-        if f"mean_{metric}" in correction.error_after
-    ]
+    left_out = _by_latency(correction.error_after, "mean")
+    worst = _by_latency(correction.error_after, "worst")
     return (
-        f"an error of {', '.join(means)} on the mean latencies of the measurements that calibrate "
-        "left out of its fit; other loads, models and layouts, and tails, are further off"
+        f"an error of {left_out} on the mean latencies of the measurements that calibrate left out "
+        f"of its fit, and of up to {worst} in any one of its runs; other loads, models and "
+        "layouts, and tails, are further off"
+    )
+
+
+def _by_latency(errors: dict[str, float], kind: str) -> str:
+    return ", ".join(
+        f"{label} {errors[f'{kind}_{metric}']:.1%}"
+        for metric, label in wording.LATENCIES.items()
+        if f"{kind}_{metric}" in errors
     )

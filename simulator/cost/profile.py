@@ -113,7 +113,7 @@ class Correction:
     left_out_was_seen: bool  # by an earlier fit, so that the errors flatter the profile
     changed_from: dict[str, float]  # the earlier value of each constant that moved
     error_before: dict[str, float]  # on what was left out: relative and absolute
-    error_after: dict[str, float]
+    error_after: dict[str, float]  # likewise, and as `worst_*` in the worst of all the runs
     fitted_requests: list[str]  # marks of a sample, by which `validate` knows a part of a run
 
 

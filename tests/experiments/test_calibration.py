@@ -229,7 +229,9 @@ def test_an_unlisted_gpu_gets_a_profile_that_runs_and_says_how_it_was_tested(tmp
     after = record.error_after["mean_e2e_s"]
     assert after == profile.held_out_error["mean_e2e_s on what was left out"] < 0.02
     assert record.left_out[0] in capsys.readouterr().out
-    assert f"E2E {after:.1%}" in _profile_error(profile, setup_of("").shape)
+    left_out, worst = _profile_error(profile, setup_of("").shape).split("up to")
+    assert f"E2E {after:.1%}" in left_out
+    assert f"E2E {record.error_after['worst_e2e_s']:.1%}" in worst
 
     keys = dict(each.removeprefix("hardware.").split("=") for each in DATASHEET.split()[1:])
     hardware = {"preset": "datasheet", "profile": str(tmp_path / "profile.json")}
