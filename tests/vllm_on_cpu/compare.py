@@ -1,6 +1,6 @@
 """Serves SmolLM2-135M in vLLM 0.35 on a CPU, and compares its tokens with transformers'.
 
-`python -m tests.in_vllm.real_model` needs `pip install triton`, whose interpreter runs the kernels
+`python -m tests.vllm_on_cpu.compare` needs `pip install triton`, whose interpreter runs the kernels
 of vLLM's model runner. That takes some minutes a server, so this is not among the tests.
 """
 
@@ -40,7 +40,7 @@ ENVIRONMENT = {
 FLAGS = (
     "--host 127.0.0.1 --port 8123 --dtype float32 --enforce-eager --max-model-len 160 "
     "--max-num-seqs 4 --max-num-batched-tokens 64 --block-size 16 --num-gpu-blocks-override 17 "
-    "--kv-cache-memory-bytes 100000000 --worker-cls tests.in_vllm.torch_worker.Worker "
+    "--kv-cache-memory-bytes 100000000 --worker-cls tests.vllm_on_cpu.worker.Worker "
     '--compilation-config {"custom_ops":["none"]}'
 )
 
