@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 URL = "http://127.0.0.1:8123"
-PROMPT_TOKENS = [122, 120, 108, 92, 76, 60, 44, 12]  # each takes another block as it decodes
+PROMPT_TOKENS = [124, 122, 92, 90, 60, 58, 28, 26]  # each takes another block as it decodes
 OUTPUT_TOKENS = 12
 POLICIES = {
     "vLLM alone": None,
@@ -39,7 +39,7 @@ ENVIRONMENT = {
 }
 FLAGS = (
     "--host 127.0.0.1 --port 8123 --dtype float32 --enforce-eager --max-model-len 160 "
-    "--max-num-seqs 4 --max-num-batched-tokens 64 --block-size 16 --num-gpu-blocks-override 17 "
+    "--max-num-seqs 4 --max-num-batched-tokens 64 --block-size 32 --num-gpu-blocks-override 9 "
     "--kv-cache-memory-bytes 100000000 --worker-cls tests.vllm_on_cpu.worker.Worker "
     '--compilation-config {"custom_ops":["none"]}'
 )
@@ -89,7 +89,7 @@ def counter(name):
 
 
 def make_prompts():
-    """Every other one begins with the same two blocks."""
+    """Every other one begins with the same block."""
     text = AutoTokenizer.from_pretrained(MODEL)(Path("LICENSE").read_text()).input_ids
     prompts = []
     for index, length in enumerate(PROMPT_TOKENS):
