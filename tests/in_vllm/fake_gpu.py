@@ -59,7 +59,8 @@ ModelRegistry.register_model("LlamaForCausalLM", FakeLlama)
 
 
 def token_at(request_id, position):
-    return zlib.crc32(f"{request_id} {position}".encode()) % VOCABULARY
+    """No request has a token twice, so its last can serve as its stop token."""
+    return (zlib.crc32(request_id.encode()) + position) % VOCABULARY
 
 
 @dataclass
