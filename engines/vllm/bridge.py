@@ -71,7 +71,7 @@ class Bridge:
             costs_of(options.profile, vllm.vllm_config),
             seed=options.seed,
             shortcut=True,
-            memory=lambda _: self._memory,
+            memory=self._memory,
         )
         self._core.max_in_flight = NEVER  # vLLM decides when to plan
         self._core.record.keeps_sequences = False

@@ -10,7 +10,7 @@ sample as a placeholder. So under `plan_ahead` a second step can be planned whil
 `commit` fills the placeholders in. Both return an `Outcome`, which is all that a backend needs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -60,7 +60,7 @@ class Scheduler:
 
     `stopwatch` times the policy's hooks, and has no effect on a decision.
     `shortcut` turns on `shortcut/`: requests that only decode then get no grants.
-    `memory` makes what keeps the KV, for a backend that has a pool of its own.
+    `memory` keeps the KV in place of our paged pool, for a backend that has one of its own.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Scheduler:
         seed: int = 0,
         stopwatch: Stopwatch = stopped,
         shortcut: bool = False,
-        memory: Callable[[Limits], Memory] = PagedMemory,
+        memory: Memory | None = None,
     ) -> None:
         check_attributes(policy, "policy")
         if policy.padded:
@@ -84,7 +84,7 @@ class Scheduler:
         self.limits = limits
         self.record = Record()
         self._hooks = Hooks(policy, self.record, stopwatch)
-        self._memory = memory(limits)
+        self._memory = memory or PagedMemory(limits)
         self._batch = RunningBatch(policy)
         self._lockstep = Lockstep(self._batch, self._memory, self.record)
         self._repeats = Repeats(self._batch, self._memory, self._lockstep, self.record)
