@@ -8,12 +8,12 @@ import socket
 import subprocess
 import sys
 import time
-from urllib.request import urlopen
 
 import pytest
 import vllm
 
 from research import Policy
+from tests.health import wait_until_healthy
 from tests.in_vllm.fake_gpu import FakeExecutor
 from tests.in_vllm.rig import MODEL
 
@@ -70,21 +70,11 @@ def url():
     server.start()
     url = f"http://127.0.0.1:{port}"
     try:
-        while not is_healthy(url):
-            assert server.is_alive()
-            time.sleep(0.2)
+        wait_until_healthy(url, server.is_alive)
         yield url
     finally:
         server.terminate()
         server.join()
-
-
-def is_healthy(url):
-    try:
-        urlopen(f"{url}/health").close()
-    except OSError:
-        return False
-    return True
 
 
 def test_the_load_generator_measures_a_policy_in_vllm_serve(url, tmp_path):

@@ -17,6 +17,8 @@ from urllib.request import Request, urlopen
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.health import wait_until_healthy
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 URL = "http://127.0.0.1:8123"
 PROMPT_TOKENS = [124, 122, 92, 90, 60, 58, 28, 26]  # each takes another block as it decodes
@@ -54,21 +56,11 @@ def serving(policy):
         command += [f"--additional-config={json.dumps(config)}"]
     server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=sys.stderr)
     try:
-        while not is_healthy():
-            assert server.poll() is None
-            time.sleep(1)
+        wait_until_healthy(URL, lambda: server.poll() is None)
         yield
     finally:
         server.terminate()
         server.wait()
-
-
-def is_healthy():
-    try:
-        urlopen(f"{URL}/health").close()
-    except OSError:
-        return False
-    return True
 
 
 def complete(turn, prompt):
