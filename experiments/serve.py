@@ -120,6 +120,8 @@ def _front_settings(setup: Setup, options: ServerSettings, service: "Service") -
 
 
 def _announce(setup: Setup, options: ServerSettings, host: str, port: int) -> None:
+    for text in setup.notices:  # loading the model may have added some
+        terminal.notice(text)
     if not os.environ.get(options.api_key_env) and not ipaddress.ip_address(host).is_loopback:
         terminal.notice(
             f"anyone who can reach {host} can use this server; "

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from experiments.backends.interrupted import Interrupted, part_sent
 from experiments.backends.simulator import read_gpu
 from experiments.backends.summary import Advance, no_progress_bar, summarize_run
-from experiments.config import Setup
+from experiments.config import Setup, unused
 from experiments.config.settings import LocalHardware
 from experiments.folder import Run
 from research.core import Record
@@ -44,6 +44,7 @@ class EngineBackend:
             gpu, self.profile = read_gpu(hardware)
             profiled_costs = CostModel(self.profile, gpu, setup.shape)
         self.devices = _deploy(setup)
+        setup.notice_unused(unused.in_engine(self.devices.about))
         self.costs = profiled_costs or self.devices.roofline  # what policies estimate with
         self.peak = self.devices.peak
 

@@ -5,10 +5,10 @@ those that the user gave are reported, so presets and defaults never raise an al
 applies only sometimes needs a rule here: `tests/experiments/test_any_value.py` fails without one.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from experiments.config.commands import PlanSettings
 from experiments.config.logs import LOG_KEYS, is_log, measured_runs
@@ -107,6 +107,17 @@ def in_trace(trace: "LoadedTrace", settings: Trace) -> Iterator[Unused]:
         yield Unused("sampling.stop", "to outputs of a fixed length")
 
 
+def in_engine(about: Mapping[str, Any]) -> Iterator[Unused]:
+    """The rules that follow from the device and the kernels that a loaded engine has chosen."""
+    why = f"to the {about['kernels']} kernels"
+    if about["kernels"] != "triton":
+        yield Unused("backend.cuda_graphs backend.cudnn", why)
+    if about["kernels"] != "simd":
+        yield Unused("backend.narrow_weights", why)
+    if about["device"].startswith("cpu"):
+        yield Unused("backend.memory_utilization", "to a CPU")
+
+
 def _by_command(settings: Settings, command: str) -> Iterator[Unused]:
     to_it = f"to `{command}`"
     if command not in ("capacity", "plan"):
@@ -168,6 +179,8 @@ def _by_backend(settings: Settings) -> Iterator[Unused]:
     if settings.backend != "engine":
         arithmetic = "model.config.rope_theta model.config.rope_scaling model.config.rms_norm_eps"
         yield Unused(f"model.weights {arithmetic}", "without backend=engine")
+    if settings.serving.kv.blocks:
+        yield Unused("backend.memory_utilization", "beside kv.blocks")
     if settings.backend == "remote":
         why = "to a remote server (only a later `validate` reads it)"
         yield Unused(f"{SERVER} hardware", why)
