@@ -26,7 +26,7 @@ OmegaConf.register_new_resolver("pick", pick, replace=True)
 
 def compose_setup(overrides: list[str], folder: Path = Path(), command: str = "run") -> Setup:
     """Returns what `python -m experiments.COMMAND` would set up with these overrides."""
-    config_name = "config" if command in ("run", "capacity") else command
+    config_name = "config" if command in ("run", "capacity", "dashboard") else command
     config, presets = _compose(config_name, Lineup.of(overrides).for_hydra(overrides))
     invocation = Invocation(folder, overrides, presets, command=command)
     return setup_from_hydra(config, invocation, config_name)

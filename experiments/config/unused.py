@@ -120,6 +120,10 @@ def in_engine(about: Mapping[str, Any]) -> Iterator[Unused]:
 
 def _by_command(settings: Settings, command: str) -> Iterator[Unused]:
     to_it = f"to `{command}`"
+    if command == "dashboard":
+        workspace = "wandb.mode wandb.project wandb.entity"
+        yield Unused(" ".join(settings.config), f"{to_it}, which runs nothing", but=workspace)
+        return
     if command not in ("capacity", "plan"):
         yield Unused(SEARCH_KEYS, f"{to_it} (only `capacity` and `plan` search against it)")
     if command not in ("run", "capacity", "serve"):

@@ -43,6 +43,7 @@ def named(setup):
         ("run", REMOTE, "frontend.token_s=0"),
         ("capacity", "slo.attainment=0.5 slo.ttft_percentile=99", "slo.e2e_percentile=99"),
         ("plan", "cluster.link_gb_per_s=1 search.max_requests=9", "perfetto=true"),
+        ("dashboard", "wandb.entity=me wandb.project=p", "wandb.group=g policy=sjf kv.blocks=9"),
         ("serve", "policy=fcfs", "workload.rate=3 sampling.temperature=1"),
         ("validate", f"validate.runs={FOLDER} hardware=a100", "workload.rate=3 kv.blocks=9"),
         ("calibrate", f"calibrate.runs={FOLDER} hardware=a100", "calibrate.seconds=3"),
