@@ -72,7 +72,7 @@ search:                   # by `capacity` and `plan`
   max_requests: null      # the most to lengthen a synthetic workload to; null: 256,000 if simulated, else as it is
 
 sweep:
-  baseline: null          # the policy that others are compared with; null is the first
+  baseline: null          # the policy, or other swept value, that the rest are compared with; null is the first
   window_s: null          # [start, end]: the time that figures cover; null is each run's steady window
   warmup_s: 0.0           # or from this time to each run's end
   metrics: null           # the columns of results.csv to plot and tabulate, such as [ttft_s.p99,goodput_per_s]

@@ -52,7 +52,7 @@ def _report_run(run: RunFolder, options: SweepSettings, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     write_report(run, summary, requests, time_series(run, requests), out)
     show_with_warnings(summary)
-    if options.baseline or options.metrics:
+    if options.baseline is not None or options.metrics:
         terminal.notice("sweep.baseline and sweep.metrics have no effect on a single run")
     terminal.say(f"The report is {out / 'report.html'}")
 

@@ -47,7 +47,7 @@ RUN_METRICS = (
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings:
-    baseline: str | None = None
+    baseline: str | float | bool | None = None
     window_s: list[float] | None = None
     warmup_s: NonNegative = 0.0
     metrics: list[str] | None = None

@@ -13,7 +13,7 @@ from experiments.reports.coverage import Coverage, chosen_window
 from experiments.reports.estimates import NOT_NEGATIVE, UNBOUNDED, Bounds, Estimate
 from experiments.reports.metric_names import CAPACITY, DEFAULT_METRICS, SESSION_TIME
 from experiments.reports.sweep_jobs import find_jobs
-from experiments.reports.sweep_merging import UNSET, merge
+from experiments.reports.sweep_merging import UNSET, canonical, merge
 from experiments.reports.sweep_runs import (
     ABSENT,
     SweepRun,
@@ -82,10 +82,7 @@ class Comparison:
             self.runs_at.setdefault(point, []).append(run)
         self.points = list(self.runs_at)
         self.policy_key = next((key for key in POLICY_KEYS if key in self.keys), None)
-        self.rival_key = self._choose_rival_key()
-        self.baseline = options.baseline
-        if self.rival_key and not self.baseline:
-            self.baseline = self.values_of(self.rival_key)[0]
+        self.rival_key, self.baseline = self._choose_baseline()
         if self.axis:
             self.points.sort(key=self._order_on_axis)
 
@@ -118,6 +115,10 @@ class Comparison:
     @property
     def has_intervals(self) -> bool:
         return any(len({run.seed for run in runs}) > 1 for runs in self.runs_at.values())
+
+    @property
+    def baseline_name(self) -> str:
+        return _name({str(self.rival_key): str(self.baseline)}, without=[])
 
     def has(self, metric: str) -> bool:
         return any(run.results.get(metric) is not None for run in self.finished)
@@ -312,19 +313,23 @@ class Comparison:
         """References come first."""
         return -math.inf if self.spans_axis(point) else float(self.settings(point)[str(self.axis)])
 
-    def _choose_rival_key(self) -> str | None:
-        """Prefers the key that has the user's baseline. Workloads compete only if it is one."""
-        if not self.points:
-            return None
-        choices = [key for key in self.keys if key != self.axis]
-        choices.sort(key=lambda key: key not in POLICY_KEYS)
+    def _choose_baseline(self) -> tuple[str | None, str | None]:
+        """Returns a key and its value: the user's, or else the first policy or other choice.
+
+        Workloads compete only if the user's baseline is one.
+        """
+        keys = [key for key in self.keys if key != self.axis]
+        keys.sort(key=lambda key: key not in POLICY_KEYS)
+        choices = [(key, value) for key in keys for value in self.values_of(key)]
         wanted = self.options.baseline
-        if not wanted or not choices:
-            return next((key for key in choices if not key.startswith("workload")), None)
-        for key in choices:
-            if wanted in self.values_of(key):
-                return key
-        known = ", ".join(value for key in choices for value in self.values_of(key))
+        for key, value in choices:
+            if wanted is None and not key.startswith("workload"):
+                return key, value
+            if wanted is not None and canonical(value) == canonical(wanted):
+                return key, value
+        if wanted is None or not choices:
+            return None, None
+        known = ", ".join(value for _, value in choices)
         raise InputError(f"sweep.baseline is {wanted}, which is not among what finished: {known}")
 
 

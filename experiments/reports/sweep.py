@@ -167,7 +167,7 @@ def _table_sections(comparison: Comparison) -> "list[PageSection]":
 
     header, rows = tables.changes(comparison)
     if rows:
-        title = f"Against {comparison.baseline}"
+        title = f"Against {comparison.baseline_name}"
         text = "The change in each metric, paired by seed, with both runs covered alike."
         sections.append(PageSection(title, text, (header, rows), labels=len(comparison.keys)))
     return sections

@@ -25,8 +25,8 @@ def merge(sweeps: dict[str, list[SweepRun]]) -> None:
     spellings: dict[tuple[str, str], str] = {}
     for run in runs:
         values = {key: run.settings.get(key) or _in_force(run, key) for key in keys}
-        for key, value in values.items():  # 8 and 8.0 are one rate
-            run.settings[key] = spellings.setdefault((key, _canonical(value)), value)
+        for key, value in values.items():
+            run.settings[key] = spellings.setdefault((key, canonical(value)), value)
         run.settings = {key: run.settings[key] for key in keys}
 
     if _needs_sweep_key(sweeps):
@@ -54,7 +54,7 @@ def _differing_defaults(sweeps: dict[str, list[SweepRun]], keys: list[str]) -> l
     fixed = [_fixed_config(runs) for runs in sweeps.values()]
     differing = []
     for key in dict.fromkeys(key for config in fixed for key in config):
-        values = {_canonical(config[key]) for config in fixed if key in config}
+        values = {canonical(config[key]) for config in fixed if key in config}
         overridden = any(key == each or key.startswith(f"{each}.") for each in keys)
         if len(values) > 1 and not overridden and not key.startswith("experiment."):
             differing.append(key)
@@ -91,11 +91,15 @@ def _built_in_lacks(run: SweepRun, key: str) -> bool:
     return section == "policy" and policy is not None and not has_setting(policy, name)
 
 
-def _canonical(value: Any) -> str:
+def canonical(value: Any) -> str:
+    """Spells a setting's value in one way, whether it was typed or read: 8 and 8.0 are one rate."""
+    text = str(value)
+    if text.lower() in ("true", "false"):
+        return text.lower()
     try:
-        return repr(float(value))
-    except (TypeError, ValueError):
-        return str(value)
+        return repr(float(text))
+    except ValueError:
+        return text
 
 
 def _needs_sweep_key(sweeps: dict[str, list[SweepRun]]) -> bool:

@@ -235,7 +235,7 @@ def _unused(comparison: Comparison) -> list[str]:
     for metric in comparison.options.metrics or []:
         if metric not in known:
             notes.append(f"sweep.metrics: no run has {metric}; {suggest_metric(metric, known)}")
-    if comparison.options.baseline and comparison.rival_key is None:
+    if comparison.options.baseline is not None and comparison.rival_key is None:
         notes.append("sweep.baseline has no effect, since no policy or other choice varies")
     return notes
 

@@ -307,6 +307,26 @@ def test_sweeps_are_pooled_only_as_other_seeds_of_the_same_code(tmp_path):
     assert any("its hashes are aaaa, bbbb" in note for note in sweep_notes.warnings(edited))
 
 
+@pytest.mark.parametrize(
+    "key, values, typed",
+    [
+        ("policy.token_budget", ["256", "512"], "512"),
+        ("kv.host_cache_blocks", ["9", "0"], "0"),
+        ("slo.ttft_s", ["1", "2.0"], "2"),
+        ("kv.prefix_cache", ["True", "False"], "false"),
+    ],
+)
+def test_a_baseline_may_be_a_number_or_a_boolean(key, values, typed, tmp_path):
+    for value, e2e_s in zip(values, [3, 4], strict=True):
+        for rate in (4, 8):
+            fixed = [f"{key}={value}", f"workload.rate={rate}"]
+            invent(tmp_path, {"a": {"e2e_s.mean": [e2e_s]}}, *fixed)
+    options = compose_setup([f"sweep.baseline={typed}"]).settings.sweep
+    comparison = Comparison([tmp_path], options)
+    assert comparison.baseline_name == f"{key.partition('.')[2]}={values[1]}"
+    assert [row["E2E"] for row in rows_of(sweep_tables.changes(comparison))] == ["-25.0%"] * 2
+
+
 def test_a_users_class_competes_with_the_presets_of_another_sweep(tmp_path):
     presets = invent(tmp_path / "presets", {name: {"e2e_s.mean": [2.0, 2.1]} for name in "ab"})
     own = ["policy._target_=mine.Mine", "+policy.alpha=2"]
