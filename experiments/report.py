@@ -12,7 +12,8 @@ from experiments.folder import RunFolder, recover_served
 from experiments.reports import terminal
 from experiments.reports.comparison import Comparison
 from experiments.reports.coverage import chosen_window, narrowed
-from experiments.reports.run import show_with_warnings, write_report
+from experiments.reports.run import show_with_warnings
+from experiments.reports.run_page import write_report
 from experiments.reports.series import time_series
 from experiments.reports.sweep import publish_comparison
 from research.errors import HeadwayError, InputError

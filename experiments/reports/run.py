@@ -1,25 +1,16 @@
-"""The views of one run: the terminal, its HTML report, its Perfetto trace and its W&B run."""
+"""Shows a run in the terminal, and starts its other views, each imported only if it is wanted."""
 
 import gc
-import json
-from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from experiments.config import Setup
 from experiments.config.plugins import is_built_in
 from experiments.config.validation import IN_EVERY_PRESET
-from experiments.folder import RunFolder, write_text
+from experiments.folder import RunFolder
 from experiments.reports import coverage, terminal, wording
 from experiments.reports.series import time_series
-from experiments.reports.theme import themed
 from experiments.reports.wording import Summary
 from research.errors import InputError
 from research.policy import Policy
-from research.results.history import Table
-
-MOST_GROUP_ROWS = 100
 
 
 def show_users_policy(setup: Setup) -> None:
@@ -40,7 +31,7 @@ def show_users_policy(setup: Setup) -> None:
     terminal.say(f"{cls.__name__}: " + " ".join(f"{key}={value}" for key, value in values.items()))
 
 
-def conclude(setup: Setup, summary: dict[str, Any]) -> None:
+def conclude(setup: Setup, summary: Summary) -> None:
     """Shows a run that has been written: in full, or in one line if it is part of a sweep."""
     invocation = setup.invocation
     if invocation.sweep:
@@ -69,7 +60,7 @@ def as_shown(setup: Setup, summary: Summary) -> Summary:
         return coverage.with_notice(summary, f"{error}, so the whole run is shown")
 
 
-def show_with_warnings(summary: dict[str, Any]) -> None:
+def show_with_warnings(summary: Summary) -> None:
     terminal.show_run(summary)
     for warning in wording.warnings(summary):
         terminal.notice(warning)
@@ -86,99 +77,14 @@ def publish(setup: Setup) -> None:
     requests = run.requests()
     series = time_series(run, requests)
     if settings.report:
+        from experiments.reports.run_page import write_report
+
         write_report(run, as_shown(setup, run.summary), requests, series, run.path)
     if settings.perfetto:
+        from experiments.reports.perfetto import write_perfetto
+
         write_perfetto(run, requests)
     if tracked:
         from experiments.reports.tracking import log_run
 
         log_run(setup, run, requests, series)
-
-
-@themed()
-def write_report(
-    run: RunFolder, summary: Summary, requests: Table, series: Table, out: Path
-) -> None:
-    """Writes `report.html` in the folder `out`. It covers the window of `summary`, if any."""
-    from experiments.reports import run_figures as figures
-    from experiments.reports.page import PageSection, write_page
-
-    rows = np.flatnonzero(coverage.window_of(summary).holds(requests["arrival_s"]))
-    headlines = [list(line) for line in wording.headlines(summary)]
-    if "capacity" in summary:
-        headlines.insert(0, ["Capacity", wording.capacity(summary)])
-    latencies = wording.latency_table(summary)
-    distributions = figures.distributions(summary, requests)
-    seats = "What each request was doing at each moment."
-    if len(rows) > figures.SEATS:
-        seats += (
-            f" These are the {figures.SEATS} of {len(rows):,} "
-            "that arrived around the one with the worst TTFT."
-        )
-    sections = [
-        PageSection("Headline numbers", table=([], headlines), labels=2),
-        PageSection("Latency", "Of finished requests.", latencies, distributions),
-    ]
-    if summary.get("custom"):
-        table = wording.custom_table(summary, most=MOST_GROUP_ROWS)
-        sections.append(PageSection("The policy's own metrics", table=table))
-    chart = figures.seat_chart(run.timeline, summary, requests, rows)
-    sections.append(PageSection("Seat chart", seats, figure=chart))
-
-    if summary["steps"] is None:
-        text = "A client sees no steps, so in the seat chart a request waits until its first token."
-        sections.append(PageSection("Over time", text, figure=figures.in_flight(summary, series)))
-    else:
-        text = "Busy is time in steps. Useful is needed work over the device's peak."
-        sections.append(PageSection("Over time", text, figure=figures.over_time(summary, series)))
-        breakdown = figures.where_it_went(run, summary, requests, rows)
-        sections.append(PageSection("Where latency and compute went", figure=breakdown))
-
-    for kind in wording.GROUPS:
-        if summary[kind]:
-            table = wording.group_table(summary, kind, most=MOST_GROUP_ROWS)
-            sections.append(PageSection(kind.title(), table=table, labels=2))
-    sections.append(PageSection("Overrides", " ".join(summary["run"]["overrides"]) or "None."))
-    sections.append(PageSection("Made by", _made_by(summary["run"])))
-    write_page(
-        out / "report.html",
-        wording.title(summary),
-        summary["run"]["workload"],
-        wording.warnings(summary),
-        sections,
-    )
-
-
-def _made_by(about: dict[str, Any]) -> str:
-    text = f"Headway {wording.version(about)}."
-    if about.get("policy_hash"):
-        text += f" The hash of the policy's code is {about['policy_hash']}."
-    return text
-
-
-def write_perfetto(run: RunFolder, requests: Table) -> None:
-    """Writes Chrome's trace event format, with one track for each request."""
-    events = []
-    # A client sees no queue, so to it a request waits until its first token, or else its end.
-    waited_until_s = np.fmin(requests["scheduled_s"], requests["first_token_s"])
-    waited_until_s = np.fmin(waited_until_s, requests["ended_s"])
-    for row, request_id in enumerate(requests["id"]):
-        title = {"name": f"request {request_id}"}
-        events.append({"name": "thread_name", "ph": "M", **_track(row), "args": title})
-        events.append(_span("waiting", row, requests["arrival_s"][row], waited_until_s[row]))
-
-    timeline = run.timeline()
-    names = ("activity", "request", "start_s", "end_s", "steps", "tokens")
-    columns = [timeline[name].tolist() for name in names]
-    for activity, row, start_s, end_s, steps, tokens in zip(*columns, strict=True):
-        events.append(_span(activity, row, start_s, end_s, steps=steps, tokens_per_step=tokens))
-    write_text(run.path / "trace.json", json.dumps({"traceEvents": events}))
-
-
-def _track(row: int) -> dict[str, int]:
-    return {"pid": 1, "tid": row + 1}
-
-
-def _span(name: str, row: int, start_s: float, end_s: float, **args: Any) -> dict[str, Any]:
-    microseconds = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
-    return {"name": name, "ph": "X", **_track(row), **microseconds, "args": args}

@@ -17,7 +17,8 @@ from experiments.folder import RunFolder
 from experiments.report import report
 from experiments.reports import sweep_notes, sweep_tables, wording
 from experiments.reports.comparison import Comparison
-from experiments.reports.run import conclude, write_perfetto
+from experiments.reports.perfetto import write_perfetto
+from experiments.reports.run import conclude
 from experiments.reports.sketches import PERCENTS, pooled, sketch_latencies
 from experiments.reports.sweep import report_sweep
 from experiments.reports.sweep_figures import draw
