@@ -242,18 +242,7 @@ class Setup:
         if not changes:  # a search tries many lengths, and each would have its own counts
             for text in filter(None, (*workload.notices, cut_notice)):
                 self.notice(text)
-        if self.labels.policy == "priority" and len({job.priority for job in workload.jobs}) == 1:
-            self.notice(
-                "every request has the same priority, so this is fcfs; "
-                "tiers=three gives them different ones"
-            )
-        if self.labels.policy == "continuum" and not settings.serving.kv.prefix_cache:
-            self.notice("without kv.prefix_cache its pins keep nothing, and only hold others up")
-        if self.labels.policy == "trtllm" and any(job.max_tokens is None for job in workload.jobs):
-            self.notice(
-                "a request without a cap reserves the whole context, so few run at once; "
-                "workload.max_tokens sets the clients' cap"
-            )
+        self._notice_policy_needs(workload.jobs)
         return workload
 
     def _read(self, traffic: Trace) -> "LoadedTrace":
@@ -305,10 +294,8 @@ class Setup:
         for kind in ("prompt_tokens", "output_tokens"):
             key = f"workload.max_{kind}"
             median = getattr(traffic, kind)
-            if (
-                key in self.invocation.given
-                and (getattr(traffic, f"max_{kind}") or median) < median
-            ):
+            cutoff = getattr(traffic, f"max_{kind}")
+            if key in self.invocation.given and cutoff and cutoff < median:
                 self.notice(f"{key} only cuts the tail, so it is raised to the median, {median:,}")
 
     def _notice_unread(self, trace: "LoadedTrace", traffic: Trace) -> None:
@@ -323,6 +310,22 @@ class Setup:
             self.notice(
                 "unless a policy reads them in request.extra, "
                 f"these columns of {self.labels.workload} are unused, and ignored: {names}"
+            )
+
+    def _notice_policy_needs(self, jobs: list[Job]) -> None:
+        """Some presets mean little without a certain kind of request, or without the cache."""
+        policy = self.labels.policy
+        if policy == "priority" and len({job.priority for job in jobs}) == 1:
+            self.notice(
+                "every request has the same priority, so this is fcfs; "
+                "tiers=three gives them different ones"
+            )
+        if policy == "continuum" and not self.settings.serving.kv.prefix_cache:
+            self.notice("without kv.prefix_cache its pins keep nothing, and only hold others up")
+        if policy == "trtllm" and any(job.max_tokens is None for job in jobs):
+            self.notice(
+                "a request without a cap reserves the whole context, so few run at once; "
+                "workload.max_tokens sets the clients' cap"
             )
 
     def _notice_policy_conflicts(self) -> None:

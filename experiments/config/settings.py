@@ -94,6 +94,11 @@ class SLO:
     queue_p50_s: Duration | None
 
 
+def percentile_key(latency: str) -> str:
+    """Returns `ttft_percentile`, a field of `SLO`, for `ttft_s`."""
+    return f"{latency.removesuffix('_s')}_percentile"
+
+
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
     max_requests: RequestCount | None = None

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from experiments.config.commands import PlanSettings
 from experiments.config.logs import LOG_KEYS, is_log, measured_runs
 from experiments.config.plugins import is_built_in
-from experiments.config.settings import ConstantHardware, LocalHardware, Settings
+from experiments.config.settings import ConstantHardware, LocalHardware, Settings, percentile_key
+from research.results.tables import LIMITED_LATENCIES
 from research.workloads.settings import Synthetic, Trace
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Profile
@@ -25,7 +26,6 @@ SERVER = "policy kv frontend admission speculation cluster"
 CLIENTS = "workload tiers sampling"
 PAUSES = "workload.think_s workload.think_sigma workload.max_think_s"
 TOOLS = "workload.tool_s workload.tool_sigma"
-LATENCIES = ("ttft", "tpot", "e2e")
 SEARCH_KEYS = (
     "search slo.attainment slo.itl_p99_s slo.queue_p50_s "
     "slo.ttft_percentile slo.tpot_percentile slo.e2e_percentile"
@@ -41,7 +41,7 @@ class Unused:
     but: str = ""  # the keys under those that do apply
 
     def covers(self, key: str) -> bool:
-        return _is_under(key, self.keys) and not _is_under(key, self.but)
+        return is_under(key, self.keys) and not is_under(key, self.but)
 
 
 def unused_notices(given: Collection[str], rules: Iterable[Unused]) -> list[str]:
@@ -58,7 +58,8 @@ def unused_notices(given: Collection[str], rules: Iterable[Unused]) -> list[str]
     return notices
 
 
-def _is_under(key: str, names: str) -> bool:
+def is_under(key: str, names: str) -> bool:
+    """Whether a key is one of these names, which spaces separate, or is in such a section."""
     return any(key == name or key.startswith(f"{name}.") for name in names.split())
 
 
@@ -322,9 +323,8 @@ def _by_sessions(settings: Settings) -> Iterator[Unused]:
 
 def _by_slo(settings: Settings) -> Iterator[Unused]:
     as_written = settings.config["tiers"].values()
-    for latency in LATENCIES:
-        limit = f"{latency}_s"
+    for limit in LIMITED_LATENCIES:
         if as_written and all(limit in tier for tier in as_written):
             yield Unused(f"slo.{limit}", "when every tier has its own")
         if not any(getattr(tier, limit) for tier in settings.tiers.values()):
-            yield Unused(f"slo.{latency}_percentile", f"without slo.{limit}")
+            yield Unused(f"slo.{percentile_key(limit)}", f"without slo.{limit}")

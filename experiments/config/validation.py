@@ -19,6 +19,7 @@ from experiments.config.commands import (
 from experiments.config.generators import generated
 from experiments.config.gpus import build_gpu, gpu_section, own_gpu_section
 from experiments.config.plugins import Plugin, class_values, load_plugin, own_values
+from experiments.config.presets import GROUPS
 from experiments.config.settings import (
     SLO,
     BackendName,
@@ -52,7 +53,6 @@ from simulator.cost.frontend import FrontendSettings
 T = TypeVar("T")
 
 SCALARS = {"seed": Natural, "report": bool, "perfetto": bool}
-GROUPS = ("model", "hardware", "backend", "policy", "workload", "tiers", "experiment")
 SECTIONS = (
     "kv",
     "frontend",
@@ -66,7 +66,7 @@ SECTIONS = (
     "wandb",
 )
 COMMANDS = ("calibrate", "validate", "bench", "plan", "server")
-TOP_LEVEL = (*SCALARS, *GROUPS, *SECTIONS, *COMMANDS)
+TOP_LEVEL = (*SCALARS, *GROUPS, "experiment", *SECTIONS, *COMMANDS)
 
 IN_EVERY_PRESET = ("max_batch_size", "token_budget", "chunk_prefill", "preemption")
 
@@ -170,7 +170,8 @@ def _in_force(section: dict[str, Any], plugin: Plugin[Policy]) -> dict[str, Any]
     policy = plugin.example
     filled = without_open_keys(section)
     if any(key not in section for key in IN_EVERY_PRESET):  # so it stands on none
-        filled |= class_values(policy) | filled
+        for key, value in class_values(policy).items():
+            filled.setdefault(key, value)
     if plugin.instance is not None:
         filled |= own_values(policy)
     for key in section:

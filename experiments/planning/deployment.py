@@ -7,7 +7,7 @@ from pathlib import Path
 
 from experiments.config import Setup
 from experiments.config.build import override_key
-from experiments.config.unused import SEARCH_KEYS, Unused
+from experiments.config.unused import SEARCH_KEYS, is_under
 from experiments.planning.layouts import Layout, Pool
 from research.cluster.settings import Admission
 from research.models.shape import ModelShape
@@ -19,7 +19,6 @@ VLLM_KV_TYPES = {"bf16": "bfloat16", "fp8": "fp8"}
 # What vLLM can quantise a 16-bit checkpoint to, as it loads it.
 VLLM_QUANTIZATIONS = {"fp8": "fp8_per_tensor", "fp8_block": "fp8_per_block"}
 KV_ROLES = {"prefill_replicas": "kv_producer", "replicas": "kv_consumer"}
-OF_ONE_GPU = Unused("hardware", "to other GPUs", but="hardware.expert_parallel")
 BLOCK_MULTIPLE = 16  # vLLM's attention kernels take no other block sizes
 
 
@@ -151,12 +150,13 @@ def run_overrides(setup: Setup, layout: Layout, of_run: dict[str, int]) -> list[
             chosen[f"{section}.{key}"] = value
     chosen |= of_run
 
-    stale = Unused(f"plan sweep {SEARCH_KEYS}", "to the run")
     kept = []
     for override in setup.invocation.overrides:
         key = override_key(override.removeprefix("~"))
-        is_of_another_gpu = not is_own_gpu and OF_ONE_GPU.covers(key)
-        if key not in chosen and not stale.covers(key) and not is_of_another_gpu:
+        if key in chosen or is_under(key, f"plan sweep {SEARCH_KEYS}"):
+            continue
+        describes_gpu = is_under(key, "hardware") and key != "hardware.expert_parallel"
+        if is_own_gpu or not describes_gpu:
             kept.append(override)
     return kept + [f"{key}={value}" for key, value in chosen.items()]
 

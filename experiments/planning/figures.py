@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from experiments.config import Settings
+from experiments.config.settings import percentile_key
 from experiments.planning.advice import Advice
 from experiments.planning.layouts import Layout
 from experiments.planning.periods import Scaling
-from experiments.planning.slo import percentile_key
 from experiments.planning.trial import Trial
 from experiments.reports import wording
 from experiments.reports.style import BLACK, BLUE, GREY, PALETTE, logarithmic, panels

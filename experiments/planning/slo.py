@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from experiments.config import SLO
+from experiments.config.settings import percentile_key
 from experiments.folder import Run
 from experiments.reports import wording
 from experiments.reports.coverage import window_of
@@ -136,7 +137,3 @@ def _worded_limit(config: Mapping[str, Any], latency: str) -> str | None:
         return f"{name} by tier"
     limit_s = config["slo"][latency]
     return f"{name} {wording.seconds(limit_s)}" if limit_s else None
-
-
-def percentile_key(latency: str) -> str:
-    return f"{latency.removesuffix('_s')}_percentile"

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from experiments.config import SLO, Settings
+from experiments.config.settings import percentile_key
 from experiments.folder import Run
 from experiments.planning.layouts import Layout
 from experiments.planning.settling import span_and_stay_s
-from experiments.planning.slo import Quota, broken_limits, judged, percentile_key, quotas
+from experiments.planning.slo import Quota, broken_limits, judged, quotas
 from research.results.history import Table
 from research.results.tables import LIMITED_LATENCIES
 

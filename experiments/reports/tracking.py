@@ -13,13 +13,13 @@ from experiments.config import Setup, WandbSettings
 from experiments.config.presets import flatten
 from experiments.folder import RunFolder
 from experiments.reports import terminal
+from experiments.reports.sketches import SKETCHED
 from experiments.reports.sweep_runs import compared
 from research.results.history import Table
 
 MAX_NAME_LENGTH = 120
 TABLE_ROWS = 10_000  # where W&B cuts a table
-LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
-TABLE_COLUMNS = ("id", "status", "tier", "arrival_s", "prompt_tokens", "output_tokens", *LATENCIES)
+TABLE_COLUMNS = ("id", "status", "tier", "arrival_s", "prompt_tokens", "output_tokens", *SKETCHED)
 
 # Is given the `wandb` module, which is slow to import, and the open W&B run.
 Log = Callable[[Any, Any], None]
@@ -155,7 +155,7 @@ def _request_media(wandb: Any, requests: Table, columns: list[str]) -> dict[str,
     first_rows = {name: requests[name][:TABLE_ROWS].tolist() for name in columns}
     media = {"request_table": _table(wandb, first_rows)}
     finished = requests["status"] == "finished"
-    for name in LATENCIES:
+    for name in SKETCHED:
         values = requests[name][finished & ~np.isnan(requests[name])]
         if len(values):
             media[f"histogram/{name}"] = wandb.Histogram(values)
