@@ -12,9 +12,11 @@ bench:
   llama_server: null      # a native build of llama.cpp's server...
   gguf: []                # ...and the model converted for it; each file is timed
   llama_flags: [--kv-unified, --flash-attn, "on"]
-  trace: null             # of the simulator suite: the Azure conversation trace
+  trace: null             # of the simulator suite, on one replica: the Azure conversation trace
+  policies: []            # presets to time on that trace, each beside the first, such as [fcfs,fair,mlfq,edf]
+  fleet_traces: []        # on 8 replicas with the prefix router, each beside the first: Mooncake's, and the agent trace
   aisimulate: null        # NVIDIA AISimulate's command, from an environment of its own
-  baseline: null          # of the host suite: the folder of another checkout, to time beside this one
+  baseline: null          # of the simulator and host suites: the folder of another checkout, to time beside this one
   vllm_url: null          # a running vLLM server of the same model, which is then the engine suite's only peer
   vllm_workloads:         # played in place of `workloads`; each takes a synthetic workload's keys; null turns one off
     one_client: {concurrency: 1, requests: 4, prompt_tokens: 256, output_tokens: 128, length_spread: 0.2}

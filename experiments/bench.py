@@ -25,7 +25,8 @@ def bench(setup: Setup) -> None:
         folder.write_json(out / "bench.json", results | {"config": setup.settings.config})
 
     if "simulator" in options.suites:
-        save("simulator", bench_simulator(setup, options))
+        for key, entry in bench_simulator(setup, options).items():
+            save(key, entry)
     if "engine" in options.suites:
         require_engine()
         if options.vllm_url is None:

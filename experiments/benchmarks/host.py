@@ -1,8 +1,5 @@
 """The engine's work on the host in a decode step, beside that of another checkout of Headway."""
 
-import os
-import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +11,12 @@ from engines.executor.deployment import Deployment
 from engines.kernels.batch import Batch
 from engines.runtime.output import Output
 from engines.runtime.step_writer import StepWriter
+from experiments.benchmarks.checkouts import THIS_CHECKOUT, baseline_checkout, run_command
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings
 from experiments.folder import read_json, write_json
 from experiments.reports import terminal
 from research.core import Scheduler, Sequence
-from research.errors import HeadwayError, InputError
 from research.policies import ChunkedPrefill
 from research.workloads.job import Job
 
@@ -79,11 +76,9 @@ def host_us(deployment: Deployment, running: int) -> dict[str, float]:
 
 def bench_host(setup: Setup, options: BenchSettings) -> dict[str, Any]:
     """Returns each checkout's best time for each measure, in microseconds."""
-    checkouts = {"this checkout": Path(__file__).parents[2]}
-    if options.baseline is not None:
-        checkouts["baseline"] = Path(options.baseline).expanduser().resolve()
-        if not (checkouts["baseline"] / "experiments/bench.py").is_file():
-            raise InputError(f"bench.baseline: {options.baseline} is not a checkout of Headway")
+    checkouts = {"this checkout": THIS_CHECKOUT}
+    if baseline := baseline_checkout(options):
+        checkouts["baseline"] = baseline
     folder = setup.invocation.folder.resolve() / "host"
     folder.mkdir(exist_ok=True)
     write_json(folder / "config.json", HOLLOW_MODEL)
@@ -109,13 +104,10 @@ def _measure(checkout: Path, model: Path, out: Path) -> dict[str, float]:
     """Uses only commands and files, which every release has in common."""
     import pyarrow.parquet
 
-    _command(
-        checkout,
-        "bench",
-        model,
-        out / "bench",
-        "bench.workloads={benchmark:null,long_prompts:null}",
-    )
+    hollow = [f"model.path='{model}'", "model.weights=random"]
+    hollow += ["backend.device=cpu", "backend.threads=1", "kv.blocks=16384"]
+    no_workloads = "bench.workloads={benchmark:null,long_prompts:null}"
+    run_command(checkout, "bench", [no_workloads, *hollow], out / "bench")
     results = read_json(out / "bench/bench.json")["engine"]
     parts: dict[str, float] = results["host_us"][f"{RUNNING} running"]
 
@@ -131,19 +123,9 @@ def _measure(checkout: Path, model: Path, out: Path) -> dict[str, float]:
         "workload.prompt_sigma=0",
         "workload.output_sigma=0",
     ]
-    _command(checkout, "run", model, out / "run", *one_batch)
+    run_command(checkout, "run", [*one_batch, *hollow], out / "run")
     all_decode = [("decode_tokens", "==", RUNNING)]
     steps = pyarrow.parquet.read_table(out / "run/steps.parquet", filters=all_decode)
     ends_s = steps["end_s"].to_numpy()
     whole_us = 1e6 * float(np.median(np.diff(ends_s)))
     return parts | {"both": sum(parts.values()), "a whole step of a hollow model": whole_us}
-
-
-def _command(checkout: Path, name: str, model: Path, out: Path, *overrides: str) -> None:
-    command = [sys.executable, "-m", f"experiments.{name}", *overrides]
-    command += [f"model.path='{model}'", "model.weights=random", f"hydra.run.dir='{out}'"]
-    command += ["backend.device=cpu", "backend.threads=1", "kv.blocks=16384", "wandb.mode=disabled"]
-    env = os.environ | {"PYTHONPATH": str(checkout)}
-    process = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
-    if process.returncode:
-        raise HeadwayError(f"{name} failed in {checkout}: {process.stderr.strip()[-500:]}")

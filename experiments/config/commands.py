@@ -16,6 +16,9 @@ Suites = Annotated[
     "a list of engine, host, simulator",
     lambda suites: set(suites) <= {"engine", "host", "simulator"},
 ]
+Names = Annotated[
+    list[str], "a list of names", lambda names: all(isinstance(name, str) for name in names)
+]
 Factor = Annotated[float, "a number above 1", lambda factor: factor > 1]
 GPUName = Annotated[str, "a letter, then letters, digits or underscores", str.isidentifier]
 Port = Annotated[int, "a whole number from 0 to 65535", lambda port: 0 <= port <= 65535]
@@ -37,6 +40,8 @@ class BenchSettings:
     llama_flags: list[Any]
     trace: str | None
     aisimulate: str | None
+    policies: Names = field(default_factory=list)
+    fleet_traces: Names = field(default_factory=list)
     baseline: str | None = None
     vllm_url: str | None = None
     vllm_workloads: dict[str, Synthetic] = field(default_factory=dict)

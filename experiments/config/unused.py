@@ -138,9 +138,10 @@ def _by_command(settings: Settings, command: str) -> Iterator[Unused]:
     if settings.bench:
         yield Unused(f"{CLIENTS} cluster slo", to_it)
         if "simulator" not in settings.bench.suites:
-            yield Unused("bench.trace bench.aisimulate", "without the simulator suite")
-        if "host" not in settings.bench.suites:
-            yield Unused("bench.baseline", "without the host suite")
+            keys = "bench.trace bench.policies bench.fleet_traces bench.aisimulate"
+            yield Unused(keys, "without the simulator suite")
+        if not {"host", "simulator"} & set(settings.bench.suites):
+            yield Unused("bench.baseline", "without the host or the simulator suite")
         race = "bench.workloads bench.llama_server bench.gguf bench.llama_flags"
         if "engine" not in settings.bench.suites:
             keys = f"{race} bench.vllm_url bench.vllm_workloads {SERVER} model hardware"
