@@ -28,18 +28,18 @@ JOURNAL = "journal.jsonl"  # what `serve` has served, until that is written as a
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier", "session")  # of requests.csv
 
 # A spreadsheet would run such a cell as a formula. A plain signed number is not one.
-_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")
+FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")
 
 
 def as_text(cell: str) -> str:
     """Returns the cell with an apostrophe before it, if a spreadsheet would otherwise run it."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
+    return f"'{cell}" if FORMULA.match(cell) else cell
 
 
 def from_text(cell: str) -> str:
     """Undoes `as_text`."""
     bare = cell.removeprefix("'")
-    return bare if _FORMULA.match(bare) else cell
+    return bare if FORMULA.match(bare) else cell
 
 
 @contextmanager

@@ -205,10 +205,12 @@ class _StoredHistory(History):
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._timeline = run.timeline()
-        end_s = np.concatenate([np.empty(0), *(steps["end_s"] for steps in run.steps())])
-        self._end_ns: NDArray[np.int64] = np.rint(end_s * NS_PER_S).astype(np.int64)
         self.sees_steps = run.summary["steps"] is not None
-        self.replicas = len(run.summary["replicas"]) or 1
+        self.origin_ns = 0
+        end_s = np.concatenate([np.empty(0), *(steps["end_s"] for steps in run.steps())])
+        self.end_ns = np.rint(end_s * NS_PER_S).astype(np.int64)
+        replica_steps = [replica["steps"] for replica in run.summary["replicas"].values()]
+        self.replica_ends = np.cumsum(replica_steps or [len(end_s)])
 
     @cached_property
     def requests(self) -> Table:
@@ -217,9 +219,6 @@ class _StoredHistory(History):
     @cached_property
     def custom(self) -> Table:
         return self._run.custom()
-
-    def step_ends_ns(self) -> NDArray[np.int64]:
-        return self._end_ns
 
     def plan_pieces(self) -> Iterator[Table]:
         for steps in self._run.steps():

@@ -18,6 +18,7 @@ import numpy as np
 
 from experiments.folder.contents import Tables, to_arrow
 from experiments.folder.files import (
+    FORMULA,
     JOURNAL,
     RESULT_FILES,
     TEXT_COLUMNS,
@@ -161,7 +162,7 @@ def _header(names: Iterable[str]) -> str:
 
 def _escaped(cells: Any) -> Any:
     """Applies `as_text` to a column. Most columns have few distinct cells, and no formula."""
-    formulas = {cell for cell in set(cells) if as_text(cell) != cell}
+    formulas = set(filter(FORMULA.match, set(cells)))
     if not formulas:
         return cells
     return np.array([as_text(cell) if cell in formulas else cell for cell in cells], dtype=object)

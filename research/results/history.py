@@ -1,7 +1,9 @@
 """What a run did, in the form that metrics need for any window of its time."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,15 @@ class History(ABC):
 
     Attributes:
         sees_steps: False for the client of someone else's server.
-        replicas: How many there were.
+        end_ns: When each step ended. Steps are numbered replica by replica.
+        origin_ns: The time of the first arrival, on that clock.
+        replica_ends: For each replica, the number after that of its last step.
     """
 
     sees_steps = True
-    replicas: int
+    end_ns: NDArray[np.int64]
+    origin_ns: int
+    replica_ends: NDArray[np.int64]
 
     @property
     @abstractmethod
@@ -33,10 +39,6 @@ class History(ABC):
     @abstractmethod
     def custom(self) -> Table:
         """One row per value that a policy logged, as `custom.py` describes."""
-
-    @abstractmethod
-    def step_ends_ns(self) -> NDArray[np.int64]:
-        """When each step ended, from the first arrival. Steps are numbered replica by replica."""
 
     @abstractmethod
     def plan_pieces(self) -> Iterator[Table]:
@@ -56,9 +58,16 @@ class History(ABC):
     def absences(self) -> Table:
         """Each time that a `request` was preempted or in transfer, named by its `activity`."""
 
+    @property
+    def replicas(self) -> int:
+        return len(self.replica_ends)
+
+    def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
+        return np.searchsorted(self.replica_ends, steps, "right")
+
     def token_gaps(self, chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Every gap between two tokens of the chosen requests, in ns, and how often it occurred."""
-        end_ns = self.step_ends_ns()
+        end_ns = self.end_ns
         emissions = self.emissions()
         is_chosen = chosen[emissions["request"]]
         request = emissions["request"][is_chosen]
@@ -66,18 +75,22 @@ class History(ABC):
         first = emissions["first_step"][is_chosen]
         last = first + steps - 1
 
-        # Within a run of steps, the gaps are those between step ends: count the runs across each.
-        crossing = np.bincount(first, minlength=len(end_ns))
-        crossing -= np.bincount(last, minlength=len(end_ns))
-        crossing.cumsum(out=crossing)
         # There is one gap from each run of steps to the same request's next.
         same_request = request[1:] == request[:-1]
         between_ns = (end_ns[first[1:]] - end_ns[last[:-1]])[same_request]
         # Accepted drafts come out at once, with gaps of 0.
         together = (steps * (emissions["emitted"][is_chosen] - 1)).sum()
 
-        gaps_ns = np.concatenate([np.diff(end_ns), between_ns, [0]])
-        counts = np.concatenate([crossing[:-1], np.ones_like(between_ns), [together]])
+        # Within a run of steps, the gaps are those between step ends: count the runs across each.
+        # There may be many millions of steps, so this works in place.
+        gaps_ns = np.concatenate([end_ns, between_ns, [0]])
+        gaps_ns[1 : len(end_ns)] -= end_ns[:-1]
+        counts = np.zeros(len(gaps_ns), np.int64)
+        np.add.at(counts, first + 1, 1)
+        np.subtract.at(counts, last + 1, 1)
+        counts.cumsum(out=counts)
+        counts[len(end_ns) :] = 1
+        counts[-1] = together
         return gaps_ns, counts
 
     def tokens_made(self, window: Window) -> NDArray[np.int64]:
@@ -88,8 +101,8 @@ class History(ABC):
         if not self.sees_steps:
             return _made_at_an_even_pace(requests, window)
         emissions = self.emissions()
-        inside = _Counter(window.holds(self.step_ends_ns() / NS_PER_S))
-        tokens = inside.among(emissions) * emissions["emitted"]
+        _, inside = self._cut(emissions, self._steps_in(window))
+        tokens = inside * emissions["emitted"]
         return np.bincount(emissions["request"], tokens, len(requests["id"])).astype(np.int64)
 
     def plans_in(self, window: Window) -> Iterator[Table]:
@@ -98,27 +111,39 @@ class History(ABC):
         `steps` counts those that ended in it, `skipped` those that ended before it, and `busy_s`
         is the time that the plan took of it.
         """
-        end_s = self.step_ends_ns() / NS_PER_S
-        inside = _Counter(window.holds(end_s))
-        early = _Counter(end_s < window.start_s)
+        bounds = self._steps_in(window)
         for plans in self.plan_pieces():
-            last_step = plans["first_step"] + plans["steps"] - 1
+            early, inside = self._cut(plans, bounds)
+            end_s = self._seconds(self.end_ns[last_step(plans)])
             yield plans | {
-                "steps": inside.among(plans),
-                "skipped": early.among(plans),
-                "busy_s": window.clip(end_s[last_step]) - window.clip(plans["start_s"]),
+                "steps": inside,
+                "skipped": early,
+                "busy_s": window.clip(end_s) - window.clip(plans["start_s"]),
             }
 
+    def _steps_in(self, window: Window) -> NDArray[np.int64]:
+        """For each replica, the first step that ended in the window, and the first after it."""
+        bounds = []
+        for first, end in pairwise([0, *self.replica_ends]):
+            start = bisect_left(self.end_ns, window.start_s, first, end, key=self._seconds)
+            stop = bisect_right(self.end_ns, window.end_s, start, end, key=self._seconds)
+            bounds.append((start, stop))
+        return np.array(bounds, np.int64)
 
-class _Counter:
-    """Counts marked steps among runs of consecutive steps."""
-
-    def __init__(self, marked: NDArray[np.bool_]) -> None:
-        self._before = np.concatenate([[0], np.cumsum(marked)])
-
-    def among(self, runs: Table) -> NDArray[np.int64]:
+    def _cut(self, runs: Table, bounds: NDArray[np.int64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """How many of each run's steps come before its replica's bounds, and how many within."""
         first = runs["first_step"]
-        return np.asarray(self._before[first + runs["steps"]] - self._before[first])
+        start, stop = bounds[self.replica_of(first)].T
+        early = np.clip(start - first, 0, runs["steps"])
+        return early, np.clip(stop - first, 0, runs["steps"]) - early
+
+    def _seconds(self, time_ns: Any) -> Any:
+        return (time_ns - self.origin_ns) / NS_PER_S
+
+
+def last_step(runs: Table) -> NDArray[Any]:
+    """The last of each run of `steps` from `first_step`."""
+    return np.asarray(runs["first_step"] + runs["steps"] - 1)
 
 
 def _made_at_an_even_pace(requests: Table, window: Window) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ is consecutive steps in which one request did the same. Times count from the fir
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import count
+from itertools import count, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -24,13 +24,14 @@ from research.core import (
     Record,
 )
 from research.results.custom import column_names, custom_columns, custom_table
-from research.results.history import History, Table
+from research.results.history import History, Table, last_step
 from research.workloads.client import Workload
 from research.workloads.job import Job
 
 LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
 LIMITED_LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
 PLANS_PER_PIECE = 1 << 14
+STEPS_PER_PIECE = 1 << 16  # few enough to stay in the processor's cache
 REQUESTS_PER_PIECE = 1 << 15
 
 _PLAN_ONLY = ("steps", "start_ns", "planned_ns", "chunk_start")
@@ -44,11 +45,9 @@ class Results(History):
         self.record = record
         self.plans = _columns(record.plans, PLAN_COLUMNS)
         self.spans = _columns(record.spans, SPAN_COLUMNS)
-        self.end_ns = np.frombuffer(record.end_ns, np.int64)  # of each step
+        self.end_ns = np.frombuffer(record.end_ns, np.int64)
         self.origin_ns = min(job.arrival_ns for job in record.jobs)
-        # Steps are numbered replica by replica. This is where each replica's end.
         self.replica_ends = np.cumsum(record.replica_steps or [record.steps])
-        self.replicas = len(self.replica_ends)
         self._first_step = np.cumsum(self.plans["steps"]) - self.plans["steps"]  # of each plan
 
         # The record lists requests as they ended, and its spans name them by order of arrival.
@@ -133,19 +132,9 @@ class Results(History):
             "turn": np.array([job.turn for job in jobs]),
         }
 
-    def step_ends_ns(self) -> NDArray[np.int64]:
-        return self.end_ns - self.origin_ns
-
     def plan_pieces(self) -> Iterator[Table]:
-        # A run without steps still has one piece, which gives its file the columns.
-        for at in range(0, max(len(self._first_step), 1), PLANS_PER_PIECE):
-            rows = slice(at, at + PLANS_PER_PIECE)
-            plans = _take(self.plans, rows)
-            yield plans | {
-                "first_step": self._first_step[rows],
-                "replica": self.replica_of(self._first_step[rows]),
-                "start_s": self._seconds(plans["start_ns"]),
-            }
+        for at in range(0, len(self._first_step), PLANS_PER_PIECE):
+            yield self._plans(slice(at, at + PLANS_PER_PIECE))
 
     def emissions(self) -> Table:
         request = self._row_of_order[self.spans["order"]]
@@ -180,34 +169,10 @@ class Results(History):
 
     def steps(self) -> Iterator[Table]:
         """One row per step, replica by replica, in pieces: a long run has too many to hold."""
-        kv_blocks = np.frombuffer(self.record.kv_blocks, np.int32)
-        steps_before = 0
-        for plans in self.plan_pieces():
-            counts = plans["steps"]
-            step = steps_before + np.arange(counts.sum())
-            first_steps = steps_before + np.cumsum(counts) - counts
-            steps_before += len(step)
-
-            table = {name: np.repeat(plans[name], counts) for name in _STEP_COLUMNS}
-            repeat = step - np.repeat(first_steps, counts)
-            table |= contexts_after(table, repeat)
-            chunk_start = np.repeat(plans["chunk_start"], counts) + repeat * table["prefill_tokens"]
-            table["longest_context"] = np.maximum(table["longest_context"] + repeat, chunk_start)
-            start_ns = self.end_ns[step - 1]
-            start_ns[repeat == 0] = plans["start_ns"]
-            # The repeats of a plan that was made ahead were each made as the step before started.
-            is_ahead = np.repeat(plans["planned_ns"] < plans["start_ns"], counts)
-            planned_ns = np.where(is_ahead, np.roll(start_ns, 1), start_ns)
-            planned_ns[repeat == 0] = plans["planned_ns"]
-            yield {
-                "step": step,
-                "start_s": self._seconds(start_ns),
-                "end_s": self._seconds(self.end_ns[step]),
-                **table,
-                "kv_blocks": kv_blocks[step],
-                "replica": self.replica_of(step),
-                "planned_s": self._seconds(planned_ns),
-            }
+        _, starts = np.unique(self._first_step // STEPS_PER_PIECE, return_index=True)
+        # A run without steps still has one piece, which gives its file the columns.
+        for start, stop in pairwise([0, *starts[1:], None]):
+            yield self._step_rows(self._plans(slice(start, stop)))
 
     def timeline(self) -> Iterator[Table]:
         """What each request did and when, in pieces, sorted by `request` and then by time.
@@ -215,18 +180,19 @@ class Results(History):
         `request` is its row in `requests`.
         """
         absences = self.absences()
-        span_piece = self._row_of_order[self.spans["order"]] // REQUESTS_PER_PIECE
-        absence_piece = absences["request"] // REQUESTS_PER_PIECE
-        for piece in range(math.ceil(len(self._row_of_order) / REQUESTS_PER_PIECE)):
-            ran = self._span_rows(_take(self.spans, np.flatnonzero(span_piece == piece)))
-            away = _take(absences, absence_piece == piece)
+        pieces = math.ceil(len(self._row_of_order) / REQUESTS_PER_PIECE)
+        span_pieces = _by_piece(self._row_of_order[self.spans["order"]], pieces)
+        absence_pieces = _by_piece(absences["request"], pieces)
+        for span_rows, absence_rows in zip(span_pieces, absence_pieces, strict=True):
+            ran = self._span_rows(_take(self.spans, span_rows))
+            away = _take(absences, absence_rows)
             table = {name: np.concatenate([ran.pop(name), away[name]]) for name in away}
             yield _take(table, np.lexsort((table["start_s"], table["request"])))
 
     def plan_durations_ns(self) -> NDArray[np.int64]:
         """The time from the start of each plan's first step to the end of its last."""
-        last_step = self._first_step + self.plans["steps"] - 1
-        return np.asarray(self.end_ns[last_step] - self.plans["start_ns"])
+        last = self._first_step + self.plans["steps"] - 1
+        return np.asarray(self.end_ns[last] - self.plans["start_ns"])
 
     def steps_past_context(self, tokens: float) -> NDArray[Any]:
         """For each plan, how many of its steps have a context longer than this."""
@@ -237,8 +203,45 @@ class Results(History):
         within = np.minimum(decodes_within, chunks_within)
         return np.asarray(plans["steps"] - np.clip(within, 0, plans["steps"]))
 
-    def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
-        return np.searchsorted(self.replica_ends, steps, "right")
+    def _plans(self, rows: slice) -> Table:
+        plans = _take(self.plans, rows)
+        return plans | {
+            "first_step": self._first_step[rows],
+            "replica": self.replica_of(self._first_step[rows]),
+            "start_s": self._seconds(plans["start_ns"]),
+        }
+
+    def _step_rows(self, plans: Table) -> Table:
+        """Consecutive plans as rows of the steps."""
+
+        def for_each_step(values: NDArray[Any]) -> NDArray[Any]:
+            return np.repeat(values, plans["steps"])
+
+        first_step = for_each_step(plans["first_step"])
+        step = first_step[:1] + np.arange(len(first_step))
+        repeat = step - first_step
+        opens_plan = np.flatnonzero(repeat == 0)
+
+        table = {name: for_each_step(plans[name]) for name in _STEP_COLUMNS}
+        table |= contexts_after(table, repeat)
+        chunk_start = for_each_step(plans["chunk_start"]) + repeat * table["prefill_tokens"]
+        table["longest_context"] = np.maximum(table["longest_context"] + repeat, chunk_start)
+        end_s = self._seconds(self.end_ns[step])
+        start_s = np.roll(end_s, 1)
+        start_s[opens_plan] = plans["start_s"]
+        # The repeats of a plan that was made ahead were each made as the step before started.
+        is_ahead = for_each_step(plans["planned_ns"] < plans["start_ns"])
+        planned_s = np.where(is_ahead, np.roll(start_s, 1), start_s)
+        planned_s[opens_plan] = self._seconds(plans["planned_ns"])
+        return {
+            "step": step,
+            "start_s": start_s,
+            "end_s": end_s,
+            **table,
+            "kv_blocks": np.frombuffer(self.record.kv_blocks, np.int32)[step],
+            "replica": for_each_step(plans["replica"]),
+            "planned_s": planned_s,
+        }
 
     def _request_column(self, name: str) -> NDArray[Any]:
         return self._ended[name][self._input_order]
@@ -250,7 +253,7 @@ class Results(History):
             "request": self._row_of_order[spans["order"]],
             "activity": activities[spans["activity"]],
             "start_s": self._seconds(self._start_ns(spans["first_step"])),
-            "end_s": self._seconds(self.end_ns[_last_step(spans)]),
+            "end_s": self._seconds(self.end_ns[last_step(spans)]),
             **{name: spans[name] for name in ("first_step", "steps", "tokens", "emitted")},
         }
 
@@ -268,7 +271,7 @@ class Results(History):
         """Splits each request's time into the `LATENCY_PARTS`, which add up to `total_ns`."""
         rows = self._row_of_order[self.spans["order"]]
         first_plan = self._plan_of(self.spans["first_step"])
-        last_plan = self._plan_of(_last_step(self.spans))
+        last_plan = self._plan_of(last_step(self.spans))
 
         def per_span(plan_ns: NDArray[Any]) -> NDArray[Any]:
             # A span covers whole plans.
@@ -311,9 +314,6 @@ class Results(History):
         plan_start_ns = self.plans["start_ns"][plan]
         return np.asarray(np.where(opens_plan, plan_start_ns, self.end_ns[steps - 1]))
 
-    def _seconds(self, time_ns: NDArray[Any]) -> NDArray[np.float64]:
-        return np.asarray((time_ns - self.origin_ns) / NS_PER_S)
-
 
 def with_frontend(requests: Table) -> Table:
     """Adds `frontend_s`: the part of `queue_s` before the scheduler had the request.
@@ -352,13 +352,16 @@ def _columns(flat: Any, names: tuple[str, ...]) -> Table:
     return dict(zip(names, rows.T, strict=True))
 
 
+def _by_piece(requests: NDArray[Any], pieces: int) -> list[NDArray[Any]]:
+    """For each piece of the requests, the places in this array that name one of them."""
+    piece = requests // REQUESTS_PER_PIECE
+    ends = np.bincount(piece, minlength=pieces).cumsum()
+    return np.split(np.argsort(piece, kind="stable"), ends[:-1])
+
+
 def _take(table: Table, rows: Any) -> Table:
     return {name: values[rows] for name, values in table.items()}
 
 
 def _text(values: Any) -> NDArray[np.object_]:
     return np.array(values, dtype=object)
-
-
-def _last_step(spans: Table) -> NDArray[Any]:
-    return np.asarray(spans["first_step"] + spans["steps"] - 1)

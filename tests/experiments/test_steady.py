@@ -5,8 +5,11 @@ import pytest
 
 from experiments.config.presets import flatten, preset_names
 from experiments.folder import RunFolder, write_run
+from experiments.folder.contents import joined
 from research import InputError
 from research.models.reading import stored_model
+from research.results import tables
+from research.results.distributions import distribution, weighted_distribution
 from research.results.metrics import summarize_window
 from research.results.regime import warm_up_length
 from research.results.window import Window
@@ -153,3 +156,26 @@ def test_an_empty_window_and_a_table_that_lost_rows_are_refused(tmp_path):
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:11]))
     with pytest.raises(InputError, match="10 rows, but the run had 20"):
         RunFolder(tmp_path).requests()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_weighted_percentiles_are_those_of_the_repeated_values(seed):
+    """From one value to more than a piece, and from all alike to twelve orders of size."""
+    random = np.random.default_rng(seed)
+    size = [1, 7, 500, 70_000][seed % 4]
+    values_ns = np.rint(10 ** random.uniform(-1, 12 if seed < 4 else 1, size)).astype(np.int64)
+    counts = random.integers(0, 4, size)
+    values_ns[counts == 0] *= -1
+    expected = distribution(np.repeat(values_ns, counts) / 1e9)
+    assert weighted_distribution(values_ns, counts) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("table", [tables.Results.steps, tables.Results.timeline])
+def test_a_table_is_the_same_in_pieces_of_any_size(monkeypatch, table):
+    overrides = "policy=vllm cluster.replicas=2 cluster.prefill_replicas=1 workload.requests=20"
+    results = simulate(*overrides.split()).results
+    (whole,) = table(results)
+    monkeypatch.setattr(tables, "STEPS_PER_PIECE", 50)
+    monkeypatch.setattr(tables, "REQUESTS_PER_PIECE", 3)
+    assert len(list(table(results))) > 5
+    np.testing.assert_equal(joined(table(results)), whole)
