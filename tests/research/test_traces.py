@@ -360,3 +360,9 @@ def test_a_message_in_parts_is_read_as_their_text(tmp_path):
     assert job.token_ids == (4, 1, 6, 4, 1, 6)
     with pytest.raises(InputError, match=r"line 1.*only text can be measured"):
         load(tmp_path, request(text, {"type": "image_url", "image_url": {"url": "x"}}))
+
+
+def test_json_lines_may_hold_what_only_python_writes(tmp_path):
+    rows = [{"prompt_tokens": 5, "output_tokens": 2, "limit": x} for x in (float("inf"), 2**70)]
+    jobs = load(tmp_path, "\n".join(map(json.dumps, rows))).jobs
+    assert [job.extra["limit"] for job in jobs] == [float("inf"), 2**70]

@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,6 +26,8 @@ _SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")  # as in 1 024 and 1
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,39})")
 _NEEDLESS_FRACTION = re.compile(r"^(-?\d+)\.0$")
 _NUMERIC = re.compile(r"(?!0\d)[-+\d.,eE\s'\u2019]+")  # zeros in front make a code, such as 007
+
+_Ids = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 
 
 def _number_pattern(mark: str, thousands: str) -> re.Pattern[str]:
@@ -163,16 +166,15 @@ def plain_counts(cells: Sequence[Any]) -> NDArray[np.int64] | None:
 
 def integers(cell: Any) -> tuple[int, ...]:
     """Reads a list of ids, of any size. As text, it needs neither brackets nor commas."""
-    with suppress(ValueError):
+    with suppress(ValueError, msgspec.ValidationError):
         values = cell
         if isinstance(cell, str):
             items = re.findall(r"[^][ ,;]+", cell)
             values = json.loads(f"[{','.join(items)}]")  # much faster than one item at a time
         if isinstance(values, list):
-            if set(map(type, values)) - {int}:
-                values = [_integer(value) for value in values]
-            if min(values, default=0) >= 0:
-                return tuple(values)
+            with suppress(msgspec.ValidationError):  # likewise
+                return msgspec.convert(values, _Ids)
+            return msgspec.convert([_integer(value) for value in values], _Ids)
     raise BadCell(f"{quoted(cell)} is not a list of whole numbers, each 0 or more")
 
 

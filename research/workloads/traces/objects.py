@@ -4,9 +4,12 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from research.errors import InputError
 from research.workloads.traces.benchmarks import Record
@@ -36,14 +39,22 @@ def parse_json(lines: Iterator[str]) -> Numbered:
         text = line.strip()
         if not text or is_comment(text):
             continue
-        try:
-            value = json.loads(text) if text.startswith("{") else None
-        except (ValueError, RecursionError):
-            value = None
+        value = _whole_object(text)
         if value is None:
             yield from _parse_document(_join(chain([line], lines)), number)
             return
         yield number, value
+
+
+def _whole_object(text: str) -> Any:
+    """The object that the text is, or else None."""
+    if not text.startswith("{"):
+        return None
+    # The first is several times as fast, and the second also reads NaN and Infinity.
+    for decode in (msgspec.json.decode, json.loads):
+        with suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return decode(text)
+    return None
 
 
 def _join(lines: Iterable[str]) -> str:
@@ -117,7 +128,7 @@ def _group(numbered: list[tuple[int, Record]], format: Format) -> RowGroup:
     columns: dict[str, Sequence[Any]] = {}
     for field, column in format.columns.items():
         if normal(column) in keys or "." in column:
-            cells = [reach(row, column) for row in rows]
+            cells = [row[column] if column in row else reach(row, column) for row in rows]
             if any(cell is not ABSENT for cell in cells):
                 columns[field] = [None if cell is ABSENT else cell for cell in cells]
     others: dict[str, Sequence[Any]] = {
