@@ -12,6 +12,7 @@ benchmarks/  times the engine and the simulator beside their peers, for `bench`
 """
 
 import gc
+import os
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,22 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(1_000_000, 50, 100)
 
 
-# A command gains most if this precedes its imports, which only this file does. A program that
-# imports the package keeps its own threshold: argv is "-m" only while Python locates a module.
+def _load_numpy_with_one_thread() -> None:
+    """Its BLAS starts a thread for each core as it loads. They spin, and no command needs them.
+
+    The variable is set only meanwhile, so torch and the processes that follow do not see it.
+    """
+    if os.environ.keys() & {"OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS"}:
+        return
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    try:
+        import_module("numpy")
+    finally:
+        del os.environ["OPENBLAS_NUM_THREADS"]
+
+
+# These must precede a command's imports, which only this file does. A program that imports the
+# package keeps its own settings: argv is "-m" only while Python locates a module.
 if sys.argv[:1] == ["-m"] and any(word.startswith("experiments.") for word in sys.orig_argv):
     collect_garbage_rarely()
+    _load_numpy_with_one_thread()

@@ -3,7 +3,6 @@
 from experiments import cli, folder
 from experiments.backends import open_backend
 from experiments.backends.interrupted import Interrupted, Stalled
-from experiments.capacity import capacity
 from experiments.config import Setup
 from experiments.reports import terminal
 from experiments.reports.run import conclude, show_users_policy
@@ -14,6 +13,8 @@ def run(setup: Setup) -> float:
     """Returns the goodput, for sweepers that optimise."""
     claim = setup.settings.claim
     if claim and claim.command == "capacity":
+        from experiments.capacity import capacity
+
         return capacity(setup)
 
     workload = setup.workload()

@@ -1,12 +1,8 @@
 """The three ways to run a workload, behind one interface."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from typing import Protocol
 
-from experiments.backends.engine import EngineBackend
-from experiments.backends.remote import RemoteBackend
-from experiments.backends.simulator import SimulatorBackend
 from experiments.backends.summary import Advance
 from experiments.config import Setup
 from experiments.folder import Run
@@ -24,13 +20,18 @@ class Backend(Protocol):
         """Releases any model and workers."""
 
 
-BACKENDS: dict[str, Callable[[Setup], Backend]] = {
-    "simulator": SimulatorBackend,
-    "engine": EngineBackend,
-    "remote": RemoteBackend,
-}
-
-
 def open_backend(setup: Setup) -> AbstractContextManager[Backend]:
-    """Returns the backend that `backend=` names, to be used in a `with`."""
-    return closing(BACKENDS[setup.settings.backend](setup))
+    """Returns the backend that `backend=` names, to be used in a `with`. Only it is imported."""
+    match setup.settings.backend:
+        case "engine":
+            from experiments.backends.engine import EngineBackend
+
+            return closing(EngineBackend(setup))
+        case "remote":
+            from experiments.backends.remote import RemoteBackend
+
+            return closing(RemoteBackend(setup))
+        case _:
+            from experiments.backends.simulator import SimulatorBackend
+
+            return closing(SimulatorBackend(setup))

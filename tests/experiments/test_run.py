@@ -116,6 +116,17 @@ def test_a_simulation_imports_no_torch(tmp_path):
     assert not imported & {"torch", "transformers", "numba", "wandb", "matplotlib"}
 
 
+@pytest.mark.parametrize("users", [None, "2"])
+def test_a_command_leaves_the_variable_for_blas_threads_as_it_was(tmp_path, monkeypatch, users):
+    """So torch, which loads later, takes as many threads as it would have."""
+    for name in ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    env = {"OPENBLAS_NUM_THREADS": users} if users else {}
+    show = "wandb.group=${oc.env:OPENBLAS_NUM_THREADS,null}"
+    command("run", tmp_path, *QUIET, "workload.requests=5", show, env=env)
+    assert read(tmp_path / "out/summary.json")["config"]["wandb"]["group"] == users
+
+
 @pytest.mark.parametrize(
     "overrides, message",
     [
