@@ -6,8 +6,10 @@ from math import nan
 from pathlib import Path
 
 from experiments import cli, folder
-from experiments.accuracy.correction.procedure import Trial, changed
+from experiments.accuracy.correction.procedure import Attempt, attempt_correction, changed
+from experiments.accuracy.correction.record import corrected_profile
 from experiments.accuracy.correction.replays import Error, Part
+from experiments.accuracy.correction.verdict import doubts
 from experiments.accuracy.published import TABLES, profile_from_tables, rebuild_profiles
 from experiments.accuracy.sources import read_measurements
 from experiments.backends.engine import require_engine
@@ -46,37 +48,38 @@ def _corrected(profile: Profile | None, setup: Setup, options: CalibrateSettings
     runs = read_measurements(options.runs, setup)
     try:
         with terminal.progress("Fitting", None):
-            trial = Trial(profile, runs, options.fit, options.max_factor)
+            attempt = attempt_correction(runs, options.fit, profile, options.max_factor)
     finally:  # what was odd about a run may be why it is refused
         for run in runs:
             for notice in run.setup.notices:
                 terminal.notice(notice)
-    _show_trial(trial, options.fit)
-    corrected = trial.profile()
-    for doubt in trial.doubts():
+    _show_attempt(attempt, options.fit)
+    corrected = corrected_profile(attempt)
+    for doubt in doubts(attempt):
         setup.notice(doubt)
     return corrected
 
 
-def _show_trial(trial: Trial, names: list[str]) -> None:
-    terminal.say(f"Fitted to: {_listed(trial.split.fitted)}")
-    terminal.say(f"Left out: {_listed(trial.split.left_out)}")
-    moved = changed(trial.start.overheads, trial.fitted)
+def _show_attempt(attempt: Attempt, names: list[str]) -> None:
+    terminal.say(f"Fitted to: {_listed(attempt.split.fitted)}")
+    terminal.say(f"Left out: {_listed(attempt.split.left_out)}")
+    moved = changed(attempt.start.overheads, attempt.fitted)
     rows = []
     for name in names:
-        fitted = f"{getattr(trial.fitted, name):.4g}" if name in moved else "the same"
-        rows.append([name, f"{getattr(trial.start.overheads, name):.4g}", fitted])
+        fitted = f"{getattr(attempt.fitted, name):.4g}" if name in moved else "the same"
+        rows.append([name, f"{getattr(attempt.start.overheads, name):.4g}", fitted])
     terminal.table(["Constant", "Before", "Fitted"], rows)
 
     rows = []
-    for metric, before in trial.error_before.items():
-        after = trial.error_fitted.get(metric, Error(nan, nan))
-        for label, *errors in zip(("mean", "of the median request"), before, after, strict=True):
-            rows.append([f"{wording.LATENCIES[metric]} {label}", *map(wording.percent, errors)])
+    for metric, before in attempt.error_before.items():
+        after = attempt.error_fitted.get(metric, Error(nan, nan))
+        for label, old, new in zip(("mean", "of the median request"), before, after, strict=True):
+            name = f"{wording.LATENCIES[metric]} {label}"
+            rows.append([name, wording.percent(old), wording.percent(new)])
     terminal.table(["Error on what was left out", "Before", "Fitted"], rows)
     if not moved:
         terminal.say("The runs give no reason to change a constant.")
-    elif not trial.is_better:
+    elif not attempt.is_better:
         terminal.say("The fit is no better on what was left out, so the constants stay as before.")
 
 

@@ -19,7 +19,7 @@ from research.models.shape import ModelShape
 from research.policies import FCFS
 from research.workloads.client import Workload
 from research.workloads.job import Job
-from simulator.cost.profile import Curve, Device, Overheads, Profile
+from simulator.cost.profile import ZERO, Device, Overheads, Profile, constant
 from simulator.cost.step import CostModel
 from simulator.fitting.curves import Curves, fit, knots
 
@@ -77,9 +77,9 @@ def profile_engine(deployment: Deployment, model: str, seconds: float, advance: 
     curves, error = fit(unfitted, predict, durations_s, expected_s=list(predict(first)))
     for name in ("gemm_weight", "decode_value"):
         # A tiny model's kernels can be lost in the noise, but a profile must have these curves.
-        curves.setdefault(name, Curve([0], [0.0]))
+        curves.setdefault(name, ZERO)
     swap_value_s = deployment.roofline.swap_token_s / shape.kv_values_per_token
-    curves["swap_value"] = Curve([0], [swap_value_s])
+    curves["swap_value"] = constant(swap_value_s)
     return replace(
         blank,
         curves=curves,

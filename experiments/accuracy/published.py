@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from experiments.accuracy.constants import fit_overheads
 from experiments.accuracy.measurements import Measurement
-from experiments.accuracy.scores import absolute_errors, fit_overheads
+from experiments.accuracy.scores import absolute_errors
 from experiments.accuracy.shared_constants import fit_shared, response_of
 from experiments.accuracy.sources import read_measurements
 from experiments.config.compose import compose_setup

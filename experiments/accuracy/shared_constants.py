@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from experiments.accuracy.constants import NUDGES, log_errors
 from experiments.accuracy.measurements import Measurement
-from experiments.accuracy.scores import NUDGES, log_errors
 from simulator.cost.profile import Overheads, Profile
 
 

@@ -9,7 +9,7 @@ from research.models.precision import PRECISIONS
 from simulator.cost.hardware import GPU
 from simulator.cost.profile import Curve, Profile
 
-# The profiles to scale from. The RTX cards' have no front end, experts or all-reduces.
+# The profiles to scale from. The RTX cards' have no experts or all-reduces.
 SOURCES = ("a100", "b200", "h100", "h200", "l40s")
 
 Bound = Literal["launch", "memory", "compute"]

@@ -96,6 +96,7 @@ def find_tables(folder: Path) -> list[Table]:
     tables = []
     for name in NAMES:
         for path in sorted(folder.rglob(f"{name}*_perf.parquet")):
+            # A GPU may have GEMM tables of several releases side by side, as `gemm_v25_perf`.
             if name == "gemm" or path.name == f"{name}_perf.parquet":
                 columns = ["device", "framework", "version"]
                 for first in parquet.read_table(path, columns=columns).slice(0, 1).to_pylist():

@@ -58,7 +58,7 @@ def _read_config(folder: Path) -> ModelShape:
     name = Path("configs/model", org, f"{model}.json")
     for root in folder.parents:
         if (root / name).is_file():
-            return read_model(json.loads((root / name).read_text()))
+            return read_model(json.loads((root / name).read_text(encoding="utf-8")))
     raise InputError(f"no {name} in any folder above {folder}")
 
 

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from experiments import simulate
-from experiments.accuracy.correction.procedure import Trial, changed
+from experiments.accuracy.correction.procedure import attempt_correction, changed
+from experiments.accuracy.correction.record import corrected_profile
+from experiments.accuracy.correction.verdict import doubts
 from experiments.accuracy.measurements import Measurement, latencies
 from experiments.accuracy.sources import read_measurements
 from experiments.calibrate import calibrate
@@ -69,6 +71,10 @@ def write_log(path, run):
     return path
 
 
+def correct(runs, **options):
+    return corrected_profile(attempt_correction(runs, FIT, **options))
+
+
 def run_calibrate(folder, log, overrides):
     given = ["backend=simulator", "policy=vllm", f"calibrate.runs={log}", *overrides.split()]
     calibrate(compose_setup(given, folder, "calibrate"))
@@ -80,19 +86,19 @@ def run_calibrate(folder, log, overrides):
     [{"kernel_scale": 1.25}, {"step_s": 2e-3}, {"kernel_scale": 0.85, "frontend_s": 0.08}],
 )
 def test_the_constants_that_changed_are_recovered_and_no_other_moves(truth):
-    trial = Trial(None, [measure(**truth)], FIT)
-    fitted = trial.profile().overheads
+    attempt = attempt_correction([measure(**truth)], FIT)
+    fitted = corrected_profile(attempt).overheads
     moved = {name: getattr(fitted, name) for name in changed(H100.overheads, fitted)}
     assert moved == pytest.approx(truth, rel=0.1)
     # A closed loop is chaotic, so constants that are nearly right leave a few percent.
-    assert max(error.of_mean for error in trial.error_after.values()) < 0.03
-    assert max(error.of_mean for error in trial.error_before.values()) > 0.1
+    assert max(error.of_mean for error in attempt.error_after.values()) < 0.03
+    assert max(error.of_mean for error in attempt.error_before.values()) > 0.1
 
 
 def test_noise_and_a_cold_start_are_no_reason_to_change_a_profile():
     cold = np.ones(90)
     cold[:4] = 100
-    profile = Trial(None, [scaled(measure(requests=90), ttft=cold)], FIT).profile()
+    profile = correct([scaled(measure(requests=90), ttft=cold)])
     assert profile.overheads == H100.overheads and profile.name == "h100, checked"
     assert profile.fitted_runs == H100.fitted_runs
 
@@ -100,35 +106,36 @@ def test_noise_and_a_cold_start_are_no_reason_to_change_a_profile():
 def test_what_is_left_out_does_not_reach_the_fit_and_can_overrule_it():
     slow = measure(kernel_scale=1.15)
     recovers = np.where(np.arange(60) < 40, 1, 1 / 1.15)
-    steady = Trial(None, [slow], FIT)
-    trial = Trial(None, [scaled(slow, recovers, recovers)], FIT)
-    assert trial.fitted == steady.fitted != H100.overheads
-    assert trial.profile().overheads == H100.overheads
-    assert trial.error_after == trial.error_before
+    steady = attempt_correction([slow], FIT)
+    attempt = attempt_correction([scaled(slow, recovers, recovers)], FIT)
+    assert attempt.fitted == steady.fitted != H100.overheads
+    assert corrected_profile(attempt).overheads == H100.overheads
+    assert attempt.error_after == attempt.error_before
 
 
 def test_of_three_runs_one_is_left_out_whole_and_stays_unseen():
     runs = [measure(seed=n, clients=n, requests=24, kernel_scale=1.1) for n in (1, 3, 9)]
-    profile = Trial(None, runs, FIT).profile()
+    profile = correct(runs)
     assert profile.correction.left_out == ["run3"]
     assert [run.was_fitted_by(profile) for run in runs] == [True, False, True]
 
 
 def test_a_part_of_a_fitted_run_is_known_and_a_second_fit_to_it_is_no_test():
     run = measure(kernel_scale=1.1)
-    profile = Trial(None, [run], FIT).profile()
+    profile = correct([run])
     assert rows_of(run, slice(30, 10, -1)).was_fitted_by(profile)
     assert not rows_of(run, slice(40, 60)).was_fitted_by(profile)
     assert not measure(seed=1, kernel_scale=1.1).was_fitted_by(profile)
-    again = Trial(profile, [run], FIT)
-    assert "already fitted" in again.doubts()[0] and again.profile().correction.left_out_was_seen
+    again = attempt_correction([run], FIT, profile)
+    assert "already fitted" in next(doubts(again))
+    assert corrected_profile(again).correction.left_out_was_seen
 
 
 def test_logs_without_ttft_are_told_apart():
     runs = [measure(seed=seed) for seed in (1, 2)]
     unknown = dict.fromkeys(("ttft_s", "tpot_s"), np.full(60, np.nan))
     runs = [replace(run, measured=run.measured | unknown) for run in runs]
-    assert list(Trial(None, runs, FIT).error_after) == ["e2e_s"]
+    assert list(attempt_correction(runs, FIT).error_after) == ["e2e_s"]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +151,7 @@ def test_a_wrong_server_is_refused_with_its_likely_cause(server, stated, message
     run = measure(server, requests=30, prompt_tokens=100, clients=8)
     run = replace(run, setup=setup_of(stated))
     with pytest.raises(InputError, match=message):
-        Trial(None, [run], FIT).profile()
+        correct([run])
 
 
 def three_loads(server, **constants):
@@ -156,20 +163,20 @@ def three_loads(server, **constants):
 
 
 def test_a_fitted_run_that_no_constants_explain_is_refused_though_the_one_left_out_fits():
-    trial = Trial(None, three_loads("policy.max_batch_size=4"), FIT)
-    assert max(error.of_mean for error in trial.error_after.values()) < 0.2
+    attempt = attempt_correction(three_loads("policy.max_batch_size=4"), FIT)
+    assert max(error.of_mean for error in attempt.error_after.values()) < 0.2
     with pytest.raises(InputError, match=r"E2E is off by \d+% on run12(.|\n)*max_batch_size"):
-        trial.profile()
+        corrected_profile(attempt)
 
 
 def test_a_run_that_is_further_off_than_the_one_left_out_is_named_and_recorded():
     light, middling, heavy = three_loads("")
-    trial = Trial(None, [light, middling, scaled(heavy, tpot=1.15)], ["frontend_s"])
-    recorded = trial.profile().correction.error_after
+    attempt = attempt_correction([light, middling, scaled(heavy, tpot=1.15)], ["frontend_s"])
+    recorded = corrected_profile(attempt).correction.error_after
     assert recorded["mean_tpot_s"] < 0.02
     assert recorded["worst_tpot_s"] == pytest.approx(1 - 1 / 1.15, abs=0.01)
-    assert "TPOT is off by 13% on run12" in trial.doubts()[0]
-    assert not Trial(None, [light, middling, heavy], FIT).doubts()
+    assert "TPOT is off by 13% on run12" in next(doubts(attempt))
+    assert not list(doubts(attempt_correction([light, middling, heavy], FIT)))
 
 
 def failing(run):
@@ -197,22 +204,22 @@ def undeclared(run):
 )
 def test_measurements_that_would_mislead_are_refused(spoil, message):
     with pytest.raises(InputError, match=message):
-        Trial(None, spoil(measure()), FIT).profile()
+        correct(spoil(measure()))
 
 
 def test_a_server_that_is_truly_slow_needs_a_wider_limit_and_none_may_outrun_its_gpu():
     slow = measure(requests=30, kernel_scale=1.7)
     with pytest.raises(InputError, match=r"calibrate\.max_factor"):
-        Trial(None, [slow], FIT).profile()
-    assert Trial(None, [slow], FIT, 2).profile().overheads.kernel_scale == pytest.approx(1.7, 0.03)
+        correct([slow])
+    assert correct([slow], max_factor=2).overheads.kernel_scale == pytest.approx(1.7, 0.03)
     with pytest.raises(InputError, match=r"where hardware\.memory_gb_per_s is 3,350"):
-        Trial(None, [measure(requests=30, kernel_scale=0.6)], FIT, 2).profile()
+        correct([measure(requests=30, kernel_scale=0.6)], max_factor=2)
 
 
 def test_a_profile_of_the_engine_is_corrected_to_a_much_faster_cpu_server():
     server = f"model=smollm2_135m hardware=local hardware.profile={ENGINE_PROFILE}"
     run = measure(server, requests=30, prompt_tokens=100, kernel_scale=0.4)
-    assert Trial(None, [run], FIT).profile().overheads.kernel_scale == pytest.approx(0.4, rel=0.05)
+    assert correct([run]).overheads.kernel_scale == pytest.approx(0.4, rel=0.05)
 
 
 def test_an_unlisted_gpu_gets_a_profile_that_runs_and_says_how_it_was_tested(tmp_path, capsys):
@@ -245,6 +252,6 @@ def test_a_real_vllm_run_is_accepted_and_improves(data):
     (run,) = read_measurements(str(examples / "RTXPRO6000/Llama-3.1-8B"))
     shipped = run.profile()
     unseen = replace(shipped, overheads=replace(shipped.overheads, kernel_scale=1), fitted_runs=[])
-    record = Trial(unseen, [run], FIT).profile().correction
+    record = correct([run], start=unseen).correction
     assert len(record.changed_from) == 1  # a second could only cancel the first
     assert record.error_after["mean_e2e_s"] < 0.01 < 0.02 < record.error_before["mean_e2e_s"]

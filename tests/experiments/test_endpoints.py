@@ -16,7 +16,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from experiments.accuracy.correction.procedure import Trial
+from experiments.accuracy.correction.procedure import attempt_correction
 from experiments.accuracy.correction.replays import errors_of
 from experiments.accuracy.sources import read_measurements
 from experiments.backends.remote import RemoteBackend
@@ -140,7 +140,9 @@ def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
         assert KEY.encode() not in path.read_bytes(), path
 
     # Whether an H100's profile is then accepted for this CPU depends on the machine.
-    trial = Trial(None, read_measurements(str(tmp_path / "remote")), ["step_s", "frontend_s"])
+    trial = attempt_correction(
+        read_measurements(str(tmp_path / "remote")), ["step_s", "frontend_s"]
+    )
     assert [len(part.rows) for (part,) in trial.split] == [20, 10]
     assert errors_of(trial.split.fitted, trial.fitted)["tpot_s"].of_mean < 0.5
 

@@ -51,6 +51,10 @@ def check_unit(replay: Replay) -> None:
             )
 
 
+def is_notable(factor: float) -> bool:
+    return not 1 / NOTABLE < factor < NOTABLE
+
+
 def simulated_as(run: Measurement) -> str:
     settings = run.setup.settings
     labels = run.setup.labels
@@ -72,7 +76,7 @@ def likely_causes(replay: Replay) -> list[str]:
             "would give these latencies"
         ]
     causes = []
-    if not 1 / NOTABLE < pace < NOTABLE:
+    if is_notable(pace):
         causes.append(
             f"The model, its quantization, the GPU or their number: tokens take "
             f"{wording.times(pace)} as long as simulated. Check model=, model.quantization, "
@@ -107,7 +111,7 @@ def likely_causes(replay: Replay) -> list[str]:
     ]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=1)  # it is asked again for each candidate, and for the refusal
 def hardware_that_fits(replay: Replay) -> list[str]:
     """Returns the overrides of the GPU or of their number under which no correction is needed."""
     if replay.profile.device:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from experiments.accuracy.constants import NUDGES, WEIGHTS
 from experiments.accuracy.correction.replays import Part
 from experiments.accuracy.measurements import METRICS
-from experiments.accuracy.scores import NUDGES, WEIGHTS
 from simulator.cost.profile import Overheads
 
 MOST_BINS = 6  # of each kind, in a run

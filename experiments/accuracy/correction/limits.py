@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.accuracy.correction.replays import Error, Part, Replay, Times
+from experiments.accuracy.correction.replays import Errors, Part, Replay, Times
 from experiments.config.gpus import FIT_MARGIN
 from experiments.reports import wording
 from simulator.cost.caveats import untimed_parts
@@ -20,13 +20,15 @@ class Limits(NamedTuple):
     error: float  # in TPOT and E2E, on what was left out
     ttft_error: float
     run_error: float  # in TPOT and E2E, on any one run
+    # Then a large change is refused if other hardware explains the runs as they are.
+    expects_small_change: bool = False
 
     def most_error(self, metric: str) -> float:
         return self.ttft_error if metric == "ttft_s" else self.error
 
 
-MEASURED_GPU = Limits(factor=1.4, frontend_s=0.5, error=0.2, ttft_error=0.5, run_error=0.3)
-ESTIMATED_GPU = MEASURED_GPU._replace(factor=2)
+ESTIMATED_GPU = Limits(factor=2, frontend_s=0.5, error=0.2, ttft_error=0.5, run_error=0.3)
+MEASURED_GPU = ESTIMATED_GPU._replace(factor=1.4, expects_small_change=True)
 # Another server has other kernels than our engine's, and shares its cores with the client.
 ENGINE = Limits(factor=5, frontend_s=2.5, error=0.4, ttft_error=0.75, run_error=0.5)
 
@@ -38,7 +40,9 @@ def limits_for(replays: Sequence[Replay], max_factor: float | None) -> Limits:
         limits = ENGINE
     elif not profile.calibrated or any(untimed_parts(r.run.setup.shape, profile) for r in replays):
         limits = ESTIMATED_GPU
-    return limits._replace(factor=max_factor or limits.factor)
+    if max_factor:  # the user vouches for a large change
+        return limits._replace(factor=max_factor, expects_small_change=False)
+    return limits
 
 
 def typical_times(replays: Sequence[Replay], constants: Overheads) -> Times:
@@ -80,7 +84,7 @@ def beyond_datasheet(replay: Replay, constants: Overheads) -> Iterator[str]:
             )
 
 
-def poor_errors(errors: Mapping[str, Error], limits: Limits) -> Iterator[str]:
+def poor_errors(errors: Errors, limits: Limits) -> Iterator[str]:
     for metric, error in errors.items():
         label = wording.LATENCIES[metric]
         most = limits.most_error(metric)
@@ -92,7 +96,7 @@ def poor_errors(errors: Mapping[str, Error], limits: Limits) -> Iterator[str]:
             yield f"the median request's {label} is off by {error.per_request:.0%} {allowed}"
 
 
-def unexplained(errors: Mapping[Part, Mapping[str, Error]], limits: Limits) -> Iterator[str]:
+def unexplained(errors: Mapping[Part, Errors], limits: Limits) -> Iterator[str]:
     """What was left out is of only some loads, and a fit can miss another altogether."""
     for part, of_part in errors.items():
         for metric, error in of_part.items():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from experiments.accuracy.constants import WEIGHTS
 from experiments.accuracy.measurements import METRICS, Measurement, finished_only
 from experiments.backends.simulator import SimulatorBackend
 from research.costs import Shape
@@ -99,7 +100,10 @@ class Error(NamedTuple):
         return min(self)
 
 
-def errors_of(parts: Sequence[Part], constants: Overheads) -> dict[str, Error]:
+Errors = dict[str, Error]  # by metric
+
+
+def errors_of(parts: Sequence[Part], constants: Overheads) -> Errors:
     """Returns the error in each metric that was measured."""
     found: dict[str, list[Error]] = {metric: [] for metric in METRICS}
     for part in parts:
@@ -109,3 +113,9 @@ def errors_of(parts: Sequence[Part], constants: Overheads) -> dict[str, Error]:
                 of_mean = abs(np.nanmean(predicted) / np.nanmean(measured) - 1)
                 found[metric].append(Error(of_mean, np.nanmedian(abs(predicted / measured - 1))))
     return {name: Error(*np.mean(each, axis=0).tolist()) for name, each in found.items() if each}
+
+
+def total_error(errors: Errors) -> float:
+    """Returns the weighted mean of all the errors."""
+    weighted = sum(WEIGHTS[metric] * sum(error) / len(error) for metric, error in errors.items())
+    return weighted / sum(WEIGHTS[metric] for metric in errors)
