@@ -29,7 +29,7 @@ FLAGS = {
 
 
 def is_inferencex(rows: list[Row]) -> bool:
-    return bool(rows) and "min_length_ratio" in rows[0]
+    return "min_length_ratio" in rows[0]
 
 
 def from_inferencex(

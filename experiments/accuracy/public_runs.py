@@ -27,6 +27,14 @@ GPUS = {
     "a100_sxm": "a100",
 }
 MODELS = {"Llama-3.1-8B": "llama3_8b", "Llama-3.1-70B": "llama3_70b", "Qwen3-32B": "qwen3_32b"}
+# LLMServingSim's record of vLLM's arguments, and our keys.
+ENGINE_FLAGS = {
+    "max_num_seqs": "policy.max_batch_size",
+    "max_num_batched_tokens": "policy.token_budget",
+    "max_model_len": "model.max_context_tokens",
+    "kv_cache_dtype": "kv.dtype",
+    "enable_expert_parallel": "hardware.expert_parallel",
+}
 
 REQUESTS_PER_CLIENT = 10  # in the simulation of a closed-loop run
 
@@ -38,17 +46,25 @@ def from_llmservingsim(folder: Path, hardware_overrides: list[str]) -> Measureme
     model_folder = folder.parent
     gpu = model_folder.parent.name
 
+    if engine.get("data_parallel_size", 1) > 1:
+        raise InputError(f"{folder} is a run of data-parallel ranks, which Headway cannot model")
     overrides = _vllm_overrides(
         gpu, meta["model"], engine["tensor_parallel_size"], hardware_overrides
     )
-    overrides.append(f"policy.max_batch_size={engine['max_num_seqs']}")
-    overrides.append(f"policy.token_budget={engine['max_num_batched_tokens']}")
+    overrides += [f"{key}={engine[flag]}" for flag, key in ENGINE_FLAGS.items() if engine.get(flag)]
     blocks = meta.get("kv_cache", {}).get("num_gpu_blocks")
     if blocks:
         overrides.append(f"kv.blocks={blocks - 1}")  # vLLM reserves one
+    setup = compose_setup([*overrides, *hardware_overrides])
 
     rows = sorted(_json_lines(folder / "requests.jsonl"), key=_request_number)
-    prompts = _prompts(folder, meta["dataset_path"]) or [None] * len(rows)
+    prompts = _prompts(folder, meta["dataset_path"])
+    if len(prompts) < len(rows):
+        setup.notice(
+            f"no {meta['dataset_path']} in any folder above {folder} has the run's prompts, "
+            "so they are simulated as sharing no prefix"
+        )
+        prompts = [None] * len(rows)
     start_s = min(row["queued_ts"] for row in rows)
     jobs = []
     for row, token_ids in zip(rows, prompts, strict=False):
@@ -66,7 +82,7 @@ def from_llmservingsim(folder: Path, hardware_overrides: list[str]) -> Measureme
         output_tokens=np.array([row["output_toks"] for row in rows]),
     )
     name = f"vLLM {meta['vllm_version']}, {gpu}, {model_folder.name}"
-    return Measurement(name, compose_setup(overrides), Workload(jobs), measured, from_queue=True)
+    return Measurement(name, setup, Workload(jobs), measured, from_queue=True)
 
 
 def _json_lines(path: Path) -> list[dict[str, Any]]:
@@ -88,7 +104,7 @@ def _prompts(folder: Path, dataset_path: str) -> list[tuple[int, ...] | None]:
 
 
 def from_aiconfigurator(
-    rows: list[dict[str, str]], hardware_overrides: list[str]
+    path: Path, rows: list[dict[str, str]], hardware_overrides: list[str]
 ) -> list[Measurement]:
     """Reads silicon_sample.csv, where each row has the mean latencies of one closed-loop run.
 
@@ -106,10 +122,12 @@ def from_aiconfigurator(
             overrides += ["workload=fixed", "workload.length_spread=0.1"]
             # vLLM 0.12 did not yet plan ahead by default. TensorRT-LLM 1.0 did.
             overrides.append(f"policy.plan_ahead={row['backend'] != 'vllm'}")
-            setups[group] = compose_setup(overrides)
+            setups[group] = compose_setup([*overrides, *hardware_overrides])
         measurement = _closed_loop_run(row, setups[group], group)
         if measurement:
             measurements.append(measurement)
+    if not measurements:
+        raise InputError(f"no run in {path} fits in this hardware's memory")
     return measurements
 
 
@@ -135,12 +153,12 @@ def _closed_loop_run(row: dict[str, str], setup: Setup, group: str) -> Measureme
 
 
 def _vllm_overrides(gpu: str, model: str, ways: int, hardware_overrides: list[str]) -> list[str]:
-    """Returns the overrides that describe a vLLM server. The user's come last, and so win."""
+    """Returns the overrides that describe a vLLM server. The user's are to follow, and so win."""
     overrides = ["policy=vllm"]
     preset = next((preset for name, preset in MODELS.items() if name in model), None)
     overrides.append(f"model={preset}" if preset else f"model.path='{model}'")
     overrides += gpu_override(gpu, hardware_overrides)
-    return [*overrides, f"hardware.tensor_parallel={ways}", *hardware_overrides]
+    return [*overrides, f"hardware.tensor_parallel={ways}"]
 
 
 def gpu_override(gpu: str, hardware_overrides: list[str]) -> list[str]:

@@ -65,9 +65,11 @@ def _read(path: Path, setup: Setup | None) -> list[Measurement]:
         return _from_log(path, setup)
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
+    if not rows:
+        raise InputError(f"{path} has a header, but no runs")
     if is_inferencex(rows):
         return from_inferencex(path, rows, hardware_overrides)
-    return from_aiconfigurator(rows, hardware_overrides)
+    return from_aiconfigurator(path, rows, hardware_overrides)
 
 
 def _from_run_folder(run: RunFolder, hardware_overrides: list[str]) -> Measurement:

@@ -126,6 +126,53 @@ def test_a_bad_cell_of_an_inferencex_table_is_located(tmp_path, changes, message
         read_measurements(inferencex_table(tmp_path, **changes))
 
 
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ("", "no runs"),
+        ("vllm,1,Llama-3.1-70B,h100_sxm,8,8,1,1,50,5", "no run .* fits in .* memory"),
+    ],
+)
+def test_a_table_with_nothing_to_compare_is_refused(tmp_path, row, message):
+    columns = "backend backend_version model_path system isl osl batch_size tp_size"
+    header = ",".join([*columns.split(), "silicon_ttft_ms", "silicon_tpot_ms"])
+    (tmp_path / "runs.csv").write_text(f"{header}\n{row}")
+    with pytest.raises(InputError, match=message):
+        read_measurements(str(tmp_path / "runs.csv"))
+
+
+def llmservingsim_run(root, **arguments):
+    folder = root / "RTX4090/Llama-3.1-8B/vllm"
+    folder.mkdir(parents=True)
+    meta = {
+        "model": "Llama-3.1-8B",
+        "vllm_version": "0.19.0",
+        "dataset_path": "prompts.jsonl",
+        "engine_kwargs": {"tensor_parallel_size": 1} | arguments,
+    }
+    (folder / "meta.json").write_text(json.dumps(meta))
+    times = {"queued_ts": 0, "first_token_ts": 1, "last_token_ts": 2}
+    request = {"request_id": "bench-0", "input_toks": 2, "output_toks": 3} | times
+    (folder / "requests.jsonl").write_text(json.dumps(request))
+    return str(folder)
+
+
+def test_an_llmservingsim_run_is_simulated_as_it_was_served_or_says_how_it_is_not(tmp_path):
+    folder = llmservingsim_run(tmp_path, kv_cache_dtype="fp8", max_num_seqs=7, max_model_len=99)
+    (run,) = read_measurements(folder)
+    assert run.setup.shape.kv_type == "fp8"
+    assert run.setup.settings.config["policy"]["max_batch_size"] == 7
+    assert run.setup.settings.config["model"]["max_context_tokens"] == 99
+    assert "sharing no prefix" in run.setup.notices[0]
+
+    (tmp_path / "prompts.jsonl").write_text('{"input_tok_ids": [5, 6]}')
+    (run,) = read_measurements(folder)
+    assert run.workload.jobs[0].token_ids == (5, 6) and not run.setup.notices
+
+    with pytest.raises(InputError, match="data-parallel"):
+        read_measurements(llmservingsim_run(tmp_path / "other", data_parallel_size=2))
+
+
 def test_the_shipped_profiles_still_describe_the_runs_that_they_were_fitted_to(inferencex):
     """This guards against a change in the simulator. The held-out errors are in the profiles."""
     of_vllm = [run for run in inferencex if run.group.startswith("vllm")]

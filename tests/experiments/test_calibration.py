@@ -179,6 +179,12 @@ def test_a_run_that_is_further_off_than_the_one_left_out_is_named_and_recorded()
     assert not list(doubts(attempt_correction([light, middling, heavy], FIT)))
 
 
+def test_a_front_end_that_is_set_by_hand_is_known_to_be_missing_from_the_profile():
+    attempt = attempt_correction([measure("frontend.request_s=0.2")], FIT)
+    assert corrected_profile(attempt).overheads.frontend_s == H100.overheads.frontend_s
+    assert "frontend.* stood in" in next(doubts(attempt))
+
+
 def failing(run):
     return scaled(run, np.where(np.arange(60) % 5, 1, np.nan))
 

@@ -23,8 +23,6 @@ class Split(NamedTuple):
 
 def check_together(runs: Sequence[Measurement]) -> None:
     """Raises an `InputError` unless the runs are different ones, and of one device."""
-    if not runs:
-        raise InputError("calibrate.runs has no run that fits in this hardware's memory")
     devices = {(run.setup.labels.hardware, run.setup.settings.hardware.profile) for run in runs}
     if len(devices) > 1:
         named = sorted(f"hardware={name} with profile {profile}" for name, profile in devices)

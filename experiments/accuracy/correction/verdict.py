@@ -7,6 +7,7 @@ from experiments.accuracy.correction.procedure import Attempt
 from experiments.accuracy.correction.replays import Replay, Times, errors_of, total_error
 from experiments.reports import wording
 from research.errors import InputError
+from simulator.cost.frontend import FrontendSettings
 
 NOTABLE_FRONTEND_S = 0.1
 NOTABLE_SHARE_OF_LIMIT = 0.25  # by which one run's error may exceed the one that is shown
@@ -40,6 +41,11 @@ def doubts(attempt: Attempt) -> Iterator[str]:
         yield (
             f"the front end now takes {wording.seconds(after.frontend)}. Unless "
             "the client was far away, that may be a queue: check policy.max_batch_size"
+        )
+    if any(replay.run.setup.settings.frontend != FrontendSettings() for replay in attempt.replays):
+        yield (
+            "frontend.* stood in for the profile's front end, and is not stored in it; "
+            "the errors hold only if you give it again with this profile"
         )
     if attempt.is_better and len(attempt.replays) == 1:
         yield (
