@@ -6,6 +6,6 @@ formats    says which column holds what, with `paths` for nested keys and parall
 filters    leaves out the rows that `workload.where` does not ask for
 jobs       makes a job of each row, with `cells`, `times` and `latencies` for the values
 turns      joins the rows of a session
-selection  picks the rows of one run that the settings ask for
+selection  picks the rows of one run that the settings ask for, with `remarks` for what a log adds
 reader     deals a file's rows to its runs
 """

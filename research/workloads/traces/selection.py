@@ -1,10 +1,7 @@
 """Picks the rows of one run that the settings ask for, and says what was left out."""
 
-import math
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +13,12 @@ from research.workloads.pace import Pace
 from research.workloads.settings import MAX_REQUESTS, MAX_SPAN_S, Trace
 from research.workloads.synthetic import draws
 from research.workloads.traces.benchmarks import Run
-from research.workloads.traces.cells import label
-from research.workloads.traces.formats import LOST, NATIVE
+from research.workloads.traces.formats import NATIVE
 from research.workloads.traces.jobs import JobParser, ParsedRow, how_to_link
 from research.workloads.traces.latencies import Latency, check_measured, check_seconds
+from research.workloads.traces.remarks import Remarks
 from research.workloads.traces.rows import RowGroup
 from research.workloads.traces.turns import Linker
-
-NOTABLE_CACHED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,16 +52,13 @@ class Selection:
         self.origin_ns = origin_ns
         self.earliest_ns = NEVER
         self.rows = 0  # but for those that its format skips
-        self.run = run
+        self._run = run
         self._fields: set[str] = set()
         self._unused_columns: dict[str, None] = {}  # a set that keeps the file's order
         self._settings = settings
         self._parser = parser
         self._format = NATIVE
-        self._skipped: Counter[str] = Counter()  # by the reason
-        self._lost_at: list[Any] = []  # the arrival of each such row, as the file spells it
-        self._models: dict[str, None] = {}
-        self._cached_tokens = 0
+        self._remarks = Remarks(settings, run, measuring=parser.measuring)
         self._linking_advice = ""
         self._kept: list[ParsedRow] = []  # in the file's order
         self._without_output = 0
@@ -76,24 +68,12 @@ class Selection:
         if self.rows and group.format.name != self._format.name:
             raise InputError(f"it is in {group.format.name} format, after {self._format.name}")
         self._format = group.format
-        if self.run and self.run.problem:
-            raise InputError(f"line {group.lines[0]}: {self.run.problem}")
+        if self._run and self._run.problem:
+            raise InputError(f"line {group.lines[0]}: {self._run.problem}")
         if group.format.skips:
-            group = self._without_skipped(group)
+            group = self._remarks.without_skipped(group)
         if group.lines:
             self._add_requests(group)
-
-    def _without_skipped(self, group: RowGroup) -> RowGroup:
-        reasons = {}
-        for (field, value), reason in group.format.skips.items():
-            for at, cell in enumerate(group.cells(field)):
-                if label(cell).casefold() == value:
-                    reasons[at] = reason
-        self._skipped.update(reasons.values())
-        if self._parser.measuring:
-            arrivals = group.cells("arrival_s")
-            self._lost_at += [arrivals[at] for at in reasons if reasons[at] in LOST.values()]
-        return group.take([at for at in range(len(group.lines)) if at not in reasons])
 
     def _add_requests(self, group: RowGroup) -> None:
         for field in group.format.mapped:
@@ -117,7 +97,7 @@ class Selection:
             chosen = np.sort(earliest_first[:limit])
         new = list(self._parser.jobs(group, numbers, chosen, self.rows))
 
-        self._note_servers_words(group, chosen.tolist())
+        self._remarks.note(group, chosen.tolist())
         self._fields.update(group.columns)
         if {"session_id", "think_s"} <= group.columns.keys() and "session" not in group.columns:
             self._linking_advice = how_to_link(group)
@@ -133,16 +113,6 @@ class Selection:
                 "set workload.requests or workload.end_s"
             )
 
-    def _note_servers_words(self, group: RowGroup, chosen: list[int]) -> None:
-        """Notes what a log says of the server that a replay would not repeat."""
-        models = group.columns.get("model", ())
-        if self._parser.measuring:
-            models = models or group.named("model")
-        if models:
-            self._models |= dict.fromkeys(filter(None, (label(models[at]) for at in chosen)))
-        if cached := group.columns.get("cached_tokens"):
-            self._cached_tokens += sum(cached[at] for at in chosen if type(cached[at]) is int)
-
     def next_file(self) -> None:
         self._parser.next_file()
 
@@ -152,28 +122,7 @@ class Selection:
         if not kept:
             raise InputError(self._why_empty())
         latencies = self._latencies() if self._parser.measuring else []
-        start_ns = min(row.job.arrival_ns for row in kept)
-        speedup = self._settings.speedup
-        latest_ns = MAX_SPAN_S * NS_PER_S
-        pauses_s = draws(self._settings.think_s, self._settings.think_sigma, seed, "think time")
-        linker = Linker(map(to_ns, pauses_s))
-        line_of: dict[str, int] = {}
-        kept.reverse()
-        while kept:  # popping frees each job as its copy is made
-            job, line, turn, _ = kept.pop()
-            if job.id in line_of:
-                raise InputError(
-                    f"line {line}, column id: {job.id!r} is also the id on line {line_of[job.id]}"
-                )
-            line_of[job.id] = line
-            arrival_ns = round((job.arrival_ns - start_ns) / speedup)
-            if arrival_ns > latest_ns:
-                raise InputError(
-                    f"line {line}: it arrives more than {MAX_SPAN_S:g} s after the first request"
-                )
-            if arrival_ns != job.arrival_ns:
-                job = job.replace(arrival_ns=arrival_ns)
-            linker.add(job, turn)
+        linker = _link(kept, self._settings, seed)
         jobs = linker.jobs
         if self._format.is_tool_log and not any(job.turn for job in jobs):
             jobs = [job.replace(session="") for job in jobs]  # a tool calls every request a session
@@ -184,26 +133,19 @@ class Selection:
             fields=self._fields,
             unused_columns=list(self._unused_columns),
             drawn_pauses=linker.drawn_pauses,
-            notices=[*self._notices(linker), *self._notices_of_log(jobs, latencies)],
+            notices=[*self._notices(linker), *self._remarks.notices(jobs, latencies)],
             latencies=latencies,
             lost=self._lost(),
-            models=list(self._models),
-            pace=self._pace(),
+            models=list(self._remarks.models),
+            pace=self._remarks.pace(),
         )
-
-    def _pace(self) -> Pace | None:
-        """A cap hides the wait of requests that have times, and too small a fleet would pass."""
-        pace = self.run.pace if self.run else None
-        if pace and pace.scheduled and not self._parser.measuring:
-            return replace(pace, cap=None)
-        return pace
 
     def _lost(self) -> int:
         """Counts those in the window. One without a time may have been there."""
         if not self._format.is_tool_log:  # whose only sign of a failure is an output of 0
             return self._without_output
         assert self.origin_ns is not None
-        times_ns = [self._parser.time_ns(cell) for cell in self._lost_at]
+        times_ns = [self._parser.time_ns(cell) for cell in self._remarks.lost_at]
         known_ns = np.array([each for each in times_ns if each is not None], np.int64)
         # The window counts from the first request that finished, and failures may precede that.
         elapsed_ns = np.maximum(known_ns - self.origin_ns, 0)
@@ -230,48 +172,6 @@ class Selection:
         if self._linking_advice:
             yield f"turns arrive at their recorded times, whatever think_s; {self._linking_advice}"
 
-    def _notices_of_log(self, jobs: list[Job], latencies: list[Latency]) -> Iterator[str]:
-        if self._skipped:
-            yield f"these requests are left out: {self._reasons_for_skipping()}"
-        if self.run and not self.run.pace and not self._settings.concurrency:
-            yield (
-                "the benchmark's summary is not beside its records, so they arrive at their "
-                "recorded times; if it ran a closed loop, set workload.concurrency"
-            )
-        recorded = self.run.pace if self.run else None
-        if recorded and recorded != self._pace() and (recorded.cap or 0) < len(jobs):
-            yield (
-                f"the benchmark had at most {recorded.cap:,} requests in flight; "
-                "a replay has no such cap, so that all waiting counts in its latencies"
-            )
-        if self.run and self.run.tokens_per_step and latencies:
-            yield (
-                f"the server drafted tokens, and a step gave {self.run.tokens_per_step:.3g} for "
-                "each request; speculation.draft_tokens and .acceptance_rate must describe that"
-            )
-        share = self._cached_tokens / sum(job.prompt_tokens for job in jobs)
-        is_whole = len(jobs) != self._settings.requests  # or the count is of rows that were dropped
-        if is_whole and share >= NOTABLE_CACHED_SHARE:
-            yield (
-                f"the server found {share:.0%} of these prompts' tokens in its cache, and the file "
-                "does not say which prompts share them; a replay shares only a session's history"
-            )
-        unmeasured = sum(math.isnan(latency.e2e_s) for latency in latencies)
-        if unmeasured:
-            yield (
-                f"{unmeasured:,} of {len(jobs):,} requests have no measured end, "
-                "and are replayed for their load"
-            )
-        no_ttft = sum(math.isnan(each.ttft_s) and each.e2e_s > 0 for each in latencies)
-        if no_ttft:
-            yield (
-                f"{no_ttft:,} of {len(jobs):,} requests have no TTFT, "
-                "as when they were not streamed or began in a warm-up"
-            )
-
-    def _reasons_for_skipping(self) -> str:
-        return ", ".join(f"{count:,} that {reason}" for reason, count in self._skipped.items())
-
     def _keep_earliest(self, limit: int) -> None:
         arrival_ns = np.array([row.job.arrival_ns for row in self._kept])
         earliest = np.argsort(arrival_ns, kind="stable")[:limit]
@@ -279,7 +179,7 @@ class Selection:
         self._kept = [self._kept[at] for at in np.sort(earliest).tolist()]
 
     def _describe(self) -> str:
-        text = f"{self._format.name} format, {self.rows + self._skipped.total():,} rows"
+        text = f"{self._format.name} format, {self.rows + self._remarks.skipped.total():,} rows"
         if self._without_output:
             text += f", {self._without_output:,} skipped for having no output"
         return text
@@ -297,6 +197,33 @@ class Selection:
             text += " in the window of workload.start_s and workload.end_s"
         if self._without_output:
             text += f", only {self._without_output:,} rows with no output"
-        if self._skipped:
-            text += f", only {self._reasons_for_skipping()}"
+        if self._remarks.skipped:
+            text += f", only {self._remarks.reasons_for_skipping()}"
         return text
+
+
+def _link(kept: list[ParsedRow], settings: Trace, seed: int) -> Linker:
+    """Empties `kept` into a linker, with times counted from the earliest and sped up."""
+    start_ns = min(row.job.arrival_ns for row in kept)
+    speedup = settings.speedup
+    latest_ns = MAX_SPAN_S * NS_PER_S
+    pauses_s = draws(settings.think_s, settings.think_sigma, seed, "think time")
+    linker = Linker(map(to_ns, pauses_s))
+    line_of: dict[str, int] = {}
+    kept.reverse()
+    while kept:  # popping frees each job as its copy is made
+        job, line, turn, _ = kept.pop()
+        if job.id in line_of:
+            raise InputError(
+                f"line {line}, column id: {job.id!r} is also the id on line {line_of[job.id]}"
+            )
+        line_of[job.id] = line
+        arrival_ns = round((job.arrival_ns - start_ns) / speedup)
+        if arrival_ns > latest_ns:
+            raise InputError(
+                f"line {line}: it arrives more than {MAX_SPAN_S:g} s after the first request"
+            )
+        if arrival_ns != job.arrival_ns:
+            job = job.replace(arrival_ns=arrival_ns)
+        linker.add(job, turn)
+    return linker
