@@ -15,7 +15,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from research.workloads.settings import MAX_TOKENS
+from research.clock import to_ns
+from research.workloads.settings import MAX_SPAN_S, MAX_TOKENS
 
 MAX_QUOTED_CHARS = 60
 MISSING_MARKERS = {"", "null", "none", "nil", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-"}
@@ -149,6 +150,14 @@ def count(cell: Any, mark: str | None) -> int:
     if value > MAX_TOKENS:
         raise BadCell(f"{quoted(cell)} is above the limit of {MAX_TOKENS:,} tokens")
     return int(value)
+
+
+def duration_ns(cell: Any, mark: str | None, unit_s: float = 1.0) -> int:
+    """Reads a length of time, or raises `BadCell`."""
+    seconds = number(cell, mark) * unit_s
+    if not 0 <= seconds <= MAX_SPAN_S:
+        raise BadCell(f"{cell!r} is not a time from 0 to {MAX_SPAN_S:g} s")
+    return to_ns(seconds)
 
 
 def plain_counts(cells: Sequence[Any]) -> NDArray[np.int64] | None:

@@ -46,10 +46,8 @@ class LatencyParser(NamedTuple):
         ttft_s, ttft_field = self._seconds(group, at, "ttft_s")
         e2e_s, _ = self._seconds(group, at, "e2e_s")
         if ttft_s > e2e_s:
-            raise InputError(
-                f"{group.place(at, ttft_field)}: the first token, at {ttft_s:g} s, comes after "
-                f"the last, at {e2e_s:g} s; are the two columns swapped?"
-            )
+            problem = f"the first token, at {ttft_s:g} s, comes after the last, at {e2e_s:g} s"
+            raise group.error(ttft_field, at, f"{problem}; are the two columns swapped?")
         # A gateway that does not stream a call gives its end as the time of its first token.
         if ttft_field != "ttft_s" and ttft_s == e2e_s and output_tokens > 1:
             ttft_s = math.nan
@@ -66,7 +64,7 @@ class LatencyParser(NamedTuple):
                 return self._duration_s(cell, group), field
             return self._since_arrival_s(cell, group.cells("arrival_s")[at]), field
         except BadCell as error:
-            raise InputError(f"{group.place(at, field)}: {error}") from None
+            raise group.error(field, at, str(error)) from None
 
     def _duration_s(self, cell: Any, group: RowGroup) -> float:
         unit = self.unit or group.format.latency_unit or "s"

@@ -16,10 +16,11 @@ from research.errors import InputError
 from research.workloads.job import Tier
 from research.workloads.settings import Trace
 from research.workloads.traces.benchmarks import Run
+from research.workloads.traces.fields import PromptEncoder
 from research.workloads.traces.files import files_at, read_groups
 from research.workloads.traces.filters import RowFilter, some_of
 from research.workloads.traces.formats import FILTER_PREFIX, check_mapping, recognise
-from research.workloads.traces.jobs import JobParser, PromptEncoder
+from research.workloads.traces.jobs import JobParser
 from research.workloads.traces.objects import group_objects
 from research.workloads.traces.paths import normal
 from research.workloads.traces.rows import NoHeader

@@ -1,13 +1,17 @@
 """What every kind of file is read into: a few thousand rows at a time, held by column."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from research.errors import InputError
 from research.workloads.traces.benchmarks import Run
+from research.workloads.traces.cells import BadCell, is_blank, is_missing
 from research.workloads.traces.formats import Format
 from research.workloads.traces.paths import normal
+
+T = TypeVar("T")
 
 GROUP_ROWS = 1 << 14
 
@@ -50,10 +54,34 @@ class RowGroup:
             items=taken(self.items) if self.items else (),
         )
 
-    def place(self, at: int, field: str) -> str:
-        """Where a cell is, as a message says it."""
+    def has(self, field: str, at: int) -> bool:
+        return field in self.columns and not is_missing(self.columns[field][at])
+
+    def read(self, field: str, at: int, read: Callable[[Any], T]) -> T:
+        """Applies `read` to one cell, which is None if these rows lack the column."""
+        column = self.columns.get(field)
+        try:
+            return read(None if column is None else column[at])
+        except (BadCell, InputError) as error:
+            raise self.error(field, at, str(error)) from None
+
+    def error(self, field: str, at: int, problem: str) -> InputError:
+        """Names the cell's line and column, and any setting that would make up for a blank."""
+        column = self.columns.get(field)
+        if column is None:
+            problem = "there is no such column"
+        if field == "output_tokens" and (column is None or is_blank(column[at])):
+            problem += "; workload.output_tokens gives a length to rows that have none"
+        if field == "arrival_s" and "session_id" in self.columns and not self.has(field, at):
+            problem += f"; {self.how_to_link()}"
         item = f", request {self.items[at]}" if self.items and self.items[at] else ""
-        return f"line {self.lines[at]}{item}, column {self.format.columns.get(field, field)}"
+        name = self.format.columns.get(field, field)
+        return InputError(f"line {self.lines[at]}{item}, column {name}: {problem}")
+
+    def how_to_link(self) -> str:
+        """The advice for a file whose `session_id` seems meant to do more than name the turns."""
+        key = f"+workload.columns.session={self.format.columns['session_id']}"
+        return f"{shlex.quote(key)} makes each turn wait for the one before"
 
 
 class NoHeader(Exception):

@@ -14,8 +14,13 @@ from research.workloads.settings import MAX_REQUESTS, MAX_SPAN_S, Trace
 from research.workloads.synthetic import draws
 from research.workloads.traces.benchmarks import Run
 from research.workloads.traces.formats import NATIVE
-from research.workloads.traces.jobs import JobParser, ParsedRow, how_to_link
-from research.workloads.traces.latencies import Latency, check_measured, check_seconds
+from research.workloads.traces.jobs import JobParser, ParsedRow
+from research.workloads.traces.latencies import (
+    Latency,
+    check_columns,
+    check_measured,
+    check_seconds,
+)
 from research.workloads.traces.remarks import Remarks
 from research.workloads.traces.rows import RowGroup
 from research.workloads.traces.turns import Linker
@@ -82,7 +87,9 @@ class Selection:
                     f"its requests have no column {group.format.columns[field]!r} for "
                     f"workload.columns.{field}; they have {', '.join(group.header)}"
                 )
-        numbers = self._parser.numbers(group, first=self.rows == 0)
+        if self._parser.measuring and not self.rows:
+            check_columns(group)
+        numbers = self._parser.numbers.read(group)
         arrival_ns = numbers.arrival_ns
         self.earliest_ns = min(self.earliest_ns, int(arrival_ns.min()))
         if self.origin_ns is None:
@@ -100,7 +107,7 @@ class Selection:
         self._remarks.note(group, chosen.tolist())
         self._fields.update(group.columns)
         if {"session_id", "think_s"} <= group.columns.keys() and "session" not in group.columns:
-            self._linking_advice = how_to_link(group)
+            self._linking_advice = group.how_to_link()
         self._unused_columns |= dict.fromkeys(self._parser.unused_columns(group))
         self.rows += len(group.lines)
         self._without_output += int((in_window & ~has_output).sum()) + len(chosen) - len(new)
@@ -128,7 +135,7 @@ class Selection:
             jobs = [job.replace(session="") for job in jobs]  # a tool calls every request a session
         return LoadedTrace(
             jobs=jobs,
-            timed=self._parser.timed,
+            timed=self._parser.numbers.times is not None,
             source=self._describe(),
             fields=self._fields,
             unused_columns=list(self._unused_columns),
@@ -145,7 +152,7 @@ class Selection:
         if not self._format.is_tool_log:  # whose only sign of a failure is an output of 0
             return self._without_output
         assert self.origin_ns is not None
-        times_ns = [self._parser.time_ns(cell) for cell in self._remarks.lost_at]
+        times_ns = [self._parser.numbers.time_ns(cell) for cell in self._remarks.lost_at]
         known_ns = np.array([each for each in times_ns if each is not None], np.int64)
         # The window counts from the first request that finished, and failures may precede that.
         elapsed_ns = np.maximum(known_ns - self.origin_ns, 0)
@@ -167,7 +174,7 @@ class Selection:
                 f"turns are replayed in file order, which goes back in time in {len(sessions):,} "
                 f"of the sessions, such as {sessions[0]!r}; sort the rows by time if that is wrong"
             )
-        if cause := self._parser.unread_cap:
+        if cause := self._parser.fields.unread_cap:
             yield f"a max_tokens that cannot be read means no cap. The first: {cause}"
         if self._linking_advice:
             yield f"turns arrive at their recorded times, whatever think_s; {self._linking_advice}"
