@@ -46,6 +46,7 @@ class _Process:
     ran_users_code: bool = False
     folder: Path | None = None  # the run's or the sweep's, once it is held
     is_sweep: bool = False
+    notices: set[str] = field(default_factory=set)  # printed, and not repeated for a later job
     until_exit: ExitStack = field(default_factory=ExitStack)
 
 
@@ -143,7 +144,7 @@ def _run_job(command: Command, config: DictConfig, lineup: Lineup) -> float | No
             config, invocation = without_keys(config, invocation, lacking)
             setup = setup_from_hydra(config, invocation, str(context.job.config_name))
             _process.ran_users_code |= _has_users_code(setup)
-            with terminal.showing(setup.notices):
+            with terminal.showing(setup.notices, _process.notices):
                 return command(setup)
         except Exception as error:
             # Raising would end a sweep, so the failure is recorded and the other jobs go on.

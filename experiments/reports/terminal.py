@@ -11,7 +11,7 @@ LOG_COLUMNS = 200  # the width of a table that goes to a file or a pipe
 BAR_UPDATES = 200  # over a whole bar; one update costs more than simulating a request
 MOST_GROUPS = 20  # rows in a table of custom metrics, tiers, tenants or replicas
 
-_shown: ContextVar[set[str]] = ContextVar("shown")  # the notices of the job that is running
+_shown: ContextVar[set[str]] = ContextVar("shown")  # the notices not to repeat, while a job runs
 
 
 def say(text: str = "") -> None:
@@ -26,9 +26,12 @@ def notice(text: str) -> None:
 
 
 @contextmanager
-def showing(notices: list[str]) -> Iterator[None]:
-    """Prints a job's notices before it starts, and those it added when it ends, each only once."""
-    outside = _shown.set(set())
+def showing(notices: list[str], shown: set[str]) -> Iterator[None]:
+    """Prints a job's notices before it starts, and those it added when it ends.
+
+    Each is printed only if it is not yet in `shown`, which it then joins.
+    """
+    outside = _shown.set(shown)
     try:
         for text in notices:
             notice(text)

@@ -107,6 +107,16 @@ def test_results_do_not_depend_on_the_hash_seed(tmp_path):
     assert [len(files) for files in seen] == [3]
 
 
+def test_a_sweep_prints_a_notice_once_and_each_job_keeps_it(tmp_path):
+    process = command(
+        "run", tmp_path, "-m", "seed=0,1", "policy=priority", "workload.requests=5", *QUIET
+    )
+    assert process.stderr.count("every request has the same priority") == 1
+    for job in "01":
+        (notice,) = read(tmp_path / f"out/{job}/summary.json")["run"]["notices"]
+        assert notice.startswith("every request has the same priority")
+
+
 def test_a_simulation_imports_no_torch(tmp_path):
     process = command(
         "run", tmp_path, *QUIET, "workload.requests=5", env={"PYTHONPROFILEIMPORTTIME": "1"}
