@@ -24,7 +24,8 @@ from experiments.backends.summary import describe_run
 from experiments.config import Setup
 from experiments.config.commands import ServerSettings
 from experiments.config.compose import trace_section
-from experiments.folder.served import TRAFFIC, open_journal, write_served
+from experiments.folder.files import TRAFFIC
+from experiments.folder.served import open_journal, write_served
 from experiments.folder.writing import write_policy_profile
 from experiments.reports import terminal
 from experiments.reports.run import conclude, show_users_policy

@@ -11,6 +11,8 @@ from typing import Any
 from research.errors import InputError
 
 FORMAT_VERSION = 1
+POLICY_PROFILE = "policy_profile.json"  # the profile that gave an engine's policy its estimates
+TRAFFIC = "traffic.jsonl"  # what `serve` was sent, as a workload file
 RUN_FILES = (
     "summary.json",
     "requests.csv",
@@ -20,10 +22,10 @@ RUN_FILES = (
     "outputs.jsonl",
     "trace.json",
 )
-COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", "traffic.jsonl")
+COMMAND_FILES = ("capacity.json", "validation.json", "bench.json", "plan.json", TRAFFIC)
 RESULT_FILES = (*RUN_FILES, *COMMAND_FILES, "error.json", "report.html")
 # What a copy of a run needs, beside its summary and its tables.
-OTHER_FILES = ("outputs.jsonl", "policy_profile.json", "traffic.jsonl", "capacity.json")
+OTHER_FILES = ("outputs.jsonl", POLICY_PROFILE, TRAFFIC, "capacity.json")
 JOURNAL = "journal.jsonl"  # what `serve` has served, until that is written as a run
 TEXT_COLUMNS = ("id", "status", "reason", "tenant", "tier", "session")  # of requests.csv
 

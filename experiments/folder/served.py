@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import IO, Any
 
-from experiments.folder.files import FORMAT_VERSION, JOURNAL, RESULT_FILES
+from experiments.folder.files import FORMAT_VERSION, JOURNAL, RESULT_FILES, TRAFFIC
 from experiments.folder.lock import claim
 from experiments.folder.traffic import write_traffic
 from experiments.folder.writing import Run, set_aside_results, write_run
@@ -18,8 +18,6 @@ from research.results.metrics import summarize
 from research.results.tables import Results
 from research.results.work import Peak
 from research.workloads.client import Workload
-
-TRAFFIC = "traffic.jsonl"
 
 
 def open_journal(folder: Path, description: dict[str, Any]) -> IO[bytes]:

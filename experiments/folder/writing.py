@@ -20,6 +20,7 @@ from experiments.folder.contents import Tables, to_arrow
 from experiments.folder.files import (
     FORMULA,
     JOURNAL,
+    POLICY_PROFILE,
     RESULT_FILES,
     TEXT_COLUMNS,
     as_text,
@@ -61,7 +62,7 @@ class Run:
         if self.outputs is not None:
             texts["outputs.jsonl"] = "".join(json.dumps(row) + "\n" for row in self.outputs)
         if self.profile:
-            texts["policy_profile.json"] = self.profile.to_json()
+            texts[POLICY_PROFILE] = self.profile.to_json()
         return {name: text.encode() for name, text in texts.items()}
 
     def mark_interrupted(self, cause: str) -> None:
@@ -94,7 +95,7 @@ def write_files(
 
 
 def write_policy_profile(folder: Path, profile: Profile) -> None:
-    with atomic(folder / "policy_profile.json") as path:
+    with atomic(folder / POLICY_PROFILE) as path:
         profile.save(path)
 
 
@@ -135,7 +136,7 @@ def set_aside_journal(folder: Path) -> Path | None:
     last_written = datetime.fromtimestamp(journal.stat().st_mtime)
     own_folder = folder / f"killed_{last_written:%Y-%m-%d_%H-%M-%S}"
     own_folder.mkdir(exist_ok=True)
-    for name in (JOURNAL, "policy_profile.json"):
+    for name in (JOURNAL, POLICY_PROFILE):
         with suppress(FileNotFoundError):
             (folder / name).replace(own_folder / name)
     return own_folder

@@ -62,9 +62,7 @@ class Client:
         self._backlog = deque(job for job in workload.jobs if job.follows is None)
         self._arrivals: list[_Sending] = []  # a heap
         self._cancellations: list[_Sending] = []  # a heap
-        self._timetable: deque[_Sending] = (
-            deque()
-        )  # open-loop arrivals that are not yet in the heap
+        self._timetable: deque[_Sending] = deque()  # open-loop arrivals not yet in the heap
         self._orders = count()
         if workload.concurrency:
             # A log lists its requests as they ended, and they are sent as they began.
