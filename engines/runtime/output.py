@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from engines.models.text import TextStream
+from engines.models.text_stream import TextStream
 from research.workloads.job import Job
 
 FinishReason = Literal["stop", "length"]

@@ -6,7 +6,7 @@ from time import perf_counter_ns
 
 from engines.executor.deployment import Devices
 from engines.executor.transport import receive_kv, send_kv
-from engines.models.text import TextStream
+from engines.models.text_stream import TextStream
 from engines.runtime.output import Output, Token
 from engines.runtime.realtime import Clock
 from engines.runtime.replica import AsyncReplica

@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from engines.models.text import TextStream, Tokenizer
+from engines.models.text import Tokenizer
+from engines.models.text_stream import TextStream
 from tests.engines.support import SMOLLM2
 
 SMILE = "\U0001f600"
