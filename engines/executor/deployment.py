@@ -11,7 +11,7 @@ from engines.executor.probe import probe_costs, probe_peak
 from engines.executor.runner import Runner
 from engines.executor.step_input import StepInput, StepOutput
 from engines.models.checkpoint import Checkpoint
-from engines.models.end_tokens import end_token_ids
+from engines.models.end_tokens import end_token_ids, tokenizer_of
 from engines.settings import EngineSettings
 from research.cluster.settings import ServingSettings, Speculation
 from research.core import Limits
@@ -69,7 +69,8 @@ class Deployment:
         kv = serving.kv
         draft = _draft_model(serving.speculation, checkpoint)
         try:
-            self.eos = end_token_ids(checkpoint)
+            self.tokenizer = tokenizer_of(checkpoint)
+            self.eos = end_token_ids(checkpoint, self.tokenizer)
             self.runner = self.call(Runner, checkpoint, settings, kv.block_size, draft, self.eos)
             self.model = self.runner.model
             self.shape = self.model.shape

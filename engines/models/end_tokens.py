@@ -4,22 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.models.checkpoint import Checkpoint
-from engines.models.text import tokenizer_if_any
+from engines.models.text import Tokenizer, tokenizer_if_any
 from research.errors import InputError
 
 
-def end_token_ids(checkpoint: Checkpoint) -> frozenset[int]:
-    """Returns all that the config, the generation config and the tokenizer name.
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
+    """Random weights download nothing, so they have none."""
+    if checkpoint.random_weights:
+        return None
+    return tokenizer_if_any(checkpoint.tokenizer or checkpoint.path)
 
-    Random weights download nothing, so for them only the config counts.
-    """
+
+def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Returns all that the config, the generation config and the tokenizer name."""
     ids = _named_in(checkpoint.config, f"config.json of {checkpoint.path}")
     if not checkpoint.random_weights:
         generation = checkpoint.generation_config()
         ids += _named_in(generation, f"generation_config.json of {checkpoint.path}")
-        tokenizer = tokenizer_if_any(checkpoint.tokenizer or checkpoint.path)
-        if tokenizer and tokenizer.end_token_id is not None:
-            ids.append(tokenizer.end_token_id)
+    if tokenizer and tokenizer.end_token_id is not None:
+        ids.append(tokenizer.end_token_id)
     return frozenset(ids)
 
 

@@ -77,10 +77,9 @@ class _Entry(msgspec.Struct):
 
 
 class Journal:
-    def __init__(
-        self, service: "Service", file: IO[bytes] | None = None, *, keep_prompts: bool = False
-    ) -> None:
-        """Without a file, the record is thrown away. Outputs are never kept."""
+    """Writes a service's record to `file`. Outputs are never kept."""
+
+    def __init__(self, service: "Service", file: IO[bytes], *, keep_prompts: bool = False) -> None:
         self._service = service
         self._file = file
         self._keep_prompts = keep_prompts
@@ -97,7 +96,6 @@ class Journal:
 
     async def keep_saving(self) -> None:
         """Puts whatever is new on the disk itself, every `SAVE_EVERY_S`, until it is cancelled."""
-        assert self._file
         saved = 0
         try:
             while True:
@@ -115,12 +113,9 @@ class Journal:
         self._flush(is_last=True)
 
     def _flush(self, *, is_last: bool = False) -> None:
-        if self._file:
-            for scheduler in self._service.cluster.schedulers:
-                scheduler.update_books()
+        for scheduler in self._service.cluster.schedulers:
+            scheduler.update_books()
         taken = [record.take_logs() for record in self._records]
-        if self._file is None:
-            return
         arrived = [sequence for logs in taken for sequence in logs["sequences"]]
         now_ns = self._service.now()
         entry = _Entry(

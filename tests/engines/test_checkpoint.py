@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from engines.models.checkpoint import Checkpoint
-from engines.models.end_tokens import end_token_ids
+from engines.models.end_tokens import end_token_ids, tokenizer_of
 from research import InputError
 
 NAME = "someone/tiny"
@@ -59,7 +59,7 @@ def test_a_cached_model_opens_without_the_network(hub):
     hub.reachable = False
     checkpoint = Checkpoint.open(NAME)
     assert checkpoint.weight_files() == [hub.snapshot / shard for shard in SHARDS]
-    assert end_token_ids(checkpoint) == {1, 2, 3}
+    assert end_token_ids(checkpoint, tokenizer_of(checkpoint)) == {1, 2, 3}
 
 
 @pytest.mark.parametrize("cached", [[], ["config.json"], ["config.json", SHARDS[0]]])
@@ -97,4 +97,5 @@ def test_a_generation_config_that_is_known_not_to_exist_is_not_asked_for(hub):
 def test_a_model_opens_without_a_generation_config_when_the_hub_is_out_of_reach(hub):
     hub.cache(["config.json", *SHARDS])
     hub.reachable = False
-    assert end_token_ids(Checkpoint.open(NAME)) == {1}
+    checkpoint = Checkpoint.open(NAME)
+    assert end_token_ids(checkpoint, tokenizer_of(checkpoint)) == {1}

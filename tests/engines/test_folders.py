@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import patch
 
 import pytest
 import tokenizers
@@ -10,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from engines import Engine
-from engines.models.end_tokens import end_token_ids
+from engines.models.end_tokens import end_token_ids, tokenizer_of
 from experiments.config.compose import compose_setup
 from research import InputError
 
@@ -76,7 +77,17 @@ def test_the_end_token_is_that_of_the_tokenizer_in_use(tiny, tmp_path):
     _, folder = tiny()
     save_tokenizer(tmp_path, end_token=7)
     setup = compose_setup(["backend=engine", f"model.path={folder}", f"model.tokenizer={tmp_path}"])
-    assert end_token_ids(setup.checkpoint) == {7}
+    assert end_token_ids(setup.checkpoint, tokenizer_of(setup.checkpoint)) == {7}
+
+
+def test_the_tokenizer_is_loaded_once(tiny, tmp_path):
+    model, _ = tiny()
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path, end_token=7)
+    loader = transformers.AutoTokenizer
+    with patch.object(loader, "from_pretrained", wraps=loader.from_pretrained) as load:
+        assert generated_by_engine(tmp_path, "w5") == generated_by_engine(tmp_path, [5])
+    assert load.call_count == 2  # for two engines
 
 
 def test_token_ids_need_no_tokenizer(tiny):

@@ -31,6 +31,20 @@ def test_ngram_lookup_proposes_what_followed_the_latest_longest_match():
     assert look_up([1, 2, 3], 2) == []
 
 
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"policy": "sjf"}, "policy must be an instance"),
+        ({"policy": FCFS}, "policy must be an instance"),
+        ({"backend": "cpu"}, "backend must be"),
+        ({"kv": {"dtype": "fp8"}}, "cannot keep fp8"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_any_model_is_loaded(arguments, message):
+    with pytest.raises(InputError, match=message):
+        Engine(**arguments)
+
+
 async def text_of(tokens):
     return "".join([token.text async for token in tokens])
 
@@ -51,20 +65,24 @@ def test_the_api_streams_stops_refuses_and_frees():
                 ([-1], {}, "token id -1"),
                 ("", {}, "empty"),
                 ("a", {"max_tokens": 0}, "max_tokens"),
+                ("a", {"stop": 5}, "stop must be a list of strings"),
+                ("a", {"tenant": ["x"]}, "tenant"),
             ]:
                 with pytest.raises(InputError, match=message):
                     await text_of(engine.generate(prompt, **options))
             with pytest.raises(HeadwayError, match=r"kv\.blocks is 32"):
                 await text_of(engine.generate("a", max_tokens=600))
 
-            (scheduler,) = engine._frontend.service.cluster.schedulers
+            (scheduler,) = engine._service.cluster.schedulers
             long_output = engine.generate("Once", max_tokens=400, ignore_eos=True)
             consumer = asyncio.create_task(text_of(long_output))
             while not scheduler.load().running:
                 await asyncio.sleep(0.001)
+            (cancelled,) = engine._service.outputs
             consumer.cancel()
             await text_of(engine.generate("a", max_tokens=3))
-            assert scheduler.record.sequences[-2].status == "aborted"
+            assert cancelled.status == "aborted"
+            assert not scheduler.record.sequences
             assert scheduler.load().free_kv_tokens == 32 * scheduler.limits.block_size
 
     asyncio.run(main())
@@ -74,7 +92,7 @@ def test_the_api_streams_stops_refuses_and_frees():
 def test_when_the_model_raises_everyone_gets_an_error_at_once(monkeypatch):
     async def main():
         async with Engine(policy=FCFS(max_batch_size=2), kv={"blocks": 32}) as engine:
-            model = engine._frontend.service.devices.model
+            model = engine._service.devices.model
             monkeypatch.setattr(model, "sample", lambda rows, decodes: 1 / 0)
             texts = [text_of(engine.generate("a")) for _ in range(3)]
             for answer in await asyncio.gather(*texts, return_exceptions=True):

@@ -57,7 +57,7 @@ def valueless(tiny, monkeypatch):
     monkeypatch.setattr(paged_model, "choose_kernels", on_meta)
     monkeypatch.setattr(probe, "download", lambda tokens: list)
     monkeypatch.setitem(probe.PREFILL_TOKENS, "meta", 64)
-    monkeypatch.setattr("engines.executor.deployment.end_token_ids", lambda checkpoint: {100})
+    monkeypatch.setattr("engines.executor.deployment.end_token_ids", lambda *_: {100})
     with deploy(tiny()[1], swap_blocks=0, blocks=400) as deployment:
         yield deployment
 

@@ -213,7 +213,7 @@ def test_min_tokens_holds_the_end_token_back_as_in_transformers(
 ):
     model, folder = tiny()
     end_tokens = [want[0][2], want[0][4]]
-    monkeypatch.setattr("engines.executor.deployment.end_token_ids", lambda _: set(end_tokens))
+    monkeypatch.setattr("engines.executor.deployment.end_token_ids", lambda *_: set(end_tokens))
     jobs = [
         JOBS[0].replace(id=str(least), min_tokens=least, stop_at_eos=True) for least in range(6)
     ]
