@@ -10,7 +10,8 @@ from research.settings import Natural, check
 from research.workloads.job import Tier, read_tiers
 
 KEYS = ("policy", "profile", "tiers", "slo", "seed")
-SLO = {"ttft_s": 1.0, "tpot_s": 0.05, "e2e_s": None}  # as in a simulation
+# A simulation's, which only Hydra can read from conf/config.yaml. A test keeps the two alike.
+SLO = {"ttft_s": 1.0, "tpot_s": 0.05, "e2e_s": None}
 EXAMPLE = """--additional-config '{"policy": {"_target_": "research.policies.SJF"}}'"""
 
 
@@ -44,6 +45,8 @@ class Options:
         limits = {name: slo.get(name, default) for name, default in SLO.items()}
         for name, limit in limits.items():
             check(f"slo.{name}", limit, Tier.__annotations__[name])
+        other_keys = [key for key in config if key not in KEYS]
+        other_keys += [f"slo.{key}" for key in slo if key not in SLO]
 
         return cls(
             policy=construct(policy_class, given, "policy"),
@@ -51,6 +54,5 @@ class Options:
             profile=profile,
             tiers=read_tiers({"default": {}} | tiers, limits),
             seed=seed,
-            other_keys=[key for key in config if key not in KEYS]
-            + [f"slo.{key}" for key in slo if key not in SLO],
+            other_keys=other_keys,
         )

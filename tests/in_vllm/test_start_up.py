@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from vllm.v1.core.sched.scheduler import Scheduler as Stock
 
+from engines.vllm.options import Options
+from experiments.config.compose import compose_setup
 from experiments.config.gpus import build_gpu, gpu_section
 from research import Policy, Shape
 from research.errors import HeadwayError, InputError
@@ -85,6 +87,12 @@ def test_what_differs_from_a_simulation_gets_a_warning(keywords, message, log):
     Server(preset("FCFS"), **keywords)
     (warning,) = log()
     assert message in warning
+
+
+def test_the_defaults_are_a_simulations():
+    options = Options.read({"policy": preset("FCFS")})
+    simulated = compose_setup([]).settings
+    assert (options.tiers, options.seed) == (simulated.tiers, simulated.seed)
 
 
 def test_a_stored_runs_policy_section_starts_without_a_warning(log):
