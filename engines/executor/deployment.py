@@ -129,4 +129,6 @@ class Deployment:
 def _draft_model(speculation: Speculation, target: Checkpoint) -> Checkpoint | None:
     if not (speculation.draft_tokens and speculation.draft_model):
         return None
-    return Checkpoint.open(speculation.draft_model, random_weights=target.random_weights)
+    return Checkpoint.open(
+        speculation.draft_model, random_weights=target.random_weights, key="speculation.draft_model"
+    )

@@ -13,6 +13,7 @@ from research.errors import InputError
 GENERATION_CONFIG = "generation_config.json"
 CONFIG_FILES = ("config.json", GENERATION_CONFIG, "hf_quant_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+MODEL_KEY = "model.path"
 
 
 @dataclass(frozen=True)
@@ -23,22 +24,28 @@ class Checkpoint:
     config: Mapping[str, Any]
     random_weights: bool = False
     tokenizer: str | None = None  # a hub name or a folder, in place of the model's own
+    key: str = MODEL_KEY  # the setting that gave `path`, for errors
 
     @classmethod
     def open(
-        cls, path: str, *, random_weights: bool = False, tokenizer: str | None = None
+        cls,
+        path: str,
+        *,
+        random_weights: bool = False,
+        tokenizer: str | None = None,
+        key: str = MODEL_KEY,
     ) -> "Checkpoint":
         """Reads the config. No weights are downloaded until `weight_files` asks for them."""
         file = Path(path).expanduser()
         if not file.is_file():
-            file = folder_of(path, CONFIG_FILES, "config.json") / "config.json"
+            file = folder_of(path, CONFIG_FILES, "config.json", key) / "config.json"
         config = read_json(file)
         # NVIDIA's ModelOpt may declare its quantisation only in a file of its own.
         beside = file.with_name("hf_quant_config.json")
         if beside.is_file() and not config.get("quantization_config"):
             declared = read_json(beside)
             config["quantization_config"] = declared.get("quantization", declared)
-        return cls(path, config, random_weights, tokenizer)
+        return cls(path, config, random_weights, tokenizer, key)
 
     @property
     def dtype(self) -> str:
@@ -47,7 +54,7 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Returns the safetensors files, after downloading any that are missing."""
-        folder = folder_of(self.path, WEIGHT_FILES, "model*.safetensors")
+        folder = folder_of(self.path, WEIGHT_FILES, "model*.safetensors", self.key)
         index = folder / "model.safetensors.index.json"
         if index.is_file():
             shards = set(read_json(index).get("weight_map", {}).values())
@@ -55,14 +62,14 @@ class Checkpoint:
         files = sorted(folder.glob("*.safetensors"))
         if not files:
             raise InputError(
-                f"model.path: {self.path} has no .safetensors weights; "
+                f"{self.key}: {self.path} has no .safetensors weights; "
                 "model.weights=random runs without them"
             )
         return files
 
     def generation_config(self) -> dict[str, Any]:
         """Returns generation_config.json, or nothing for a model that has none."""
-        folder = folder_of(self.path, CONFIG_FILES, "config.json")
+        folder = folder_of(self.path, CONFIG_FILES, "config.json", self.key)
         file = folder / GENERATION_CONFIG
         is_local = Path(self.path).expanduser().exists()
         if not is_local and not file.is_file():
@@ -70,11 +77,11 @@ class Checkpoint:
         return read_json(file) if file.is_file() else {}
 
 
-def folder_of(path: str, patterns: tuple[str, ...], needed: str) -> Path:
+def folder_of(path: str, patterns: tuple[str, ...], needed: str, key: str = MODEL_KEY) -> Path:
     """Returns a local folder as it is, or a hub model's with the files that match `patterns`.
 
     Once those are in the hub's cache, the network is left alone. `needed` is the pattern that must
-    match, for a cached folder to count.
+    match, for a cached folder to count. An error begins with `key`.
     """
     local = Path(path).expanduser()
     if local.is_dir():
@@ -82,13 +89,13 @@ def folder_of(path: str, patterns: tuple[str, ...], needed: str) -> Path:
     if local.exists():
         return local.parent
     if path.startswith((".", "/", "~")) or path.endswith(".json") or path.count("/") > 1:
-        raise InputError(f"model.path: there is no file or folder {path}")
+        raise InputError(f"{key}: there is no file or folder {path}")
     try:
         return _snapshot(path, list(patterns), needed)
     except Exception as error:  # the hub's client raises many kinds
         cause, _, _ = str(error).strip().partition("\n")
         raise InputError(
-            f"model.path: {path} is not a folder, and could not be fetched from the hub: {cause}"
+            f"{key}: {path} is not a folder, and could not be fetched from the hub: {cause}"
         ) from error
 
 
@@ -98,9 +105,9 @@ def read_json(file: Path) -> dict[str, Any]:
         content = json.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"model.path: cannot read {file}: {cause}") from error
+        raise InputError(f"cannot read {file}: {cause}") from error
     if not isinstance(content, dict):
-        raise InputError(f"model.path: {file} should hold a JSON object")
+        raise InputError(f"{file} should hold a JSON object")
     return content
 
 

@@ -43,7 +43,7 @@ class Tokenizer:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        folder = folder_of(path, TOKENIZER_FILES, "tokenizer_config.json")
+        folder = folder_of(path, TOKENIZER_FILES, "tokenizer_config.json", "model.tokenizer")
         if not any(folder.glob("tokenizer.*")) and not (folder / "vocab.json").exists():
             raise InputError(f"{path} has no tokenizer; name one with model.tokenizer")
         try:

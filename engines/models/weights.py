@@ -37,12 +37,12 @@ class Weights:
         if self._checkpoint.random_weights:
             return self._draw(name, shape)
         if name not in self._stored:
-            raise InputError(f"model.path: the weights of {self._checkpoint.path} have no {name}")
+            raise InputError(f"the weights of {self._checkpoint.path} have no {name}")
         file, key = self._stored[name]
         tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape or tensor.dtype not in FLOAT_DTYPES:
             raise InputError(
-                f"model.path: {key} is {tensor.dtype} of {tuple(tensor.shape)}; "
+                f"{key} of {self._checkpoint.path} is {tensor.dtype} of {tuple(tensor.shape)}; "
                 f"the config implies floats of {shape}"
             )
         return tensor
@@ -51,7 +51,7 @@ class Weights:
         try:
             file = safe_open(path, "pt")
         except (OSError, SafetensorError) as error:
-            raise InputError(f"model.path: cannot read {path}: {error}") from error
+            raise InputError(f"cannot read {path}: {error}") from error
         keys = file.keys()
         for key in keys:
             name = key.removeprefix("model.").removeprefix("transformer.")

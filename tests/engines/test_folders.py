@@ -12,8 +12,10 @@ from safetensors.torch import save_file
 
 from engines import Engine
 from engines.models.end_tokens import end_token_ids, tokenizer_of
+from engines.models.text import Tokenizer
 from experiments.config.compose import compose_setup
 from research import InputError
+from tests.engines.support import deploy
 
 PROMPT = [5, 17, 40, 3, 99]
 MAX_TOKENS = 8
@@ -88,6 +90,14 @@ def test_the_tokenizer_is_loaded_once(tiny, tmp_path):
     with patch.object(loader, "from_pretrained", wraps=loader.from_pretrained) as load:
         assert generated_by_engine(tmp_path, "w5") == generated_by_engine(tmp_path, [5])
     assert load.call_count == 2  # for two engines
+
+
+def test_a_missing_draft_model_or_tokenizer_is_named_by_its_own_key(tiny):
+    _, folder = tiny()
+    with pytest.raises(InputError, match=r"^speculation\.draft_model: there is no file"):
+        deploy(folder, speculation={"draft_tokens": 2, "draft_model": "./absent"})
+    with pytest.raises(InputError, match=r"^model\.tokenizer: there is no file"):
+        Tokenizer("./absent")
 
 
 def test_token_ids_need_no_tokenizer(tiny):
