@@ -110,7 +110,9 @@ def test_the_official_client_then_a_drain_and_a_replay(tmp_path):
 def test_remote_against_our_server_then_calibrate_and_validate(tmp_path, tiny):
     _, model_folder = tiny()
     model = f"model.path={model_folder}"
-    with served(tmp_path, model, "kv.blocks=400") as (process, url):
+    # On a busy machine two threads wait for each other at every kernel. Steps then take so long
+    # that the fit takes the latencies for milliseconds, and refuses them.
+    with served(tmp_path, model, "kv.blocks=400", "backend.threads=1") as (process, url):
         (tmp_path / "work.csv").write_text(
             "prompt_tokens,output_tokens\n" + "20,12\n" * 30 + "250,50\n"
         )
