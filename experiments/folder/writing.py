@@ -10,7 +10,6 @@ from csv import writer as csv_writer
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +179,13 @@ def _write_parquet(path: Path, pieces: Iterator[Table]) -> None:
         "write_statistics": False,
         "column_encoding": dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
     }
-    with atomic(path) as partial, parquet.ParquetWriter(partial, first.schema, **options) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
+    with (
+        atomic(path) as partial,
+        parquet.ParquetWriter(partial, first.schema, **options) as writer,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        writing = pool.submit(writer.write_table, first)
+        for table in tables:  # each is made while the one before is written
+            writing.result()
+            writing = pool.submit(writer.write_table, table)
+        writing.result()
