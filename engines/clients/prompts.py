@@ -1,12 +1,11 @@
 """Makes token ids for requests that are known only by their lengths and hashes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
 
 import numpy as np
 
-from research.core import chain_hashes
 from research.workloads.job import BlockHashes, Job
 
 FRESH_TOKENS = 2  # of a workload's own prompt, that are replaced to keep it out of a cache
@@ -67,10 +66,22 @@ def _hashed_prefix(hashes: BlockHashes, prompt_tokens: int, vocab: int, seed: in
     described = min(hashes.tokens, prompt_tokens)
     blocks = math.ceil(described / hashes.block_tokens)
     ids: list[int] = []
-    for count, digest in enumerate(chain_hashes(hashes.values[:blocks]), 1):
+    for count, digest in enumerate(_chained(hashes.values[:blocks]), 1):
         block_end = int(count * hashes.block_tokens)
         ids += _draw(digest, block_end - len(ids), vocab, seed)
     return ids[: hashes.tokens]
+
+
+def _chained(values: Iterable[int]) -> Iterator[bytes]:
+    """For each of a trace's hashes, a digest of it and of all before it."""
+    digest = b""
+    for value in values:
+        size = 8
+        if not -(2**63) <= value < 2**63:
+            size = value.bit_length() // 8 + 1
+        chained = digest + value.to_bytes(size, "little", signed=True)
+        digest = blake2b(chained, digest_size=16).digest()
+        yield digest
 
 
 def _draw(key: bytes, count: int, vocab: int, seed: int) -> list[int]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from copy import copy
 from itertools import chain, islice, takewhile
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request, RequestStatus
@@ -43,7 +43,7 @@ def _slots_per_block(sizes: list[int]) -> float:
 
 
 class _Found(NamedTuple):
-    """What a `CacheHit` of this memory holds in place of block numbers."""
+    """What a `CacheHit` of this memory has found."""
 
     blocks: Any  # vLLM's, in each group
     tokens: int  # in those
@@ -98,7 +98,7 @@ class VllmMemory:
             rest = islice(request.block_hashes, tokens // block_size, most)
             writers = [self._writers[key] for key in takewhile(self._writers.__contains__, rest)]
         found = _Found(blocks.blocks, tokens, writers)
-        return CacheHit(tokens + len(writers) * block_size, cast(list[int], found), [])
+        return CacheHit(tokens + len(writers) * block_size, found=found)
 
     def fits(
         self,
@@ -282,7 +282,7 @@ class VllmMemory:
             self._blocks.free_blocks([block for block in reversed(group) if not block.is_null])
 
     def _found(self, prefix: CacheHit) -> _Found:
-        return cast(_Found, prefix.blocks) or self._nothing
+        return prefix.found or self._nothing
 
 
 def seats_of(vllm: Any) -> int:

@@ -46,26 +46,24 @@ def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]
     limits = scheduler.limits
     pool = _paged(scheduler).pool
     held = Counter([block for sequence in here + lent for block in sequence.blocks])
-    every_block = sorted([*held, *pool.free_blocks()])
-    require(every_block == list(range(pool.numbered)), "every block is free, cached or in use")
-    counted = list(map(pool.holders, held))
-    require(counted == list(held.values()), "reference counts match the tables")
+    every_block = sorted([*held, *_free_blocks(pool)])
+    require(every_block == list(range(pool.numbers.made)), "every block is free, cached or in use")
+    _check_tree(scheduler, held)
     in_use = _bytes_held(here + lent, limits)
     require(in_use + pool.free == limits.pool_bytes, "free + in use = total")
-    cached = sum(pool._evictable.values()) + sum(pool._spared.values())
-    require(in_use + cached <= limits.pool_bytes, "the pool is not overfull")
-    require(all(map(pool.is_cached, pool._retained_until)), "only cached blocks are retained")
+    cached = sum(stretch.size_bytes for stretch in pool.unheld)
+    require(cached == pool.unheld.size_bytes <= pool.free, "the pool is not overfull")
 
     host = _paged(scheduler).host
     tables = [sequence.host_blocks for sequence in here if sequence.host_blocks]
-    every_block = sorted([*chain(*tables), *host.free_blocks()])
-    require(every_block == list(range(host.numbered)), "host blocks are free or held once")
+    every_block = sorted([*chain(*tables), *host.numbers.empty])
+    require(every_block == list(range(host.numbers.made)), "host blocks are free or held once")
     on_host = sum(limits.bytes_for(len(table) * limits.block_size) for table in tables)
     require(0 <= host.free == host.total - on_host, "the host's free + in use = total")
 
     _check_host_cache(scheduler)
     if limits.layout == DENSE:
-        fits = pool.numbered <= limits.blocks and host.numbered <= limits.swap_blocks
+        fits = pool.numbers.made <= limits.blocks and host.numbers.made <= limits.swap_blocks
         require(fits, "a dense model's block numbers lie within its pools")
 
     for sequence in here:
@@ -74,7 +72,7 @@ def check_books(scheduler: Scheduler, here: list[Sequence], lent: list[Sequence]
 
 def check_still_held(scheduler: Scheduler, blocks: Iterable[int]) -> None:
     """`blocks` are those that steps in flight write for requests that have not been preempted."""
-    free = set(_paged(scheduler).pool.free_blocks())
+    free = set(_free_blocks(_paged(scheduler).pool))
     require(free.isdisjoint(blocks), "no block is freed while a step in flight can write it")
 
 
@@ -86,18 +84,49 @@ def check_nothing_is_held(scheduler: Scheduler) -> None:
 def unreadable_blocks(scheduler: Scheduler) -> list[int]:
     """The blocks that nobody holds or can find, whose content must never be read again."""
     pool = _paged(scheduler).pool
-    return [block for block in pool.free_blocks() if not pool.is_cached(block)]
+    findable = {block for node in _nodes(pool) for block in _blocks(node.on_device.values())}
+    return [block for block in _free_blocks(pool) if block not in findable]
+
+
+def _check_tree(scheduler: Scheduler, held: Counter[int]) -> None:
+    """`held` says how many tables have each block."""
+    holders = dict.fromkeys(held, 1)  # a block that is not published cannot be shared
+    for node in _nodes(_paged(scheduler).pool):
+        require(node.on_device or node.on_host or node.children, "the tree has no dead branches")
+        require(node.start == node.parent.end < node.end, "a node starts where its parent ends")
+        for stretch in node.on_device.values():
+            require(len(stretch.blocks) == node.end - node.start, "a stretch fills its node")
+            require(bool(stretch.holders) != bool(stretch.entry), "only the unheld can be evicted")
+            if stretch.holders:
+                holders |= dict.fromkeys(stretch.blocks, stretch.holders)
+    require(holders == held, "reference counts match the tables")
 
 
 def _check_host_cache(scheduler: Scheduler) -> None:
     cache = _paged(scheduler).host_cache
-    stored = cache._stored.values()
-    every_block = sorted([each.block for each in stored] + list(cache._empty))
-    require(every_block == list(range(cache.numbered)), "host cache blocks are free or used once")
-    in_use = sum(each.size_bytes for each in stored)
-    require(0 <= cache.free == cache.total - in_use, "the host cache's free + in use = total")
+    made = cache.numbers.made
+    every_block = sorted(_blocks(cache.stored) + cache.numbers.empty)
+    require(every_block == list(range(made)), "host cache blocks are free or used once")
+    in_use = sum(stretch.size_bytes for stretch in cache.stored)
+    require(in_use == cache.stored.size_bytes <= cache.total, "the host cache is not overfull")
     if scheduler.limits.layout == DENSE:
-        require(cache.numbered <= scheduler.limits.host_cache_blocks, "host cache blocks exist")
+        require(made <= scheduler.limits.host_cache_blocks, "host cache blocks exist")
+
+
+def _nodes(pool: Any) -> list[Any]:
+    """All of the prefix tree's, but for its root."""
+    nodes = list(pool.root.children.values())
+    for node in nodes:
+        nodes += node.children.values()
+    return nodes
+
+
+def _blocks(stretches: Iterable[Any]) -> list[int]:
+    return [block for stretch in stretches for block in stretch.blocks]
+
+
+def _free_blocks(pool: Any) -> list[int]:
+    return [*pool.numbers.empty, *_blocks(pool.unheld)]
 
 
 def _bytes_held(sequences: list[Sequence], limits: Limits) -> int:

@@ -7,7 +7,6 @@ from research.core.intake import CANCELLED
 from research.core.kv_layout import KVLayout
 from research.core.limits import Limits
 from research.core.memory.interface import NO_HIT, CacheHit
-from research.core.memory.keys import chain_hashes
 from research.core.overrides import likely_slips, mentions, own_hooks
 from research.core.record import (
     PLAN_COLUMNS,
@@ -44,7 +43,6 @@ __all__ = [
     "Sequence",
     "Step",
     "Transfer",
-    "chain_hashes",
     "likely_slips",
     "mentions",
     "own_hooks",

@@ -104,7 +104,7 @@ class Lifecycle:
         sequence.reserved = slots
         if sequence.scheduled_ns is None:
             sequence.cached_tokens = sequence.computed
-            sequence.host_cached_tokens = len(prefix.on_host) * self.limits.block_size
+            sequence.host_cached_tokens = prefix.host_tokens
             sequence.scheduled_ns = step.planned_ns
             self._log(sequence, "scheduled", step.planned_ns)
         else:
@@ -190,7 +190,7 @@ class Lifecycle:
         sequence.prefill_replica = sequence.replica
         sequence.blocks = []
         sequence.window_blocks = 0
-        sequence.published = 0
+        sequence.last_published = None
         self.lent += 1
         self.record.log_hand_off(sequence)
         self.outcome.handed_off.append(sequence)
@@ -206,7 +206,8 @@ class Lifecycle:
         sequence = transfer.sequence
         self.memory.attach(sequence, slots, prefix)
         self._move(sequence, "receiving")
-        missing = slice(len(prefix.blocks), self.limits.blocks_for(sequence.computed))
+        shared = (prefix.tokens - prefix.host_tokens) // self.limits.block_size
+        missing = slice(shared, self.limits.blocks_for(sequence.computed))
         transfer.target = sequence.replica
         transfer.from_blocks = transfer.left_behind.blocks[missing]
         transfer.to_blocks = sequence.blocks[missing]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 from research.clock import NS_PER_S
+from research.core.prefixes.content import Content
+from research.core.prefixes.tree import Node
 from research.views import Request
 from research.workloads.job import Job, Tier
 
@@ -55,8 +57,8 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     window_blocks: int = 0  # its own in the windowed layers, once it has outgrown their window
     host_blocks: list[int] = field(default_factory=list)  # while it is swapped out
-    block_keys: list[Hashable] = field(default_factory=list)
-    published: int = 0  # leading blocks that the prefix cache can find
+    content: Content | None = None  # made when the prefix cache first needs it
+    last_published: Node | None = None  # where the blocks end that the prefix cache can find
     reserved: int = 0  # slots that it keeps even while it does not need them
     retained_until_ns: int = 0  # once they are freed, its cached blocks are evicted last until then
 
@@ -97,6 +99,11 @@ class Sequence:
     def decoding(self) -> bool:
         """Whether all that it owes is the token that it generated last."""
         return self.job.prompt_tokens <= self.computed == self.known - 1
+
+    @property
+    def published(self) -> int:
+        """How many of its leading blocks the prefix cache can find."""
+        return self.last_published.end if self.last_published else 0
 
     def drop_placeholders(self) -> None:
         """Gives up the tokens that steps in flight will sample: nobody wants them any more."""

@@ -1,18 +1,14 @@
 """The prefix cache's second tier: what the device has evicted, kept in host memory."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from itertools import takewhile
-from typing import NamedTuple
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from research.core.limits import Limits
-from research.core.memory.pool import Evicted
+from research.core.memory.eviction import EvictionOrder
+from research.core.memory.numbers import BlockNumbers
+from research.core.prefixes.tree import Node, Stretch
 from research.core.step import Copy
-
-
-class Stored(NamedTuple):
-    block: int
-    size_bytes: int
 
 
 class HostCache:
@@ -23,62 +19,65 @@ class HostCache:
 
     def __init__(self, limits: Limits, add_copy: Callable[[Copy], None]) -> None:
         self.total = limits.host_cache_blocks * limits.block_bytes
-        self.free = self.total
-        self.numbered = 0  # blocks that have ever been used
+        self.numbers = BlockNumbers()
+        self.stored = EvictionOrder()
         self._limits = limits
         self._add_copy = add_copy
-        self._stored: OrderedDict[Hashable, Stored] = OrderedDict()
-        self._empty: list[int] = []
+        self._taken_bytes = 0
 
-    def find(self, keys: Iterable[Hashable]) -> list[Hashable]:
-        """The keys that are here, up to the first miss."""
-        return list(takewhile(self._stored.__contains__, keys))
-
-    def store(self, evicted: list[Evicted]) -> None:
+    def store(self, evicted: Stretch) -> None:
         """Takes in blocks that the device is about to reuse."""
-        copy = Copy(to_host=True, device_blocks=[], host_blocks=[], of_cache=True)
-        for device_block, key, size_bytes in evicted:
-            if key in self._stored:
-                self._stored.move_to_end(key)
-            elif self._make_room(size_bytes):
-                stored = Stored(self._empty_block(), size_bytes)
-                self.free -= size_bytes
-                # A block that nobody can find would still take its room on a real server.
-                self._stored[object() if key is None else key] = stored
-                copy.device_blocks.append(device_block)
-                copy.host_blocks.append(stored.block)
-        if copy.host_blocks:
-            self._add_copy(copy)
+        node = evicted.node
+        if node.on_host is not None:
+            self.stored.remove(node.on_host)
+            self.stored.add(node.on_host)
+            return
+        room = self.total - self._taken_bytes
+        if evicted.size_bytes <= room:
+            self._copy_in(evicted, others_bytes=room - evicted.size_bytes)
+            return
+        # Its tail would push out all that is here, and then be pushed out by its head.
+        fitting = room // evicted.block_bytes if evicted.block_bytes else 0
+        fitting = min(fitting, len(evicted.blocks) - 1)
+        if fitting:
+            head = node.head_until(node.start + fitting)
+            blocks = evicted.blocks[:fitting]
+            self._copy_in(replace(evicted, node=head, blocks=blocks, last_bytes=0), others_bytes=0)
+        else:
+            self._shrink_to(0)
 
-    def take(self, keys: list[Hashable]) -> list[Stored]:
-        """Takes out what `find` returned. It keeps its room until `load`."""
-        return [self._stored.pop(key) for key in keys]
+    def take(self, nodes: list[Node]) -> list[int]:
+        """Takes out the blocks of consecutive nodes. They keep their room until `load`."""
+        blocks = []
+        for node in nodes:
+            assert node.on_host is not None
+            blocks += node.on_host.blocks
+            self._taken_bytes += node.on_host.size_bytes
+            self.stored.remove(node.on_host)
+            node.on_host = None
+        nodes[-1].prune()
+        return blocks
 
-    def load(self, taken: list[Stored], into: list[int]) -> None:
+    def load(self, taken: list[int], into: list[int]) -> None:
         """Copies blocks back to the device, and frees them here."""
-        host_blocks = [stored.block for stored in taken]
         size_blocks = self._limits.stored_blocks(len(taken))
-        # A prefix came here tail first, so in that order its blocks are neighbours.
-        self._add_copy(Copy(False, into[::-1], host_blocks[::-1], size_blocks, of_cache=True))
-        for stored in taken:
-            self._release(stored)
+        self._add_copy(Copy(False, into, taken, size_blocks, of_cache=True))
+        self.numbers.empty += taken
+        self._taken_bytes = 0
 
-    def _make_room(self, size_bytes: int) -> bool:
-        """Drops the oldest blocks. As on the device, those of no size go with the one before."""
-        while self._stored and (size_bytes > self.free or self._oldest_takes_no_room()):
-            _, oldest = self._stored.popitem(last=False)
-            self._release(oldest)
-        return size_bytes <= self.free
+    def _copy_in(self, evicted: Stretch, others_bytes: int) -> None:
+        """Stores a stretch, once all that is here has shrunk to `others_bytes`."""
+        stretch = replace(evicted, on_split=self.stored.adopt, retained_until_ns=0)
+        stretch.node.on_host = stretch  # first, so that making room cannot prune the node
+        self._shrink_to(others_bytes)
+        stretch.blocks = self.numbers.collect(len(evicted.blocks))
+        self._add_copy(Copy(True, evicted.blocks, stretch.blocks.copy(), of_cache=True))
+        self.stored.add(stretch)
+        if not self.stored.size_bytes:
+            self._shrink_to(0)  # it takes no room, and the state that it goes with has gone
 
-    def _oldest_takes_no_room(self) -> bool:
-        return next(iter(self._stored.values())).size_bytes == 0
-
-    def _empty_block(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        self.numbered += 1
-        return self.numbered - 1
-
-    def _release(self, stored: Stored) -> None:
-        self._empty.append(stored.block)
-        self.free += stored.size_bytes
+    def _shrink_to(self, most_bytes: int) -> None:
+        for stretch in self.stored.shrink_to(most_bytes):
+            stretch.node.on_host = None
+            stretch.node.prune()
+            self.numbers.empty += stretch.blocks

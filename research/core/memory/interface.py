@@ -3,8 +3,8 @@
 Block numbers, sharing, eviction order, and what each kind of layer keeps all stay behind it.
 """
 
-from collections.abc import Collection, Hashable
-from typing import NamedTuple, Protocol
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
 
 from research.core.limits import Limits
 from research.core.sequence import Sequence
@@ -15,11 +15,11 @@ class CacheHit(NamedTuple):
     """The start of a waiting sequence that is already in memory. It holds until memory changes."""
 
     tokens: int
-    blocks: list[int]  # only the memory that found them reads these
-    on_host: list[Hashable]  # the keys of the blocks after those, which must be copied back
+    host_tokens: int = 0  # the last of them, which must be copied back from the host
+    found: Any = None  # only the memory that made it reads this
 
 
-NO_HIT = CacheHit(0, [], [])
+NO_HIT = CacheHit(0)
 
 
 class Pool(Protocol):

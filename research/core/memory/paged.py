@@ -4,16 +4,23 @@ A table's blocks are those of the layers that attend to every token, and take no
 none. What windowed and recurrent layers keep comes out of the same pool, beside the table.
 """
 
-from collections import Counter
-from collections.abc import Collection
-from itertools import islice, takewhile
+from collections.abc import Collection, Iterator
 
+from research.clock import NEVER
 from research.core.limits import Limits
 from research.core.memory.host_cache import HostCache
 from research.core.memory.interface import NO_HIT, CacheHit
-from research.core.memory.keys import block_keys, shareable_blocks
 from research.core.memory.pool import BlockPool
+from research.core.memory.sharing import (
+    hit_stretches,
+    holders_among,
+    on_device_until,
+    on_host_until,
+    published_stretches,
+)
 from research.core.memory.windows import Windows
+from research.core.prefixes.content import Content
+from research.core.prefixes.tree import Node, Stretch
 from research.core.sequence import Sequence
 from research.core.step import Copy, Step
 
@@ -30,7 +37,7 @@ class PagedMemory:
         spill = self.host_cache.store if limits.host_cache_blocks else None
         self.pool = BlockPool(limits.pool_bytes, full_block_bytes, spill)
         self.host = BlockPool(limits.swap_blocks * limits.block_bytes, full_block_bytes)
-        self._windows = Windows(limits, self.pool)
+        self._windows = Windows(limits)
         self._window_block_bytes = limits.block_size * limits.layout.windowed_bytes
         self._state_bytes = limits.layout.state_bytes
         self._blocks_for = limits.blocks_for
@@ -48,22 +55,19 @@ class PagedMemory:
     def cached_prefix(self, sequence: Sequence, before: Step | None = None) -> CacheHit:
         if not self._caching or sequence.blocks:
             return NO_HIT
-        # Its last token must run, to yield the next.
-        count = (sequence.known - 1) // self.block_size
-        if not sequence.preemptions:
-            count = min(count, shareable_blocks(sequence, self.block_size))
-        if not count:
+        if not (sequence.preemptions or sequence.job.token_ids or sequence.job.hashes):
             return NO_HIT
-        keys = block_keys(sequence, count, self.block_size)
-        hits = self.pool.find(islice(keys, count))
+        most = (sequence.known - 1) // self.block_size  # its last token must run, to yield the next
+        path, matched = self.pool.root.match(self._content(sequence), most)
+        on_device = on_device_until(path, matched)
         if before is not None:
-            unwritten = self._published_by(before)
-            hits = list(takewhile(lambda block: block not in unwritten, hits))
-        on_host = []
+            on_device = min(on_device, self._written_until(path, before))
+        end = on_device
         # One that is swapped out, or on a prefill replica, has a copy of its own to come.
-        if not sequence.computed:
-            on_host = self.host_cache.find(islice(keys, len(hits), count))
-        return CacheHit((len(hits) + len(on_host)) * self.block_size, hits, on_host)
+        if on_device < matched and not sequence.computed:
+            end = on_host_until(path, on_device, matched)
+        host_tokens = (end - on_device) * self.block_size
+        return CacheHit(end * self.block_size, host_tokens, (path, on_device))
 
     def fits(
         self,
@@ -78,19 +82,22 @@ class PagedMemory:
         needed = self._needed_bytes(sequence, slots, prefix, without) + spare_bytes
         if needed <= pool.free:
             return True
-        released = Counter(block for other in without for block in other.blocks)
-        freed = [block for block, count in released.items() if pool.holders(block) == count]
+        leaving = holders_among(without)
+        saved = sum(len(other.blocks) - other.published for other in without)
+        for stretch, holders in leaving.items():
+            if stretch.holders == holders:
+                saved += len(stretch.blocks)
         # A hit saves a block only if someone else goes on holding it. Any other was counted free.
-        held = pool.count_held(prefix.blocks)
-        if freed:
-            held -= len(set(freed).intersection(prefix.blocks))
-        return needed - (held + len(freed)) * pool.block_bytes <= pool.free
+        for stretch, blocks in hit_stretches(prefix):
+            if stretch.holders > leaving.get(stretch, 0):
+                saved += blocks
+        return needed - saved * pool.block_bytes <= pool.free
 
     def sharing_writes(self, step: Step) -> Collection[Sequence]:
-        shared = {block for block in self._published_by(step) if self.pool.holders(block) > 1}
+        shared = {stretch for stretch, _ in self._unwritten(step) if stretch.holders > 1}
         if not shared:
             return ()
-        return {sequence for sequence in step.grants if not shared.isdisjoint(sequence.blocks)}
+        return {each for each in step.grants if not shared.isdisjoint(published_stretches(each))}
 
     def take_copies(self) -> list[Copy]:
         copies = self._copies.copy()
@@ -99,18 +106,18 @@ class PagedMemory:
 
     def attach(self, sequence: Sequence, slots: int, prefix: CacheHit) -> None:
         needed = self._needed_bytes(sequence, slots, prefix)
-        shared = len(prefix.blocks)
+        shared = (prefix.tokens - prefix.host_tokens) // self.block_size
         if prefix.tokens:
             needed -= shared * self.pool.block_bytes
-            self.pool.share(prefix.blocks)
-            sequence.blocks += prefix.blocks
-            sequence.published = shared
+            self.pool.share(sequence, self._content(sequence), shared)
             sequence.computed = max(sequence.computed, prefix.tokens)
-        if prefix.on_host:
+        if prefix.host_tokens:
+            end = prefix.tokens // self.block_size
+            last = sequence.last_published or self.pool.root
             # Making room evicts blocks to the host, which must not push these out of it.
-            taken = self.host_cache.take(prefix.on_host)
+            taken = self.host_cache.take(last.make_path(self._content(sequence), end))
             self._grow(sequence, slots, needed)
-            self.host_cache.load(taken, into=sequence.blocks[shared : shared + len(taken)])
+            self.host_cache.load(taken, into=sequence.blocks[shared:end])
         else:
             self._grow(sequence, slots, needed)
         if sequence.host_blocks:
@@ -132,15 +139,12 @@ class PagedMemory:
         return True
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
-        if sequence.job.token_ids or sequence.job.hashes:
-            shareable = shareable_blocks(sequence, self.block_size)
-            self._publish_blocks(sequence, min(shareable, tokens // self.block_size))
+        if self._caching and (sequence.job.token_ids or sequence.job.hashes):
+            content = self._content(sequence)
+            self.pool.publish(sequence, content, min(content.shareable, tokens // self.block_size))
 
     def retract(self, sequence: Sequence) -> None:
-        written = sequence.computed // self.block_size
-        while sequence.published > written:
-            sequence.published -= 1
-            self.pool.retract(sequence.blocks[sequence.published])
+        self.pool.retract(sequence, sequence.computed // self.block_size)
 
     def slide(self, sequence: Sequence) -> None:
         held_before = sequence.window_blocks
@@ -153,7 +157,7 @@ class PagedMemory:
             kept = max(kept, sequence.window_blocks)  # it does not go back into the window
         else:
             self.pool.give_back(len(sequence.blocks[kept:]) * self._window_block_bytes)
-        self.pool.release(sequence.blocks[kept:])
+        self.pool.discard(sequence.blocks[kept:])
         del sequence.blocks[kept:]
 
     def swap_out(self, sequence: Sequence) -> bool:
@@ -167,7 +171,8 @@ class PagedMemory:
         return True
 
     def evict(self, sequence: Sequence, cacheable: int) -> None:
-        self._publish_blocks(sequence, cacheable // self.block_size)
+        if self._caching:
+            self.pool.publish(sequence, self._content(sequence), cacheable // self.block_size)
         self._release_blocks(sequence, cacheable)
 
     def release(self, sequence: Sequence) -> None:
@@ -177,9 +182,10 @@ class PagedMemory:
         if sequence.host_blocks:
             self._release_host_blocks(sequence)
         if sequence.retained_until_ns:
-            keys = islice(sequence.block_keys, shareable_blocks(sequence, self.block_size))
-            self.pool.retain(self.pool.find(keys), sequence.retained_until_ns)
-        sequence.block_keys = []
+            content = self._content(sequence)
+            path, matched = self.pool.root.match(content, content.shareable)
+            self.pool.retain(content, on_device_until(path, matched), sequence.retained_until_ns)
+        sequence.content = None
 
     def _needed_bytes(
         self, sequence: Sequence, slots: int, prefix: CacheHit, without: Collection[Sequence] = ()
@@ -211,20 +217,27 @@ class PagedMemory:
         size_blocks = self.limits.stored_blocks(len(on_host))
         self._copies.append(Copy(to_host, on_device, on_host, size_blocks))
 
-    def _publish_blocks(self, sequence: Sequence, count: int) -> None:
-        if not self._caching or count <= sequence.published:
-            return
-        keys = block_keys(sequence, count, self.block_size)
-        for index in range(sequence.published, count):
-            self.pool.publish(sequence.blocks[index], keys[index])
-        sequence.published = count
+    def _content(self, sequence: Sequence) -> Content:
+        if sequence.content is None:
+            sequence.content = Content(sequence.job, sequence.order, self.block_size)
+        if sequence.output_ids:
+            sequence.content.add_output(sequence.output_ids)
+        return sequence.content
 
-    def _published_by(self, step: Step) -> set[int]:
-        """The blocks that can already be hit, though the step has yet to write them."""
-        blocks: set[int] = set()
+    def _unwritten(self, step: Step) -> Iterator[tuple[Stretch, int]]:
+        """What can already be hit, though the step has yet to write it, and from which block."""
         for sequence, grant in step.grants.items():
-            blocks.update(sequence.blocks[grant.start // self.block_size : sequence.published])
-        return blocks
+            written = grant.start // self.block_size
+            for stretch in published_stretches(sequence):
+                if stretch.node.end <= written:
+                    break
+                yield stretch, max(written, stretch.node.start)
+
+    def _written_until(self, path: list[Node], step: Step) -> int:
+        """The first block that a hit on the path would get unwritten, or else `NEVER`."""
+        hit = {node.oldest_copy for node in path if node.on_device}
+        starts = [start for stretch, start in self._unwritten(step) if stretch in hit]
+        return min(starts, default=NEVER)
 
     def _release_blocks(self, sequence: Sequence, tokens: int) -> None:
         """What stays in the prefix cache keeps its last window and its state, to go on from."""
@@ -237,15 +250,14 @@ class PagedMemory:
             self.pool.give_back(self._windows.release(sequence) * self._window_block_bytes)
         if self._state_bytes:
             self.pool.give_back(self._state_bytes)
-        full = max(sequence.published, tokens // self.block_size)
-        self.pool.release(sequence.blocks, full, beside_each=beside_each, beside_last=beside_last)
+        self.pool.release(sequence, tokens // self.block_size, beside_each, beside_last)
         # A grant in flight still has the old list.
         sequence.blocks = []
-        sequence.published = 0
+        sequence.last_published = None
 
     def _release_host_blocks(self, sequence: Sequence) -> None:
         blocks = sequence.host_blocks
         size_bytes = self.limits.bytes_for(len(blocks) * self.block_size)
         self.host.give_back(size_bytes - len(blocks) * self.host.block_bytes)
-        self.host.release(blocks)
+        self.host.discard(blocks)
         sequence.host_blocks = []

@@ -1,0 +1,124 @@
+"""The order in which cached blocks are given up."""
+
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+from research.clock import NEVER
+from research.core.prefixes.tree import Stretch
+
+SPARE_ENTRIES = 64  # void entries that the heap may keep, however few stretches there are
+
+
+class _Entry(NamedTuple):
+    is_retained: bool
+    freed: int
+    before_end: int  # the parts of a stretch that has been cut go tail first
+    stretch: Stretch
+
+
+class _Retention(NamedTuple):
+    until_ns: int
+    ticket: int  # unique, so that a comparison ends here
+    stretch: Stretch
+
+
+class EvictionOrder:
+    """The stretches that nobody holds, the least recently freed first, and retained ones last.
+
+    Leaving only voids an entry of the heap, which is dropped when it surfaces.
+    """
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self.retention_end_ns = NEVER  # when `end_retentions` may next change the order
+        self._heap: list[_Entry] = []
+        self._void = 0
+        self._retentions: list[_Retention] = []  # a heap
+        self._tickets = count()
+
+    def __iter__(self) -> Iterator[Stretch]:
+        """In no order."""
+        return (entry.stretch for entry in filter(_is_valid, self._heap))
+
+    def add(self, stretch: Stretch) -> None:
+        stretch.freed = next(self._tickets)
+        self.size_bytes += stretch.size_bytes
+        self._enter(stretch)
+
+    def remove(self, stretch: Stretch) -> None:
+        self.size_bytes -= stretch.size_bytes
+        self._make_void(stretch)
+
+    def adopt(self, head: Stretch) -> None:
+        """Gives the head that has been cut off a stretch the same place and retention."""
+        if head.entry:
+            self._enter(head)
+        if head.retained_until_ns:
+            self._watch(head)
+
+    def shrink_to(self, most_bytes: int) -> Iterator[Stretch]:
+        """Takes out as few blocks as it must. Any that take no room go with the one before."""
+        heap = self._heap
+        while heap:
+            if not _is_valid(heap[0]):
+                heappop(heap)
+                self._void -= 1
+                continue
+            oldest = heap[0].stretch
+            excess = self.size_bytes - most_bytes
+            if excess <= 0 and oldest.size_bytes:
+                return
+            heappop(heap)
+            if oldest.block_bytes:
+                blocks = max(-((oldest.last_bytes - excess) // oldest.block_bytes), 1)
+                if blocks < len(oldest.blocks):
+                    oldest.node.head_until(oldest.node.end - blocks)
+            oldest.entry = None
+            self.size_bytes -= oldest.size_bytes
+            yield oldest
+
+    def retain(self, stretch: Stretch, until_ns: int) -> None:
+        """Until then it goes after all others, whether or not it is held now."""
+        if until_ns > stretch.retained_until_ns:
+            self._set_retention(stretch, until_ns)
+            self._watch(stretch)
+
+    def end_retentions(self, now: int) -> None:
+        """A stretch whose time is up takes the place that it would have had anyway."""
+        retentions = self._retentions
+        while retentions and retentions[0].until_ns <= now:
+            until_ns, _, stretch = heappop(retentions)
+            if stretch.retained_until_ns == until_ns:
+                self._set_retention(stretch, 0)
+        self.retention_end_ns = retentions[0].until_ns if retentions else NEVER
+
+    def _enter(self, stretch: Stretch) -> None:
+        is_retained = stretch.retained_until_ns > 0
+        stretch.entry = _Entry(is_retained, stretch.freed, -stretch.node.end, stretch)
+        heappush(self._heap, stretch.entry)
+
+    def _make_void(self, stretch: Stretch) -> None:
+        stretch.entry = None
+        self._void += 1
+        if 2 * self._void > len(self._heap) + SPARE_ENTRIES:
+            self._heap[:] = filter(_is_valid, self._heap)
+            heapify(self._heap)
+            self._void = 0
+
+    def _set_retention(self, stretch: Stretch, until_ns: int) -> None:
+        stretch.retained_until_ns = until_ns
+        if stretch.entry:
+            self._make_void(stretch)
+            self._enter(stretch)
+
+    def _watch(self, stretch: Stretch) -> None:
+        until_ns = stretch.retained_until_ns
+        if until_ns < NEVER:
+            heappush(self._retentions, _Retention(until_ns, next(self._tickets), stretch))
+            self.retention_end_ns = self._retentions[0].until_ns
+
+
+def _is_valid(entry: _Entry) -> bool:
+    return entry.stretch.entry is entry

@@ -1,0 +1,73 @@
+"""What is known of a request's tokens: their ids, a trace's hashes, or nothing."""
+
+from collections.abc import Hashable
+from itertools import compress, count
+from operator import ne
+from typing import NamedTuple
+
+from research.workloads.job import Job
+
+
+class Grid(NamedTuple):
+    """How ids or hashes lie on the pool's blocks: so many `values` span so many `blocks`."""
+
+    values: int
+    blocks: int
+    of_hashes: bool
+
+    def values_in(self, blocks: int) -> int:
+        """How many leading values it takes to describe this many blocks."""
+        return -(-blocks * self.values // self.blocks)
+
+    def blocks_in(self, values: int) -> int:
+        """How many leading blocks this many values describe."""
+        return values * self.blocks // self.values
+
+
+class Content:
+    """Two requests share their first blocks if the values that describe those are equal.
+
+    Past `shareable` blocks nothing is known. Only the request itself can find those again, after a
+    preemption.
+    """
+
+    __slots__ = ("_job", "_owner", "grid", "shareable", "values")
+
+    def __init__(self, job: Job, owner: int, block_size: int) -> None:
+        self._job = job
+        self._owner = owner
+        if job.token_ids is None and job.hashes is not None:
+            tokens, values = job.hashes.block_tokens.as_integer_ratio()
+            self.grid = Grid(values * block_size, tokens, of_hashes=True)
+            self.values = list(job.hashes.values)
+            self.shareable = job.hashes.tokens // block_size
+        else:
+            self.grid = Grid(block_size, 1, of_hashes=False)
+            self.values = list(job.token_ids or ())
+            self.shareable = self.grid.blocks_in(len(self.values))
+
+    def add_output(self, output_ids: list[int]) -> None:
+        """Takes in those of a request's output tokens that it does not have yet."""
+        prompt_ids = self._job.token_ids
+        if prompt_ids is not None:
+            self.values += output_ids[len(self.values) - len(prompt_ids) :]
+            self.shareable = self.grid.blocks_in(len(self.values))
+
+    def key(self, block: int) -> Hashable:
+        """Tells a block from the others that could follow the same prefix."""
+        if block >= self.shareable:
+            return self._owner
+        return (self.grid, *self.between(block, block + 1))
+
+    def between(self, start: int, end: int) -> list[int]:
+        """The values that these blocks add to the ones before them."""
+        return self.values[self.grid.values_in(start) : self.grid.values_in(end)]
+
+    def agrees_until(self, start: int, others: list[int]) -> int:
+        """The first block that is not known to be the same, if `others` followed `start` blocks."""
+        first = self.grid.values_in(start)
+        own = self.values[first : first + len(others)]
+        same = len(own)
+        if own != others:
+            same = next(compress(count(), map(ne, own, others)), same)
+        return min(self.grid.blocks_in(first + same), self.shareable)
