@@ -105,11 +105,15 @@ class PagedMemory:
         return copies
 
     def attach(self, sequence: Sequence, slots: int, prefix: CacheHit) -> None:
-        needed = self._needed_bytes(sequence, slots, prefix)
         shared = (prefix.tokens - prefix.host_tokens) // self.block_size
+        path = []
+        if shared:
+            # Whoever has made way since the hit was found may have cut its nodes.
+            path = self.pool.root.make_path(self._content(sequence), shared)
+            prefix = prefix._replace(found=(path, shared))
+        needed = self._needed_bytes(sequence, slots, prefix) - shared * self.pool.block_bytes
         if prefix.tokens:
-            needed -= shared * self.pool.block_bytes
-            self.pool.share(sequence, self._content(sequence), shared)
+            self.pool.share(sequence, path)
             sequence.computed = max(sequence.computed, prefix.tokens)
         if prefix.host_tokens:
             end = prefix.tokens // self.block_size

@@ -52,9 +52,9 @@ class BlockPool:
         self.numbers.empty += blocks
         self.free += len(blocks) * self.block_bytes
 
-    def share(self, sequence: Sequence, content: Content, count: int) -> None:
-        """Starts a table with the first `count` blocks of its content, which must be here."""
-        for node in self.root.make_path(content, count):
+    def share(self, sequence: Sequence, path: list[Node]) -> None:
+        """Starts a table with the blocks of these nodes, which must all be here."""
+        for node in path:
             stretch = node.oldest_copy
             if not stretch.holders:
                 self.unheld.remove(stretch)
@@ -116,7 +116,7 @@ class BlockPool:
                 self.free += len(stretch.blocks) * self.block_bytes
 
     def retain(self, content: Content, count: int, until_ns: int) -> None:
-        """Until then, has the blocks that `share` would give evicted only after all others."""
+        """Until then, has the first `count` blocks that a hit would get evicted after all others."""
         for node in self.root.make_path(content, count):
             self.unheld.retain(node.oldest_copy, until_ns)
 
