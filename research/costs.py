@@ -16,7 +16,20 @@ class Shape(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.decodes + sum(width for width, _ in self.chunks)
+        tokens = self.decodes
+        for width, _ in self.chunks:
+            tokens += width
+        return tokens
+
+
+def shape_after(shape: Shape, steps: int) -> Shape:
+    """The shape that a step has once it has been repeated so many times."""
+    chunks, decodes, context, longest, logits = shape
+    chunks = [(tokens, start + steps * tokens) for tokens, start in chunks]
+    if decodes:
+        context += steps * decodes
+        longest += steps
+    return Shape(chunks, decodes, context, longest, logits)
 
 
 class Costs(Protocol):

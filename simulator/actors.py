@@ -11,7 +11,7 @@ import simpy
 
 from research.clock import NEVER, to_ns
 from research.cluster.cluster import Cluster, Fleet
-from research.core import Limits, Outcome, Record, Step, Transfer, shape_after
+from research.core import Limits, Outcome, Record, Step, Transfer
 from research.costs import Costs
 from research.errors import HeadwayError, PolicyError, Stranded
 from research.policy import Policy
@@ -67,6 +67,8 @@ class ReplicaActor(Actor):
 
             step = self.in_flight.popleft()
             self._end_ns = self._end_times_ns(step)
+            if len(self._end_ns) > 1 and self.scheduler.asks_while_repeating():
+                yield from self._repeat_on_time()
             if not clock.skip_to(self._end_ns[-1], self.commit_turn):
                 yield self.sleep_until(self._end_ns[-1], self.commit_turn)
             self._commit(step)
@@ -103,6 +105,21 @@ class ReplicaActor(Actor):
             self.in_flight.append(outcome.step)
         return NEVER
 
+    def _repeat_on_time(self) -> Process:
+        """Tells the scheduler of each repeat before anything later happens, up to the last."""
+        clock = self.clock
+        end_ns = self._end_ns
+        while len(end_ns) > 1:
+            if not clock.skip_to(end_ns[0], self.commit_turn):
+                yield self.sleep_until(end_ns[0], self.commit_turn)
+            undisturbed = bisect_left(
+                end_ns, clock.quiet_until_ns(self.plan_turn), hi=len(end_ns) - 1
+            )
+            done = self.scheduler.repeat(end_ns[:undisturbed])
+            del end_ns[:done]
+            if not done or done < undisturbed:
+                del end_ns[1:]
+
     def _commit(self, step: Step) -> None:
         scheduler = self.scheduler
         now = self._end_ns.pop()
@@ -124,22 +141,16 @@ class ReplicaActor(Actor):
 
     def _end_times_ns(self, step: Step) -> list[int]:
         """When a step that starts now will end, and then each of its repeats."""
-        shape = step.shape
         repeats = self.scheduler.max_repeats()
         start_ns = self.clock.now
         if self.simulation.charge_hooks:
             start_ns += self.scheduler.hooks_ns - self._charged_ns
             self._charged_ns = self.scheduler.hooks_ns
+            if self.scheduler.asks_while_repeating():
+                repeats = 0  # each step's time depends on the hooks before it
         if not repeats:
             return [start_ns + self._duration_ns(step)]
-        if repeats > MAX_REPEATS:
-            repeats = MAX_REPEATS
-        if shape.chunks:
-            durations_ns = [to_ns(self._timing.step_s(shape))]
-            for later in range(1, repeats + 1):
-                durations_ns.append(to_ns(self._timing.step_s(shape_after(shape, later))))
-        else:
-            durations_ns = self._timing.repeats_ns(shape, repeats + 1)
+        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, MAX_REPEATS) + 1)
         durations_ns[0] += start_ns
         end_ns = list(accumulate(durations_ns))
         timer_ns = self.scheduler.next_timer_ns()

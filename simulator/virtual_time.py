@@ -26,6 +26,10 @@ class VirtualClock:
     def has_passed(self, time_ns: int, turn: int) -> bool:
         return time_ns * self._turns + turn < self._tick
 
+    def quiet_until_ns(self, turn: int) -> int:
+        """The first instant in which this turn does not come before every event."""
+        return -((turn - int(self._next_event_tick)) // self._turns)
+
     def alarm(self, time_ns: int, turn: int) -> simpy.Event:
         """An event that sets the clock to that time before anyone else hears of it."""
         if time_ns == NEVER:

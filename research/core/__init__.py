@@ -17,7 +17,6 @@ from research.core.record import (
 )
 from research.core.scheduler import Load, Scheduler
 from research.core.sequence import ENDINGS, Ending, Sequence, Transfer
-from research.core.shortcut.repeats import shape_after
 from research.core.step import Activity, Copy, Grant, Outcome, Sample, Step
 
 __all__ = [
@@ -46,5 +45,4 @@ __all__ = [
     "likely_slips",
     "mentions",
     "own_hooks",
-    "shape_after",
 ]

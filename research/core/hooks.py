@@ -10,12 +10,13 @@ from research.core.overrides import own_hooks
 from research.core.queue import Queue, by_place
 from research.core.record import Record
 from research.core.sequence import RequestView, Sequence, sequence_of
-from research.core.step import Step
 from research.errors import InputError, PolicyError
 from research.policy import Policy
 from research.views import Progress
 
 RETURN_REQUESTS = ("sit_out", "displace", "shed")  # may be generators, which run as they are read
+EVERY_STEP = frozenset(["on_step", "shed", "sit_out", "budget"])
+ASKED_AHEAD = EVERY_STEP | {"chunk"}
 
 
 class Hooks:
@@ -28,10 +29,11 @@ class Hooks:
         self.policy = policy
         # Hooks left at their defaults are never called, so a policy pays only for what it uses.
         self.own = own_hooks(policy)
-        self.calls = 0
+        self.answers: dict[str, Any] = {}  # the latest of each hook, since this was cleared
         self.spent_ns = 0  # of real time, in all of them but `start`
         self._record = record
         self._stopwatch = stopwatch
+        self._kept: dict[str, Any] = {}
         self._last_ranks: dict[str, Any] = {}  # by hook
 
     def fail(self, rule: str) -> NoReturn:
@@ -46,15 +48,15 @@ class Hooks:
         if hook in self.own:
             self._call(hook, sequence.view, now / NS_PER_S)
 
-    def on_step(self, step: Step, now: int) -> None:
-        """Tells the policy what a committed step did for those who are still there."""
-        batch = [
-            Progress(sequence.view, grant.tokens + grant.drafts, grant.emitted)
-            for sequence, grant in step.grants.items()
-            if sequence.ended_ns is None
-        ]
-        if batch:
-            self._call("on_step", batch, (now - step.start_ns) / NS_PER_S, now / NS_PER_S)
+    def on_step(self, batch: list[Progress], start_ns: int, now: int) -> None:
+        self._call("on_step", batch, (now - start_ns) / NS_PER_S, now / NS_PER_S)
+
+    def keep_answers(self) -> None:
+        """Has the next call of each hook about a whole step give its latest answer, unasked.
+
+        The shortcut asks ahead of the planner, and a policy must not hear any question twice.
+        """
+        self._kept = {hook: self.answers[hook] for hook in ASKED_AHEAD & self.answers.keys()}
 
     def rank(self, sequence: Sequence, now: int) -> Any:
         if "rank" not in self.own:
@@ -154,7 +156,8 @@ class Hooks:
         return min(now + to_ns(min(float(answer), NEVER / NS_PER_S)), NEVER)
 
     def _call(self, hook: str, *args: Any) -> Any:
-        self.calls += 1
+        if hook in self._kept:
+            return self._kept.pop(hook)
         spent_before_ns = self.spent_ns
         began_ns = self._stopwatch()
         answer = self._run(hook, *args)
@@ -162,6 +165,7 @@ class Hooks:
         own_ns = self._stopwatch() - began_ns - (self.spent_ns - spent_before_ns)
         self.spent_ns += own_ns
         self._record.hook_ns[hook] += own_ns
+        self.answers[hook] = answer
         return answer
 
     def _run(self, hook: str, *args: Any) -> Any:

@@ -67,6 +67,11 @@ class Planner:
         prefix = self._memory.cached_prefix(sequence)
         return self._memory.fits(sequence, slots, prefix, parked, spare_slots)
 
+    def would_try_queue(self, left: int) -> bool:
+        """Whether a step with so many tokens left could admit anyone."""
+        has_room = left > 0 and len(self._batch.running) < self._policy.max_batch_size
+        return has_room or "displace" in self._hooks.own
+
     # Running requests
 
     def _grow_decodes(self, step: Step, resting: Collection[Sequence]) -> None:
@@ -93,7 +98,7 @@ class Planner:
         for sequence in prompts:
             if sequence.status != "running":
                 continue  # an earlier prompt has just taken its blocks
-            tokens = self._chunk(sequence, sequence.computed, self._left, step)
+            tokens = self.chunk(sequence, sequence.computed, self._left, step)
             if tokens and self._claim(sequence, sequence.computed + tokens, step):
                 self._grant(sequence, tokens, step)
 
@@ -123,9 +128,9 @@ class Planner:
 
     def _admit_next(self, step: Step) -> bool:
         """Admits the head of the queue if it can. Nothing overtakes a head that has to wait."""
-        is_full = self._left <= 0 or len(self._batch.running) >= self._policy.max_batch_size
-        if is_full and "displace" not in self._hooks.own:
+        if not self.would_try_queue(self._left):
             return False
+        step.tried_queue = True
         sequence = self._hooks.admit(self._queue, step.planned_ns)
         if sequence is None or sequence in step.preempted or sequence.placeholders:
             return False
@@ -190,17 +195,17 @@ class Planner:
         if prefix.tokens:
             start = max(start, prefix.tokens)
             step.repeatable = False  # any later step may evict the prefix, and change the answer
-        return self._chunk(sequence, start, left, step)
+        return self.chunk(sequence, start, left, step)
 
     # Tokens
 
-    def _chunk(self, sequence: Sequence, start: int, left: int, step: Step) -> int:
+    def chunk(self, sequence: Sequence, start: int, left: int, step: Step) -> int:
         """How many of the tokens from `start` on go into this step."""
         if left <= 0:
             return 0
         if sequence.decoding:
             return 1
-        wanted = self._hooks.chunk(sequence, sequence.known - start, left, step.planned_ns)
+        wanted = self._hooks.chunk(sequence, sequence.known - start, left, self._lifecycle.now)
         if wanted <= left:
             return wanted
         if self._policy.chunk_prefill or sequence.was_cut:

@@ -152,6 +152,11 @@ class Record:
 
     # Steps
 
+    @property
+    def last_end_ns(self) -> int:
+        """When the latest step ended, or 0 if the log is empty."""
+        return self.end_ns[-1] if self.end_ns else 0
+
     def log_repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan whose last one `log_step` will log."""
         self.steps += len(end_ns)

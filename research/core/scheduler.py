@@ -32,6 +32,7 @@ from research.core.request_costs import RequestCosts
 from research.core.sequence import Sequence, Transfer, sequence_of
 from research.core.shortcut.lockstep import Lockstep
 from research.core.shortcut.repeats import Repeats
+from research.core.shortcut.watched import WatchedRepeats
 from research.core.step import Grant, Outcome, Sample, Step
 from research.costs import Costs
 from research.errors import Stranded
@@ -104,10 +105,13 @@ class Scheduler:
 
         policy.replica = ReplicaView(self._lifecycle, self._intake, self._planner, seed)
         self._hooks.start()
+        self._watched = WatchedRepeats(
+            self._lifecycle, self._planner, self._lockstep, self._repeats
+        )
 
         # Where a step's drafts start depends on how many of the last step's were accepted.
         self.max_in_flight = 2 if policy.plan_ahead and not limits.draft_tokens else 1
-        visits_everyone = policy.padded or limits.draft_tokens or "on_step" in self._hooks.own
+        visits_everyone = policy.padded or limits.draft_tokens
         self._shortcut = shortcut and not visits_everyone
         self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
         self._fruitless_plans = 0
@@ -166,15 +170,17 @@ class Scheduler:
 
         step = Step(now)
         moves_before = lifecycle.moves
-        calls_before = self._hooks.calls
+        self._hooks.answers.clear()
         if "shed" in self._hooks.own:
             lifecycle.shed(now)
         self._memory.pool.end_retentions(now)
         self._planner.plan(step)
         step.copies = self._memory.take_copies()
         step.moved = lifecycle.moves != moves_before
-        asked = self._hooks.calls != calls_before  # and the policy may answer otherwise next time
-        if asked or (step.moved and not self._may_repeat_after_moves(step)):
+        # A policy may answer otherwise next time, unless it is to be asked again in every repeat.
+        if self._hooks.answers and not self._watched.apply_to(step):
+            step.repeatable = False
+        if step.moved and not self._may_repeat_after_moves(step):
             step.repeatable = False
         if step.preempted:
             self._count_preempting_plan()
@@ -217,12 +223,15 @@ class Scheduler:
                     leaving.append(sequence)
             tokens = grant.tokens + grant.drafts
             record.log_span(sequence, grant.activity, record.steps, 1, tokens, grant.emitted)
+        start_ns = max(step.start_ns, record.last_end_ns)  # of the last of its repeats
         record.log_step(step, now)
 
         for sequence in step.deferred_frees:
             self._memory.release(sequence)
         if "on_step" in self._hooks.own:
-            self._hooks.on_step(step, now)
+            progress = self._lockstep.progress(step, record.steps - 1)
+            if progress:
+                self._hooks.on_step(progress, start_ns, now)
         if leaving:
             self._let_go(leaving, now)
         if self.max_in_flight > 1:
@@ -257,17 +266,31 @@ class Scheduler:
     def max_repeats(self) -> int:
         """How many times the oldest step in flight can `repeat`, if no message comes."""
         in_flight = self._batch.in_flight
-        if self._shortcut and in_flight[0].repeatable and len(in_flight) == self.max_in_flight:
-            return self._repeats.limit()
-        return 0
+        step = in_flight[0]
+        if not (self._shortcut and step.repeatable and len(in_flight) == self.max_in_flight):
+            return 0
+        if self._watched.apply_to(step):
+            return self._watched.limit()
+        return self._repeats.limit()
+
+    def asks_while_repeating(self) -> bool:
+        """Whether those repeats call the policy, and so cannot be told of after the event."""
+        return self._watched.apply_to(self._batch.in_flight[0])
 
     def next_timer_ns(self) -> int:
         """A step that ends at or after this time must be committed, not repeated."""
         return min(self._rerank_ns, self._intake.next_due_ns(), self._memory.pool.retention_end_ns)
 
-    def repeat(self, end_ns: list[int]) -> None:
-        """Does what a `commit` and a `schedule` would have done at each of these times."""
+    def repeat(self, end_ns: list[int]) -> int:
+        """Does what a `commit` and a `schedule` would have done at each of these times.
+
+        Returns how many it did. If that is not all, the policy wants another step at the next of
+        them, and the backend must `commit` and `schedule` then, with no message in between.
+        """
+        if self.asks_while_repeating():
+            return self._watched.run(end_ns)
         self._repeats.run(end_ns)
+        return len(end_ns)
 
     def _may_repeat_after_moves(self, step: Step) -> bool:
         """Only admissions are harmless, and one planned ahead needs a commit to be logged."""

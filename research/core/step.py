@@ -70,6 +70,7 @@ class Step(Struct, eq=False):
     deferred_frees: list[Sequence] = field(default_factory=list)  # ended, but written to here
     repeatable: bool = True  # the same would be planned again, unless something happened first
     moved: bool = False  # some request changed its status as it was planned
+    tried_queue: bool = False  # it was not too full to look at the head of the queue
     running: int = 0
     waiting: int = 0
     kv_blocks: int = 0

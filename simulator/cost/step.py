@@ -8,7 +8,7 @@ from operator import rshift
 from typing import Any, NamedTuple, Protocol
 
 from research.clock import NS_PER_S, to_ns
-from research.costs import Costs, Shape
+from research.costs import Costs, Shape, shape_after
 from research.models.layers import Matrix, Recurrent
 from research.models.shape import ModelShape
 from research.settings import Duration, NonNegative
@@ -31,7 +31,7 @@ class Timing(Costs, Protocol):
         """The same for a scheduler that plans each step while the one before runs."""
 
     def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
-        """The durations of this many steps of decodes alone, each one token further on."""
+        """The durations of this many repeats of a step, each further on by its own tokens."""
 
     def frontend_s(self, prompt_tokens: int) -> float:
         """From a request's arrival until the scheduler has it."""
@@ -135,7 +135,9 @@ class CostModel:
         return seconds
 
     def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
-        _, decodes, context, longest, logits = shape
+        chunks, decodes, context, longest, logits = shape
+        if chunks:
+            return [to_ns(self.step_s(shape_after(shape, later))) for later in range(steps)]
         base, per_context, per_longest, windowed, least = self._decode_ticks(decodes, logits)
         first = base + per_context * context + per_longest * longest
         growth = per_context * decodes + per_longest

@@ -116,7 +116,7 @@ class BlockPool:
                 self.free += len(stretch.blocks) * self.block_bytes
 
     def retain(self, content: Content, count: int, until_ns: int) -> None:
-        """Until then, has the first `count` blocks that a hit would get evicted after all others."""
+        """Until then, evicts the first `count` blocks that a hit would get after all others."""
         for node in self.root.make_path(content, count):
             self.unheld.retain(node.oldest_copy, until_ns)
 

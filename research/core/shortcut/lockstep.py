@@ -9,8 +9,8 @@ its blocks are smaller.
 
 from collections.abc import Collection
 from heapq import heappop, heappush
-from itertools import accumulate, cycle, islice
-from operator import sub
+from itertools import accumulate, cycle, islice, repeat
+from operator import attrgetter, floordiv
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ from research.core.memory.interface import Memory
 from research.core.record import Record
 from research.core.sequence import Sequence, StepCounter
 from research.core.step import DECODE, Grant, Step
+from research.views import Progress
+
+_by_admission = attrgetter("admission")
 
 
 class _Finish(Struct, order=True):
@@ -45,6 +48,7 @@ class Lockstep:
         self._largest_claim = memory.limits.block_bytes + window_bytes
         self._record = record
         self._counter = StepCounter()
+        self._progress: dict[Sequence, Progress] = {}  # of each member, in any one step
         self._offset_sum = 0
         self._longest_offset = 0
         self._finishes: list[_Finish] = []  # a heap
@@ -77,6 +81,7 @@ class Lockstep:
         if not self.members or offset > self._longest_offset:
             self._longest_offset = offset
         self.members[sequence] = offset
+        self._progress[sequence] = Progress(sequence.view, 1, 1)
         self._offset_sum += offset
         sequence.counter = self._counter
         sequence.counted_from = steps
@@ -92,6 +97,7 @@ class Lockstep:
             return
         self.update_table(sequence)
         offset = self.members.pop(sequence)
+        del self._progress[sequence]
         self._offset_sum -= offset
         if offset == self._longest_offset and self.members:
             self._longest_offset = max(self.members.values())
@@ -152,13 +158,16 @@ class Lockstep:
 
         If the pool might run out, the planner deals with those members instead.
         """
-        phase = self._counter.steps % self._block_size
+        steps = self._counter.steps
+        if self._grown_steps > steps:
+            return  # a repeat has done so, and then turned out to need a plan
+        phase = steps % self._block_size
         growers = self._growers[phase]
         if growers and growers + len(self._batch.runnable) * self._largest_claim > self._pool.free:
             self.dissolve([member for member, own in self._phases.items() if own == phase])
         elif growers:
             self._pool.set_aside(growers)
-        self._grown_steps = self._counter.steps + 1
+        self._grown_steps = steps + 1
 
     def measure(self, step: Step) -> None:
         """Has the step just planned measure itself, with the members as its first decodes."""
@@ -191,6 +200,14 @@ class Lockstep:
             positions.pop(sequence, None)  # it has only just joined
         return positions
 
+    def progress(self, step: Step, number: int) -> list[Progress]:
+        """What the step of this number did for each who is still there, in order of admission."""
+        rows = {each: row for each, row in self._progress.items() if each.counted_from <= number}
+        for sequence, grant in step.grants.items():
+            if sequence.ended_ns is None:
+                rows[sequence] = Progress(sequence.view, grant.tokens + grant.drafts, grant.emitted)
+        return [rows[sequence] for sequence in sorted(rows, key=_by_admission)]
+
     # Many steps
 
     def steps_without_change(self) -> int:
@@ -209,13 +226,18 @@ class Lockstep:
         """Sets aside the blocks of this many more steps. Returns how many are in use in each."""
         phase = self._counter.steps % self._block_size
         growers = list(islice(cycle(self._growers), phase, phase + steps))
-        free_bytes = accumulate(growers, sub, initial=self._pool.free)
+        limits = self._limits
+        rounded_up = limits.pool_bytes - self._pool.free + limits.block_bytes - 1
         self._pool.set_aside(sum(growers))
         self._grown_steps += steps
-        blocks = self._limits.blocks
-        block_bytes = self._limits.block_bytes
-        _, *in_use = [blocks - free // block_bytes for free in free_bytes]
-        return in_use
+        growers[0] += rounded_up
+        return list(map(floordiv, accumulate(growers), repeat(limits.block_bytes)))
+
+    def grow_once(self) -> int:
+        """As `grow_through` for one step."""
+        self._pool.set_aside(self._growers[self._counter.steps % self._block_size])
+        self._grown_steps += 1
+        return self._limits.blocks - self._pool.free // self._limits.block_bytes
 
     def _is_current(self, finish: _Finish) -> bool:
         sequence = finish.sequence

@@ -6,9 +6,10 @@ Such a step has the decodes in lockstep, and at most one chunk from the middle o
 from research.core.batch import RunningBatch
 from research.core.memory.interface import Memory
 from research.core.record import Record
+from research.core.sequence import Sequence
 from research.core.shortcut.lockstep import Lockstep
-from research.core.step import PREFILL, Step
-from research.costs import Shape
+from research.core.step import PREFILL, Grant, Step
+from research.costs import shape_after
 
 
 class Repeats:
@@ -36,7 +37,7 @@ class Repeats:
         if not newest.grants:
             return self._lockstep.steps_without_change()
 
-        # With no `chunk` hook to ask, a chunk that does not sample has taken the whole budget.
+        # Unless a hook sized it, a chunk that does not sample has taken the whole budget.
         ((sequence, grant),) = oldest.grants.items()
         # Recomputation turns into prefill on the way, and a single token is timed as a decode is.
         if grant.activity is not PREFILL or grant.tokens == 1:
@@ -51,40 +52,41 @@ class Repeats:
         return min(chunks, self._lockstep.steps_without_change())
 
     def run(self, end_ns: list[int]) -> None:
-        """Commits a step and plans another at each of these times, `limit` of them at most.
+        """Commits a step and plans another at each of these times, `limit` of them at most."""
+        repeats = len(end_ns)
+        chunks = self._in_flight[0].grants
+        if chunks:
+            self.advance_chunks(chunks, repeats)
+        self.log(chunks, end_ns, self._lockstep.grow_through(repeats))
+        self._lockstep.advance(repeats)
+
+    def advance_chunks(self, chunks: dict[Sequence, Grant], repeats: int) -> None:
+        for sequence, grant in chunks.items():
+            sequence.computed += repeats * grant.tokens
+            self._memory.publish(sequence, sequence.computed)
+
+    def log(self, chunks: dict[Sequence, Grant], end_ns: list[int], kv_blocks: list[int]) -> None:
+        """Logs the steps that ended at these times. `kv_blocks` is of those planned then.
 
         The steps in flight stay the same objects. The oldest stands for all its repeats, and one
         that was planned ahead slides along behind them.
         """
         repeats = len(end_ns)
         record = self._record
+        for sequence, grant in chunks.items():
+            record.log_span(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
+        self._memory.take_copies()  # of evicted blocks to the host cache, which take no time
+
         oldest = self._in_flight[0]
         newest = self._in_flight[-1]
-        for sequence, grant in oldest.grants.items():
-            record.log_span(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
-            sequence.computed += repeats * grant.tokens
-            self._memory.publish(sequence, sequence.computed)
-
-        kv_blocks = [step.kv_blocks for step in self._in_flight]
-        kv_blocks += self._lockstep.grow_through(repeats)
-        self._memory.take_copies()  # of evicted blocks to the host cache, which take no time
-        record.log_repeats(end_ns, kv_blocks[:repeats])
-        oldest.kv_blocks = kv_blocks[repeats]
         if newest is not oldest:
-            newest.kv_blocks = kv_blocks[-1]
+            kv_blocks.insert(0, newest.kv_blocks)
+            newest.kv_blocks = kv_blocks.pop()
             newest.planned_ns = end_ns[-1]
             newest.shape = shape_after(newest.shape, repeats)
-        self._lockstep.advance(repeats)
-
-
-def shape_after(shape: Shape, repeats: int) -> Shape:
-    """The shape that a repeating step has that many steps later."""
-    chunks, decodes, context, longest, logits = shape
-    chunks = [(tokens, start + repeats * tokens) for tokens, start in chunks]
-    if decodes:
-        context += repeats * decodes
-        longest += repeats
-    return Shape(chunks, decodes, context, longest, logits)
+        kv_blocks.insert(0, oldest.kv_blocks)
+        oldest.kv_blocks = kv_blocks.pop()
+        record.log_repeats(end_ns, kv_blocks)
 
 
 def _is_same_plan(step: Step, ahead: Step) -> bool:

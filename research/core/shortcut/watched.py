@@ -1,0 +1,94 @@
+"""Repeats for a policy that hears of every step, or has a say in it.
+
+Its hooks are called just as they would be, and the rest of planning and committing is left out. The
+repeats stop at the first answer that changes the step.
+"""
+
+from research.core.hooks import EVERY_STEP
+from research.core.lifecycle import Lifecycle
+from research.core.planner import Planner
+from research.core.shortcut.lockstep import Lockstep
+from research.core.shortcut.repeats import Repeats
+from research.core.step import Step
+
+
+class WatchedRepeats:
+    def __init__(
+        self, lifecycle: Lifecycle, planner: Planner, lockstep: Lockstep, repeats: Repeats
+    ) -> None:
+        self._lifecycle = lifecycle
+        self._planner = planner
+        self._lockstep = lockstep
+        self._repeats = repeats
+        self._hooks = lifecycle.hooks
+        self._batch = lifecycle.batch
+        self._waiting = lifecycle.queue.waiting
+        self._watches_every_step = bool(EVERY_STEP & lifecycle.hooks.own)
+        self._sizes_chunks = "chunk" in lifecycle.hooks.own
+
+    def apply_to(self, step: Step) -> bool:
+        """Whether a hook must be called for each repeat of this step."""
+        return self._watches_every_step or (self._sizes_chunks and bool(step.grants))
+
+    def limit(self) -> int:
+        """As `Repeats.limit`, if the policy's answers allow."""
+        newest = self._batch.in_flight[-1]
+        if len(newest.grants) > 1 or self._batch.runnable.keys() != newest.grants.keys():
+            return 0  # someone was passed over, and would be asked about again
+        if self._waiting and newest.tried_queue:
+            return 0
+        return self._repeats.limit()
+
+    def run(self, end_ns: list[int]) -> int:
+        """As `Repeats.run`, and returns how many times the step was planned again."""
+        hooks = self._hooks
+        lifecycle = self._lifecycle
+        lockstep = self._lockstep
+        oldest = self._batch.in_flight[0]
+        chunks = dict(oldest.grants)
+        progress = []
+        if "on_step" in hooks.own:
+            progress = lockstep.progress(oldest, lifecycle.record.steps)
+        start_ns = max(oldest.start_ns, lifecycle.record.last_end_ns)
+
+        kv_blocks = []
+        for now in end_ns:
+            lifecycle.now = now
+            hooks.answers.clear()
+            if progress:
+                hooks.on_step(progress.copy(), start_ns, now)
+            if self._stops_anyone(now):
+                break
+            in_use = lockstep.grow_once()
+            if not self._grants_the_same(oldest, now):
+                break
+            kv_blocks.append(in_use)
+            if chunks:
+                self._repeats.advance_chunks(chunks, 1)
+            lockstep.advance()
+            start_ns = now
+        repeats = len(kv_blocks)
+        if repeats < len(end_ns):
+            hooks.keep_answers()
+        if repeats:
+            self._repeats.log(chunks, end_ns[:repeats], kv_blocks)
+        return repeats
+
+    # These ask what `Scheduler.plan` would, in its order, up to the first difference.
+
+    def _stops_anyone(self, now: int) -> bool:
+        hooks = self._hooks
+        if "shed" in hooks.own and hooks.shed(self._waiting, now):
+            return True
+        return "sit_out" in hooks.own and bool(hooks.sit_out(self._batch.running, now))
+
+    def _grants_the_same(self, step: Step, now: int) -> bool:
+        budget = self._hooks.budget(now)
+        if budget < len(self._batch.running):
+            return False
+        left = budget - len(self._lockstep.members)
+        for sequence, grant in step.grants.items():
+            if self._planner.chunk(sequence, sequence.computed, left, step) != grant.tokens:
+                return False
+            left -= grant.tokens
+        return not (self._waiting and self._planner.would_try_queue(left))
