@@ -1,15 +1,17 @@
 """The client and the replicas as SimPy processes."""
 
+from __future__ import annotations
+
+from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator
-from itertools import accumulate
 from time import perf_counter_ns
 from typing import Any
 
 import simpy
 
-from research.clock import NEVER, to_ns
+from research.clock import NEVER, NS_PER_S, to_ns
 from research.cluster.cluster import Cluster, Fleet
 from research.core import Limits, Outcome, Record, Step, Transfer
 from research.costs import Costs
@@ -27,8 +29,12 @@ Process = Generator[simpy.Event, Any, None]
 # At one instant, messages come first, then each replica commits its step, and then each plans.
 # So a plan sees everything that has arrived or ended by then.
 MESSAGE_TURN = 0
-# Repeats are timed ahead and dropped when a message cuts them short, so do not time too many.
-MAX_REPEATS = 64
+# Repeats are timed ahead, and dropped if a message or a policy cuts them short. Timing decodes
+# costs next to nothing, and timing chunks does not.
+MAX_REPEATS = 512
+MAX_CHUNK_REPEATS = 64
+MAX_WATCHED_CHUNK_REPEATS = 8
+MAX_REPEATED_NS = 10 * NS_PER_S  # keeps a run of steps within what `Timing.repeats_ns` allows
 
 
 class StrandedRun(PolicyError):
@@ -40,7 +46,7 @@ class StrandedRun(PolicyError):
 class ReplicaActor(Actor):
     """Drives one scheduler. Its steps take the time that the cost model gives them."""
 
-    def __init__(self, simulation: "Simulation", index: int) -> None:
+    def __init__(self, simulation: Simulation, index: int) -> None:
         super().__init__(simulation.clock)
         self.simulation = simulation
         self._index = index
@@ -52,7 +58,7 @@ class ReplicaActor(Actor):
         self._timing = simulation.timing
         if self.scheduler.max_in_flight > 1:
             self._timing = simulation.timing_ahead
-        self._end_ns: list[int] = []  # of the running step and its repeats; empty between steps
+        self._end_ns = array("q")  # of the running step and its repeats; empty between steps
         self._charged_ns = 0  # of the time in the policy's hooks
 
     def run(self) -> Process:
@@ -125,7 +131,7 @@ class ReplicaActor(Actor):
         now = self._end_ns.pop()
         if self._end_ns:
             scheduler.repeat(self._end_ns)
-            self._end_ns = []
+            del self._end_ns[:]
         samples = {}
         if scheduler.limits.draft_tokens:
             samples = self.simulation.acceptance.draw(step)
@@ -139,24 +145,33 @@ class ReplicaActor(Actor):
             time_ns += 1
         return bisect_left(self._end_ns, time_ns)
 
-    def _end_times_ns(self, step: Step) -> list[int]:
+    def _end_times_ns(self, step: Step) -> array[int]:
         """When a step that starts now will end, and then each of its repeats."""
-        repeats = self.scheduler.max_repeats()
+        scheduler = self.scheduler
         start_ns = self.clock.now
         if self.simulation.charge_hooks:
-            start_ns += self.scheduler.hooks_ns - self._charged_ns
-            self._charged_ns = self.scheduler.hooks_ns
-            if self.scheduler.asks_while_repeating():
-                repeats = 0  # each step's time depends on the hooks before it
-        if not repeats:
-            return [start_ns + self._duration_ns(step)]
-        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, MAX_REPEATS) + 1)
-        durations_ns[0] += start_ns
-        end_ns = list(accumulate(durations_ns))
-        timer_ns = self.scheduler.next_timer_ns()
-        if timer_ns < end_ns[-1]:
-            del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
-        return end_ns
+            start_ns += scheduler.hooks_ns - self._charged_ns
+            self._charged_ns = scheduler.hooks_ns
+        duration_ns = self._duration_ns(step)
+        repeats = scheduler.max_repeats()
+        if repeats and 0 < duration_ns <= MAX_REPEATED_NS:
+            timer_ns = scheduler.next_timer_ns()
+            repeats = min(repeats, self._most_repeats(step), (timer_ns - start_ns) // duration_ns)
+            if repeats > 0:
+                durations_ns = self._timing.repeats_ns(step.shape, repeats + 1)
+                durations_ns[0] += start_ns
+                end_ns = array("q", durations_ns.cumsum().tobytes())
+                if timer_ns < end_ns[-1]:
+                    del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
+                return end_ns
+        return array("q", [min(start_ns + duration_ns, NEVER - 1)])
+
+    def _most_repeats(self, step: Step) -> int:
+        if not self.scheduler.asks_while_repeating():
+            return MAX_CHUNK_REPEATS if step.shape.chunks else MAX_REPEATS
+        if self.simulation.charge_hooks:
+            return 0  # each step's time depends on the hooks before it
+        return MAX_WATCHED_CHUNK_REPEATS if step.shape.chunks else MAX_REPEATS
 
     def _duration_ns(self, step: Step) -> int:
         timing = self._timing
@@ -170,12 +185,11 @@ class ReplicaActor(Actor):
             drafts = max((grant.drafts for grant in step.grants.values()), default=0)
             if drafts:
                 seconds += timing.drafting_s(shape, drafts)
+        if not seconds and (shape.chunks or shape.decodes):
+            return timing.step_ns(shape)
         if shape.chunks:
             return to_ns(seconds + timing.step_s(shape))
-        if shape.decodes:
-            # Timed as a repeat would be, so that the shortcut changes no rounding.
-            return to_ns(seconds) + timing.repeats_ns(shape, 1)[0]
-        return to_ns(seconds)
+        return to_ns(seconds) + (timing.step_ns(shape) if shape.decodes else 0)
 
 
 class Simulation(Actor):

@@ -15,7 +15,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from research.clock import NEVER, Stopwatch, stopped, to_ns
+from research.clock import NEVER, Stopwatch, Times, stopped, to_ns
 from research.core.batch import RunningBatch
 from research.core.hooks import Hooks
 from research.core.intake import Intake
@@ -281,7 +281,7 @@ class Scheduler:
         """A step that ends at or after this time must be committed, not repeated."""
         return min(self._rerank_ns, self._intake.next_due_ns(), self._memory.pool.retention_end_ns)
 
-    def repeat(self, end_ns: list[int]) -> int:
+    def repeat(self, end_ns: Times) -> int:
         """Does what a `commit` and a `schedule` would have done at each of these times.
 
         Returns how many it did. If that is not all, the policy wants another step at the next of

@@ -4,19 +4,10 @@ The host prepares a step, and then launches its kernels while the first of them 
 take one launch of a CUDA graph. A step with a prompt is launched layer by layer.
 """
 
-from typing import NamedTuple
-
 from research.costs import Shape
 from simulator.cost.profile import Overheads
 
 MOST_GRAPH_TOKENS = 512  # by default, vLLM captures no CUDA graph of a larger step
-
-
-class HostTime(NamedTuple):
-    """A step takes the longer of its kernels and `beside_s`, and then `apart_s` more."""
-
-    beside_s: float
-    apart_s: float
 
 
 class HostCost:
@@ -25,7 +16,8 @@ class HostCost:
         self._layers = layers
         self._plans_ahead = plans_ahead
 
-    def time(self, shape: Shape, tokens: int) -> HostTime:
+    def time(self, shape: Shape, tokens: int) -> tuple[float, float]:
+        """A step takes the longer of its kernels and the first of these, and then the second."""
         overheads = self._overheads
         rows = shape.decodes + len(shape.chunks)
         unhidden_s = overheads.step_s + overheads.row_s * rows
@@ -37,5 +29,5 @@ class HostCost:
             layer_s = overheads.graph_launch_s if in_graphs else overheads.launch_s
             launching_s = self._layers * layer_s
         if self._plans_ahead:
-            return HostTime(preparing_s + launching_s, unhidden_s)
-        return HostTime(launching_s, preparing_s + unhidden_s)
+            return preparing_s + launching_s, unhidden_s
+        return launching_s, preparing_s + unhidden_s

@@ -1,11 +1,11 @@
 """How long a step takes: its kernels, the traffic between GPUs, and the host's overheads."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from itertools import repeat
-from operator import rshift
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from research.clock import NS_PER_S, to_ns
 from research.costs import Costs, Shape, shape_after
@@ -30,8 +30,14 @@ class Timing(Costs, Protocol):
     def planning_ahead(self) -> "Timing":
         """The same for a scheduler that plans each step while the one before runs."""
 
-    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
-        """The durations of this many repeats of a step, each further on by its own tokens."""
+    def step_ns(self, shape: Shape) -> int:
+        """As `step_s`, and rounded as `repeats_ns` does."""
+
+    def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
+        """The durations of a step and its repeats, each further on by its own tokens.
+
+        To fit 64 bits of ticks, the first's duration times `steps` must be under two hours.
+        """
 
     def frontend_s(self, prompt_tokens: int) -> float:
         """From a request's arrival until the scheduler has it."""
@@ -52,8 +58,11 @@ class ConstantCost:
     def step_s(self, shape: Shape) -> float:
         return self.seconds
 
-    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
-        return [to_ns(self.seconds)] * steps
+    def step_ns(self, shape: Shape) -> int:
+        return to_ns(self.seconds)
+
+    def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
+        return np.full(steps, to_ns(self.seconds))
 
     def swap_s(self, tokens: int) -> float:
         return 0.0
@@ -119,39 +128,21 @@ class CostModel:
         return CostModel(self.profile, self.gpu, self._model, self._draft_cost, plans_ahead=True)
 
     def step_s(self, shape: Shape) -> float:
-        tokens = shape.tokens
-        beside_s, apart_s = self._host.time(shape, tokens)
-        gpu_s: float = self.kernels_s(shape) * self._scale(tokens) + self._links_s(tokens)
-        return max(gpu_s, beside_s) + apart_s
+        return self._steps_s(shape, 1)[0]
+
+    def step_ns(self, shape: Shape) -> int:
+        if shape.chunks:
+            return round(self._steps_s(shape, 1)[0] * NS_PER_S)
+        return self._decodes_ns(shape, 0)  # type: ignore[no-any-return]
+
+    def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
+        if shape.chunks:
+            return np.array([round(each * NS_PER_S) for each in self._steps_s(shape, steps)])
+        return self._decodes_ns(shape, np.arange(steps))  # type: ignore[no-any-return]
 
     def kernels_s(self, shape: Shape) -> Any:
         """The sum of a step's kernels, each as if timed alone. It is linear in the curves."""
-        tokens = shape.tokens
-        seconds = self._dense_s(tokens) + self._head_s(shape.logits)
-        for costs, calls, window in self._attention:
-            seconds = seconds + calls * costs.seconds(within(shape, window) if window else shape)
-        if self._recurrent:
-            seconds = seconds + self._recurrences_s(shape.decodes, tokens - shape.decodes)
-        return seconds
-
-    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
-        chunks, decodes, context, longest, logits = shape
-        if chunks:
-            return [to_ns(self.step_s(shape_after(shape, later))) for later in range(steps)]
-        base, per_context, per_longest, windowed, least = self._decode_ticks(decodes, logits)
-        first = base + per_context * context + per_longest * longest
-        growth = per_context * decodes + per_longest
-        ticks: Iterable[int] = range(first, first + growth * steps, growth)
-        for window, per_context, per_longest in windowed:
-            ticks = [
-                others
-                + per_context * min(context + later * decodes, decodes * window)
-                + per_longest * min(longest + later, window)
-                for later, others in enumerate(ticks)
-            ]
-        if first < least:
-            ticks = map(max, ticks, repeat(least))
-        return list(map(rshift, ticks, repeat(TICK_BITS)))
+        return self._kernels_s(shape, shape.tokens, 1)[0]
 
     def swap_s(self, tokens: int) -> float:
         # Every GPU moves its own shard, over its own link.
@@ -172,6 +163,48 @@ class CostModel:
             logits=rows,
         )
         return float(drafts * self._draft_cost * self.step_s(all_decoding))
+
+    def _steps_s(self, shape: Shape, steps: int) -> list[float]:
+        """A step and its repeats, which differ only in their kernels."""
+        tokens = shape.tokens
+        beside_s, apart_s = self._host.time(shape, tokens)
+        scale = self._scale(tokens)
+        links_s = self._links_s(tokens)
+        steps_s = []
+        for kernels_s in self._kernels_s(shape, tokens, steps):
+            gpu_s = kernels_s * scale + links_s
+            steps_s.append((gpu_s if gpu_s > beside_s else beside_s) + apart_s)
+        return steps_s
+
+    def _kernels_s(self, shape: Shape, tokens: int, steps: int) -> list[Any]:
+        """Likewise, and those differ only in attention."""
+        dense_s = self._dense_s(tokens) + self._head_s(shape.logits)
+        recurrent_s = 0.0
+        if self._recurrent:
+            recurrent_s = self._recurrences_s(shape.decodes, tokens - shape.decodes)
+        sums = []
+        for later in range(steps):
+            batch = shape_after(shape, later) if later else shape
+            seconds = dense_s
+            for costs, calls, window in self._attention:
+                seconds = seconds + calls * costs.seconds(
+                    within(batch, window) if window else batch
+                )
+            sums.append(seconds + recurrent_s)
+        return sums
+
+    def _decodes_ns(self, shape: Shape, later: Any) -> Any:
+        """A step of decodes alone, so many repeats on. `later` is a number, or an array of them."""
+        _, decodes, context, longest, logits = shape
+        base, per_context, per_longest, windowed, least = self._decode_ticks(decodes, logits)
+        first = base + per_context * context + per_longest * longest
+        ticks = first + (per_context * decodes + per_longest) * later
+        for window, per_context, per_longest in windowed:
+            ticks += per_context * _at_most(context + later * decodes, decodes * window)
+            ticks += per_longest * _at_most(longest + later, window)
+        if first < least:
+            ticks = -_at_most(-ticks, -least)
+        return ticks >> TICK_BITS
 
     def _scale(self, tokens: int) -> float:
         """Operators are timed in short bursts. A GPU that is kept at full load runs slower."""
@@ -249,6 +282,11 @@ class CostModel:
         hops = 2 * (ways - 1)  # around a ring, twice
         sending_s = values * BYTES_PER_VALUE / ways / (self.gpu.link_gb_per_s * GB)
         return hops * (self.gpu.link_latency_s + sending_s)
+
+
+def _at_most(values: Any, most: int) -> Any:
+    """A plain number stays one, since it may be too large for numpy."""
+    return min(values, most) if isinstance(values, int) else np.minimum(values, most)
 
 
 def _ticks(seconds: float) -> int:

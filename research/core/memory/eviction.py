@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from research.clock import NEVER
 from research.core.prefixes.tree import Stretch
@@ -11,14 +12,14 @@ from research.core.prefixes.tree import Stretch
 SPARE_ENTRIES = 64  # void entries that the heap may keep, however few stretches there are
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, order=True):
     is_retained: bool
     freed: int
     before_end: int  # the parts of a stretch that has been cut go tail first
     stretch: Stretch
 
 
-class _Retention(NamedTuple):
+class _Retention(Struct, order=True):
     until_ns: int
     ticket: int  # unique, so that a comparison ends here
     stretch: Stretch
@@ -58,26 +59,40 @@ class EvictionOrder:
         if head.retained_until_ns:
             self._watch(head)
 
-    def shrink_to(self, most_bytes: int) -> Iterator[Stretch]:
-        """Takes out as few blocks as it must. Any that take no room go with the one before."""
+    def next_to_go(self, most_bytes: int) -> tuple[Stretch, int] | None:
+        """The oldest, and how many of its last blocks must go for the rest to fit `most_bytes`.
+
+        Blocks that take no room go with the one before.
+        """
         heap = self._heap
-        while heap:
-            if not _is_valid(heap[0]):
-                heappop(heap)
-                self._void -= 1
-                continue
-            oldest = heap[0].stretch
-            excess = self.size_bytes - most_bytes
-            if excess <= 0 and oldest.size_bytes:
-                return
+        while heap and heap[0].stretch.entry is not heap[0]:
             heappop(heap)
-            if oldest.block_bytes:
-                blocks = max(-((oldest.last_bytes - excess) // oldest.block_bytes), 1)
-                if blocks < len(oldest.blocks):
-                    oldest.node.head_until(oldest.node.end - blocks)
-            oldest.entry = None
-            self.size_bytes -= oldest.size_bytes
-            yield oldest
+            self._void -= 1
+        if not heap:
+            return None
+        oldest = heap[0].stretch
+        excess = self.size_bytes - most_bytes
+        if excess <= 0 and (oldest.block_bytes or oldest.last_bytes):
+            return None
+        if not oldest.block_bytes:
+            return oldest, len(oldest.blocks)
+        blocks = -((oldest.last_bytes - excess) // oldest.block_bytes)
+        return oldest, min(max(blocks, 1), len(oldest.blocks))
+
+    def remove_tail(self, stretch: Stretch, blocks: int) -> None:
+        """Cuts a stretch down to its last blocks, and removes it. The rest stays as another."""
+        if blocks < len(stretch.blocks):
+            stretch.node.head_until(stretch.node.end - blocks)
+        self.remove(stretch)
+
+    def shorten(self, stretch: Stretch, blocks: int) -> list[int]:
+        """Takes the last blocks off a stretch that is its node's only use, and returns them."""
+        self.size_bytes -= blocks * stretch.block_bytes + stretch.last_bytes
+        stretch.last_bytes = 0
+        stretch.node.shorten(blocks)
+        tail = stretch.blocks[-blocks:]
+        del stretch.blocks[-blocks:]
+        return tail
 
     def retain(self, stretch: Stretch, until_ns: int) -> None:
         """Until then it goes after all others, whether or not it is held now."""
@@ -89,9 +104,9 @@ class EvictionOrder:
         """A stretch whose time is up takes the place that it would have had anyway."""
         retentions = self._retentions
         while retentions and retentions[0].until_ns <= now:
-            until_ns, _, stretch = heappop(retentions)
-            if stretch.retained_until_ns == until_ns:
-                self._set_retention(stretch, 0)
+            ended = heappop(retentions)
+            if ended.stretch.retained_until_ns == ended.until_ns:
+                self._set_retention(ended.stretch, 0)
         self.retention_end_ns = retentions[0].until_ns if retentions else NEVER
 
     def _enter(self, stretch: Stretch) -> None:

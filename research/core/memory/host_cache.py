@@ -77,7 +77,9 @@ class HostCache:
             self._shrink_to(0)  # it takes no room, and the state that it goes with has gone
 
     def _shrink_to(self, most_bytes: int) -> None:
-        for stretch in self.stored.shrink_to(most_bytes):
+        while victim := self.stored.next_to_go(most_bytes):
+            stretch, blocks = victim
+            self.stored.remove_tail(stretch, blocks)
             stretch.node.on_host = None
             stretch.node.prune()
             self.numbers.empty += stretch.blocks

@@ -135,8 +135,13 @@ class BlockPool:
         return stretch.holders == 1 and not stretch.retained_until_ns
 
     def _evict(self) -> None:
-        for stretch in self.unheld.shrink_to(self.free):
+        while victim := self.unheld.next_to_go(self.free):
+            stretch, blocks = victim
             node = stretch.node
+            if blocks < len(stretch.blocks) and node.is_lone_leaf and not self._spill:
+                self.numbers.empty += self.unheld.shorten(stretch, blocks)  # quicker than a cut
+                return
+            self.unheld.remove_tail(stretch, blocks)
             del node.on_device[stretch.blocks[0]]
             if self._spill and not node.on_device:
                 self._spill(stretch)

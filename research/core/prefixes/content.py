@@ -3,12 +3,13 @@
 from collections.abc import Hashable
 from itertools import compress, count
 from operator import ne
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from research.workloads.job import Job
 
 
-class Grid(NamedTuple):
+class Grid(Struct, frozen=True, cache_hash=True):
     """How ids or hashes lie on the pool's blocks: so many `values` span so many `blocks`."""
 
     values: int

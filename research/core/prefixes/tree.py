@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from copy import copy
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from research.core.prefixes.content import Content, Grid
 
@@ -33,9 +33,7 @@ class Stretch(Struct, eq=False):
 
     def split(self, head_node: Node) -> Stretch:
         """Keeps its tail, and returns the head that is now this node's."""
-        head = copy(self)
-        head.node = head_node
-        head.last_bytes = 0
+        head = replace(self, node=head_node, last_bytes=0)
         length = head_node.end - head_node.start
         self.blocks = head.blocks[length:]
         del head.blocks[length:]
@@ -119,6 +117,12 @@ class Node(Struct, eq=False):
         if self.on_host is not None:
             head.on_host = self.on_host.split(head)
         return head
+
+    def shorten(self, blocks: int) -> None:
+        """Forgets the content of a leaf's last blocks."""
+        self.end -= blocks
+        if self.grid is not None:
+            del self.values[self.grid.values_in(self.end) - self.grid.values_in(self.start) :]
 
     def prune(self) -> None:
         """Takes it out of the tree if it has no blocks and leads to none, and then its parent."""

@@ -4,6 +4,7 @@ Its hooks are called just as they would be, and the rest of planning and committ
 repeats stop at the first answer that changes the step.
 """
 
+from research.clock import Times
 from research.core.hooks import EVERY_STEP
 from research.core.lifecycle import Lifecycle
 from research.core.planner import Planner
@@ -39,7 +40,7 @@ class WatchedRepeats:
             return 0
         return self._repeats.limit()
 
-    def run(self, end_ns: list[int]) -> int:
+    def run(self, end_ns: Times) -> int:
         """As `Repeats.run`, and returns how many times the step was planned again."""
         hooks = self._hooks
         lifecycle = self._lifecycle
