@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from research.errors import InputError
-from research.models.layers import MLP, Attention
 from research.models.precision import BF16
 from research.models.shape import ModelShape
 
@@ -32,15 +31,12 @@ class DenseShape:
                     f"the engine cannot run a quantization of {group.precision.name}; "
                     "backend=simulator can"
                 )
-        *mixers, mlp = model.groups
-        attention = model.attention[0]
-        is_dense = all(isinstance(group, Attention) for group in mixers) and isinstance(mlp, MLP)
-        if not is_dense or len({group.kernel_heads for group in model.attention}) != 1:
+        if not model.dense_layer or len({group.kernel_heads for group in model.attention}) != 1:
             raise InputError(
                 f"the engine cannot run model_type {model.family!r}, which is not a dense "
                 "transformer; backend=simulator can"
             )
-        assert isinstance(attention, Attention) and isinstance(mlp, MLP)
+        attention, mlp = model.dense_layer
         return cls(
             layers=mlp.count,
             hidden=model.hidden,

@@ -38,6 +38,15 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return [group for group in self.groups if isinstance(group, AttentionGroup)]
 
     @property
+    def dense_layer(self) -> tuple[Attention, MLP] | None:
+        """Its first attention and its MLP, if it has no other kind of layer."""
+        *mixers, mlp = self.groups
+        attention = [group for group in mixers if isinstance(group, Attention)]
+        if attention == mixers and isinstance(mlp, MLP):
+            return attention[0], mlp
+        return None
+
+    @property
     def layer_weights(self) -> int:
         return sum(group.count * group.weights for group in self.groups)
 
@@ -100,9 +109,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     def to_json(self) -> dict[str, Any]:
         """A dense model also has the flat sizes that readers of the first release expect."""
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
-        attention = self.groups[0]
-        mlp = self.groups[-1]
-        if isinstance(attention, Attention) and isinstance(mlp, MLP):
+        if self.dense_layer:
+            attention, mlp = self.dense_layer
             stored |= {
                 "layers": mlp.count,
                 "mlp": mlp.width,
