@@ -341,6 +341,9 @@ def test_a_file_that_cannot_be_replayed_says_what_to_do(name, keys, message):
         ("ttfts", [0.1] * 3 + [-1, 0.1], ", request 4, column ttfts: -1 is not above 0"),
         ("input_lens", [9, "many", 9, 9, 9], ", request 2, column input_lens: 'many' is not a"),
         ("ttfts", [0.1], ": input_lens has 5 values, and ttfts has 1"),
+        ("request_rate", "fast", ": in request_rate, 'fast' is not a number"),
+        ("burstiness", "high", ": in burstiness, 'high' is not a number"),
+        ("start_times", ["soon"] * 5, ": in start_times, 'soon' is not a number"),
         ("max_concurrency", -2, ": its concurrency -2 is negative"),
         ("input_lens", None, ": it has totals .* That is run 2; .workload.where.run"),
     ],
@@ -350,6 +353,16 @@ def test_a_bad_value_in_a_run_is_located(tmp_path, key, value, message):
     path = written(tmp_path, as_lines([result, result | {key: value}]), "bench.json")
     with pytest.raises(InputError, match=rf"bench\.json, line 2{message}"):
         read(path)
+
+
+@pytest.mark.parametrize("name, key", [("vllm.json", "start_times"), ("sglang.jsonl", "ttfts")])
+def test_times_given_as_text_are_read_as_numbers(tmp_path, name, key):
+    result = objects_in(name)[0]
+    as_text = result | {key: list(map(str, result[key]))}
+    (one,) = read(written(tmp_path, as_lines([result]), name))
+    (other,) = read(written(tmp_path, as_lines([as_text]), name))
+    assert totals(one) == totals(other)
+    assert [job.arrival_ns for job in one.jobs] == [job.arrival_ns for job in other.jobs]
 
 
 def places_in(value, path=()):

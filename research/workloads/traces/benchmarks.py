@@ -25,6 +25,7 @@ CUT_OFF = "cut off"  # by the end of the benchmark
 WARM_UP = "warmup"
 
 ARRAYS = ("input_lens", "output_lens", "ttfts", "itls", "start_times", "latencies", "queue_times")
+UNLIMITED = (math.inf, "inf", "Infinity")
 BURST_S = 1.0  # a tool that sends everything at once takes less than this to begin
 
 
@@ -52,12 +53,13 @@ def vllm_records(results: Iterator[JsonObject], path: Path) -> Iterator[Record]:
 def _vllm_pace(result: JsonObject) -> Pace:
     rate = _rate(result)
     # Its burstiness is the shape of a gamma distribution.
-    shape = float(result.get("burstiness") or 1)
+    burstiness = result.get("burstiness") or 1
+    shape = math.inf if burstiness in UNLIMITED else _number("burstiness", burstiness)
     if not shape > 0:
         raise InputError(f"burstiness must be above 0, not {shape:g}")
     # A ramp or a data set's own times are not recorded as a rate.
     waits = zip(result.get("start_times", ()), result.get("queue_times", ()), strict=False)
-    due_s = [start_s - wait_s for start_s, wait_s in waits] or [0]
+    due_s = [_due_s(start_s, wait_s) for start_s, wait_s in waits] or [0]
     scheduled = bool(rate) or "ramp_up_strategy" in result or max(due_s) - min(due_s) > BURST_S
     cap = _cap(result.get("max_concurrency"))
     return Pace(cap=cap, scheduled=scheduled, rate=rate, burstiness=shape**-0.5)
@@ -78,7 +80,8 @@ def _array_records(result: JsonObject, pace: Pace, flag: str) -> Iterator[Record
         problem = f"it has totals and no requests; run the benchmark again with {flag}"
         yield Record(result, Run(pace, problem))
         return
-    run = Run(pace, tokens_per_step=float(result.get("spec_decode_acceptance_length") or 0))
+    accepted = "spec_decode_acceptance_length"
+    run = Run(pace, tokens_per_step=_number(accepted, result.get(accepted) or 0))
     streamed = any(result["itls"]) or set(result["output_lens"]) <= {0, 1}
     for item, row in enumerate(parallel_rows(result, ARRAYS), 1):
         row["model"] = row.get("model_id")
@@ -86,13 +89,19 @@ def _array_records(result: JsonObject, pace: Pace, flag: str) -> Iterator[Record
         if row["ttfts"] == 0:  # no text came, so the clock never stopped
             row["ttfts"] = None
         elif "latencies" not in row:  # a gap is between chunks, so they sum to the rest of it
-            row["latencies"] = row["ttfts"] + sum(row["itls"])
+            gaps_s = (_number("itls", gap_s) for gap_s in row["itls"])
+            row["latencies"] = _number("ttfts", row["ttfts"]) + sum(gaps_s)
         row.setdefault("latencies", None)
         if not streamed:
             row["ttfts"] = None
         if pace.cap and pace.scheduled and "queue_times" in row:
-            row["start_times"] -= row["queue_times"]  # the replay does its own waiting
+            row["start_times"] = _due_s(row["start_times"], row["queue_times"])
         yield Record(row, run, item)
+
+
+def _due_s(start_s: Any, wait_s: Any) -> float:
+    """When it would have been sent without a cap. The replay does its own waiting."""
+    return _number("start_times", start_s) - _number("queue_times", wait_s)
 
 
 def guidellm_records(reports: Iterator[JsonObject], path: Path) -> Iterator[Record]:
@@ -226,11 +235,19 @@ class _Sessions:
 
 def _rate(result: JsonObject) -> float | None:
     """None if it had no limit."""
-    rate = float(result.get("request_rate") or math.inf)
-    if rate == math.inf:
+    given = result.get("request_rate")
+    if not given or given in UNLIMITED:
         return None
+    rate = _number("request_rate", given)
     check("request_rate", rate, Positive)
     return rate
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        return cells.number(value, ".")
+    except cells.BadCell as error:
+        raise InputError(f"in {key}, {error}") from None
 
 
 def _cap(value: Any) -> int | None:
