@@ -124,13 +124,9 @@ class RunFolder:
             file = parquet.ParquetFile(path)
             pieces = [_to_numpy(file.schema_arrow.empty_table())]
             for batch in file.iter_batches(ROWS_PER_BATCH):
-                if requests is None:
-                    pieces.append(_to_numpy(batch))
-                    continue
-                wanted = np.isin(batch["request"].to_numpy(), requests)
-                if wanted.any():
-                    piece = _to_numpy(batch)
-                    pieces.append({name: values[wanted] for name, values in piece.items()})
+                if requests is not None:  # before the conversion, which is the slow part
+                    batch = batch.filter(np.isin(batch["request"].to_numpy(), requests))
+                pieces.append(_to_numpy(batch))
         return joined(pieces)
 
     def custom(self) -> Table:
