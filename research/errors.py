@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user. Commands print them without a traceback."""
 
 import traceback
+from typing import Any
 
 
 class HeadwayError(Exception):
@@ -25,3 +26,5 @@ class PolicyError(HeadwayError):
 
 class Stranded(PolicyError):
     """A policy left requests that nothing would ever start. The replica's books are still sound."""
+
+    record: Any = None  # of the run, if a backend has failed those requests and played on

@@ -9,13 +9,14 @@ from collections.abc import Callable, Generator
 from time import perf_counter_ns
 from typing import Any
 
+import numpy as np
 import simpy
 
 from research.clock import NEVER, NS_PER_S, to_ns
 from research.cluster.cluster import Cluster, Fleet
 from research.core import Limits, Outcome, Record, Step, Transfer
 from research.costs import Costs
-from research.errors import HeadwayError, PolicyError, Stranded
+from research.errors import HeadwayError, Stranded
 from research.policy import Policy
 from research.workloads.client import Client, Workload
 from research.workloads.job import Job
@@ -35,12 +36,6 @@ MAX_REPEATS = 512
 MAX_CHUNK_REPEATS = 64
 MAX_WATCHED_CHUNK_REPEATS = 8
 MAX_REPEATED_NS = 10 * NS_PER_S  # keeps a run of steps within what `Timing.repeats_ns` allows
-
-
-class StrandedRun(PolicyError):
-    """Carries the record of a run in which the stranded requests have failed."""
-
-    record: Record
 
 
 class ReplicaActor(Actor):
@@ -73,7 +68,7 @@ class ReplicaActor(Actor):
 
             step = self.in_flight.popleft()
             self._end_ns = self._end_times_ns(step)
-            if len(self._end_ns) > 1 and self.scheduler.asks_while_repeating():
+            if step.watched and len(self._end_ns) > 1:
                 yield from self._repeat_on_time()
             if not clock.skip_to(self._end_ns[-1], self.commit_turn):
                 yield self.sleep_until(self._end_ns[-1], self.commit_turn)
@@ -154,24 +149,22 @@ class ReplicaActor(Actor):
             self._charged_ns = scheduler.hooks_ns
         duration_ns = self._duration_ns(step)
         repeats = scheduler.max_repeats()
-        if repeats and 0 < duration_ns <= MAX_REPEATED_NS:
-            timer_ns = scheduler.next_timer_ns()
-            repeats = min(repeats, self._most_repeats(step), (timer_ns - start_ns) // duration_ns)
-            if repeats > 0:
-                durations_ns = self._timing.repeats_ns(step.shape, repeats + 1)
-                durations_ns[0] += start_ns
-                end_ns = array("q", durations_ns.cumsum().tobytes())
-                if timer_ns < end_ns[-1]:
-                    del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
-                return end_ns
-        return array("q", [min(start_ns + duration_ns, NEVER - 1)])
+        if step.watched and self.simulation.charge_hooks:
+            repeats = 0  # each step's time depends on the hooks before it
+        if not repeats or duration_ns > MAX_REPEATED_NS:
+            end_ns = start_ns + duration_ns
+            return array("q", [end_ns if end_ns < NEVER else NEVER - 1])
 
-    def _most_repeats(self, step: Step) -> int:
-        if not self.scheduler.asks_while_repeating():
-            return MAX_CHUNK_REPEATS if step.shape.chunks else MAX_REPEATS
-        if self.simulation.charge_hooks:
-            return 0  # each step's time depends on the hooks before it
-        return MAX_WATCHED_CHUNK_REPEATS if step.shape.chunks else MAX_REPEATS
+        most = MAX_REPEATS
+        if step.shape.chunks:
+            most = MAX_WATCHED_CHUNK_REPEATS if step.watched else MAX_CHUNK_REPEATS
+        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, most) + 1)
+        durations_ns[0] = start_ns + duration_ns
+        ends_ns = array("q", np.add.accumulate(durations_ns).tobytes())
+        timer_ns = scheduler.next_timer_ns()
+        if timer_ns < ends_ns[-1]:
+            del ends_ns[bisect_left(ends_ns, timer_ns) + 1 :]
+        return ends_ns
 
     def _duration_ns(self, step: Step) -> int:
         timing = self._timing
@@ -252,9 +245,8 @@ class Simulation(Actor):
             raise HeadwayError("the simulation ran out of events with requests left unanswered")
         record = self.cluster.record()
         if self._stranded:
-            failure = StrandedRun(str(self._stranded))
-            failure.record = record
-            raise failure
+            self._stranded.record = record
+            raise self._stranded
         return record
 
     def run(self) -> Process:

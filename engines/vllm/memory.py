@@ -55,6 +55,7 @@ class VllmMemory:
 
     def __init__(self, limits: Limits, vllm: Any, requests: Mapping[Sequence, Request]) -> None:
         self.limits = limits
+        self.copies: list[Copy] = []  # vLLM makes any of its own
         self._vllm = vllm
         self._requests = requests
         manager = vllm.kv_cache_manager
@@ -129,9 +130,6 @@ class VllmMemory:
             if found.writers:
                 sharing.update([sequence, *found.writers])
         return sharing
-
-    def take_copies(self) -> list[Copy]:
-        return []
 
     # Taking
 

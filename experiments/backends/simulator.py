@@ -13,14 +13,14 @@ from experiments.config.gpus import measured_gpus
 from experiments.config.settings import ConstantHardware, LocalHardware
 from experiments.folder import Run
 from research.core import KVLayout
-from research.errors import InputError
+from research.errors import InputError, Stranded
 from research.models.layers import DoesNotFit
 from research.models.shape import ModelShape
 from research.results.tables import Results
 from research.results.work import Peak
 from research.settings import check
 from research.workloads.client import Workload
-from simulator.actors import StrandedRun, simulate
+from simulator.actors import simulate
 from simulator.cost.caveats import caveats, untimed_parts
 from simulator.cost.frontend import FrontendCost
 from simulator.cost.hardware import GPU
@@ -110,7 +110,7 @@ class SimulatorBackend:
     def run(self, workload: Workload, advance: Advance = no_progress_bar) -> Run:
         try:
             results = self.simulate(workload, advance)
-        except StrandedRun as error:
+        except Stranded as error:
             run = self._summarize(workload, Results(error.record, workload))
             raise Stalled(str(error), run) from None
         return self._summarize(workload, results)

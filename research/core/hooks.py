@@ -14,9 +14,11 @@ from research.errors import InputError, PolicyError
 from research.policy import Policy
 from research.views import Progress
 
-RETURN_REQUESTS = ("sit_out", "displace", "shed")  # may be generators, which run as they are read
+# These may be generators, which run as they are read.
+RETURN_REQUESTS = frozenset(["sit_out", "displace", "shed"])
 EVERY_STEP = frozenset(["on_step", "shed", "sit_out", "budget"])
 ASKED_AHEAD = EVERY_STEP | {"chunk"}
+WHOLE = (int, Integral)  # the first is much quicker to test for
 
 
 class Hooks:
@@ -29,9 +31,10 @@ class Hooks:
         self.policy = policy
         # Hooks left at their defaults are never called, so a policy pays only for what it uses.
         self.own = own_hooks(policy)
+        self.watch_every_step = bool(self.own & EVERY_STEP)
         self.answers: dict[str, Any] = {}  # the latest of each hook, since this was cleared
         self.spent_ns = 0  # of real time, in all of them but `start`
-        self._record = record
+        self._hook_ns = record.hook_ns
         self._stopwatch = stopwatch
         self._kept: dict[str, Any] = {}
         self._last_ranks: dict[str, Any] = {}  # by hook
@@ -41,7 +44,9 @@ class Hooks:
         raise PolicyError(f"policy {type(self.policy).__name__}: {rule}")
 
     def start(self) -> None:
-        self._run("start")
+        self._call("start")
+        self.spent_ns = 0
+        self._hook_ns.clear()
 
     def notify(self, hook: str, sequence: Sequence, now: int) -> None:
         """Calls `on_arrival`, `on_admit` or `on_end`."""
@@ -106,7 +111,7 @@ class Hooks:
         if "budget" not in self.own:
             return most
         answer = self._call("budget", now / NS_PER_S)
-        if not isinstance(answer, Integral) or not 1 <= int(answer) <= most:
+        if not isinstance(answer, WHOLE) or not 1 <= int(answer) <= most:
             self.fail(
                 f"budget() must return a whole number from 1 to token_budget ({most}), "
                 f"not {answer!r}"
@@ -158,27 +163,24 @@ class Hooks:
     def _call(self, hook: str, *args: Any) -> Any:
         if hook in self._kept:
             return self._kept.pop(hook)
+        stopwatch = self._stopwatch
         spent_before_ns = self.spent_ns
-        began_ns = self._stopwatch()
-        answer = self._run(hook, *args)
-        # One hook can set off another, as `rerank` does, whose time has been counted already.
-        own_ns = self._stopwatch() - began_ns - (self.spent_ns - spent_before_ns)
-        self.spent_ns += own_ns
-        self._record.hook_ns[hook] += own_ns
-        self.answers[hook] = answer
-        return answer
-
-    def _run(self, hook: str, *args: Any) -> Any:
+        began_ns = stopwatch()
         try:
             answer = getattr(self.policy, hook)(*args)
             if hook in RETURN_REQUESTS and isinstance(answer, Iterable):
-                return list(answer)
-            return answer
+                answer = list(answer)
         except (InputError, PolicyError):
             raise
         except Exception as error:
             who = f"policy {type(self.policy).__name__}"
             raise PolicyError.raised(who, hook, error) from error
+        spent_ns = spent_before_ns + stopwatch() - began_ns
+        # One hook can set off another, as `rerank` does, whose time has been counted already.
+        self._hook_ns[hook] += spent_ns - self.spent_ns
+        self.spent_ns = spent_ns
+        self.answers[hook] = answer
+        return answer
 
     def _rank(self, hook: str, *args: Any) -> Any:
         rank = self._call(hook, *args)
@@ -191,7 +193,7 @@ class Hooks:
 
     def _tokens(self, hook: str, *args: Any) -> int:
         answer = self._call(hook, *args)
-        if not isinstance(answer, int | Integral) or int(answer) < 0:
+        if not isinstance(answer, WHOLE) or int(answer) < 0:
             self.fail(f"{hook}() must return a whole number of tokens, not {answer!r}")
         return int(answer)
 

@@ -17,6 +17,8 @@ from research.errors import InputError
 CANCELLED = "the client cancelled it"
 TIMED_OUT = "it waited longer than admission.timeout_s"
 
+_by_time = attrgetter("time_ns")
+
 
 class _Due(Struct):
     time_ns: int
@@ -28,6 +30,7 @@ class Intake:
 
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.expects_arrivals = True  # False once nothing will come unless a request ends
+        self.due_ns = NEVER  # before then, `settle` has nothing to do
         self._lifecycle = lifecycle
         self._limits = lifecycle.limits
         self._arrivals: deque[_Due] = deque()  # when each is through the front end, or has landed
@@ -52,18 +55,20 @@ class Intake:
             raise InputError(
                 f"request {job.id!r} needs a prompt and an output of at least one token each"
             )
-        refusal = self._limits.refusal(job, self.backlog)
+        limits = self._limits
+        refusal = limits.refusal(job, 0 if limits.max_queue is None else self.backlog)
         self._lifecycle.arrive(sequence)
         self._lifecycle.record.log_arrival(sequence)
         if refusal:
             self._lifecycle.end(sequence, "rejected", now, refusal)
             return
-        if self._limits.queue_timeout_ns is not None:
-            self._deadlines.append(_Due(now + self._limits.queue_timeout_ns, sequence))
+        if limits.queue_timeout_ns is not None:
+            self._deadlines.append(_Due(now + limits.queue_timeout_ns, sequence))
         sequence.received_ns = now + frontend_ns
-        if self._limits.frontend_keeps_order and self._arrivals:
+        if limits.frontend_keeps_order and self._arrivals:
             sequence.received_ns = max(sequence.received_ns, self._arrivals[-1].time_ns)
-        insort(self._arrivals, _Due(sequence.received_ns, sequence), key=attrgetter("time_ns"))
+        insort(self._arrivals, _Due(sequence.received_ns, sequence), key=_by_time)
+        self._update_due()
 
     def add_handed_off(self, sequence: Sequence, now: int) -> None:
         """Takes a request from a prefill replica, which has already accepted it."""
@@ -73,18 +78,21 @@ class Intake:
             self._lifecycle.end(sequence, "failed", now, self._limits.why_too_large(sequence.job))
             return
         self._arrivals.append(_Due(now, sequence))
+        self._update_due()
 
     def land(self, sequence: Sequence, now: int, failure: str) -> None:
         """Notes that a request's transfer is over. `failure` says why, if its KV was lost."""
         self._lifecycle.record.log_return(sequence, now)
         sequence.reason = failure
         self._arrivals.append(_Due(now, sequence))
+        self._update_due()
 
     def abort(self, sequence: Sequence, now: int) -> None:
         sequence.cancelled_ns = now
         # A transfer that is writing its blocks must land first.
         if sequence.status != "receiving":
             self._cancelled.append(sequence)
+            self._update_due()
 
     def settle(self, now: int) -> None:
         """Applies the cancellations, timeouts and arrivals that are due."""
@@ -99,6 +107,7 @@ class Intake:
                 self._lifecycle.enqueue(arrival.sequence, arrival.time_ns)
             elif arrival.sequence.status == "receiving":
                 self._settle_landing(arrival.sequence, now)
+        self._update_due()
 
     def end_cancelled(self, now: int) -> None:
         for sequence in self._cancelled:
@@ -107,9 +116,13 @@ class Intake:
 
     def next_due_ns(self) -> int:
         """When the next arrival or timeout is due."""
-        if self._arrivals:
-            return min(self._arrivals[0].time_ns, self._next_deadline_ns())
-        return self._next_deadline_ns()
+        arrival_ns = self._arrivals[0].time_ns if self._arrivals else NEVER
+        if self._deadlines:
+            return min(arrival_ns, self._next_deadline_ns())
+        return arrival_ns
+
+    def _update_due(self) -> None:
+        self.due_ns = 0 if self._cancelled else self.next_due_ns()
 
     def _next_deadline_ns(self) -> int:
         """Drops the deadlines of requests that have started or ended, and returns the next."""

@@ -153,11 +153,6 @@ class Record:
 
     # Steps
 
-    @property
-    def last_end_ns(self) -> int:
-        """When the latest step ended, or 0 if the log is empty."""
-        return self.end_ns[-1] if self.end_ns else 0
-
     def log_repeats(self, end_ns: Times, kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan whose last one `log_step` will log."""
         self.steps += len(end_ns)
@@ -274,7 +269,7 @@ class Record:
             sequence.received_ns,
             _optional(sequence.scheduled_ns),
             _optional(sequence.cancelled_ns),
-            _optional(sequence.ended_ns),
+            now,
         )
         self.requests.frombytes(row)
 

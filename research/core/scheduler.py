@@ -163,37 +163,42 @@ class Scheduler:
         """The first half of `schedule`, for a backend that may `overrule` the step."""
         assert len(self._batch.in_flight) < self.max_in_flight
         lifecycle = self._lifecycle
+        hooks = self._hooks
         lifecycle.now = now
-        self._intake.settle(now)
+        if now >= self._intake.due_ns:
+            self._intake.settle(now)
         if now >= self._rerank_ns:
             self._rerank(now)
 
         step = Step(now)
         moves_before = lifecycle.moves
-        self._hooks.answers.clear()
-        if "shed" in self._hooks.own:
+        if hooks.answers:
+            hooks.answers.clear()
+        if "shed" in hooks.own:
             lifecycle.shed(now)
-        self._memory.pool.end_retentions(now)
+        if "retain" in hooks.own:
+            self._memory.pool.end_retentions(now)
         self._planner.plan(step)
-        step.copies = self._memory.take_copies()
-        step.moved = lifecycle.moves != moves_before
-        # A policy may answer otherwise next time, unless it is to be asked again in every repeat.
-        if self._hooks.answers and not self._watched.apply_to(step):
-            step.repeatable = False
-        if step.moved and not self._may_repeat_after_moves(step):
-            step.repeatable = False
-        if step.preempted:
-            self._count_preempting_plan()
+        if self._memory.copies:
+            step.copies = self._memory.copies.copy()
+            self._memory.copies.clear()
+
+        if hooks.watch_every_step or ("chunk" in hooks.own and step.grants):
+            step.watched = True
+        elif hooks.answers:
+            step.repeatable = False  # the policy may answer otherwise next time
+        if lifecycle.moves != moves_before:
+            self._note_moves(step)
         return step
 
     def confirm(self, step: Step) -> Outcome:
         """The second half: puts the step in flight, unless it is empty."""
-        now = step.planned_ns
         outcome = self._take_outcome()
-        if step.grants or step.copies or self._lockstep.members:
+        if step.grants or self._lockstep.members or step.copies:
             self._advance(step)
             outcome.step = step
         elif not self._batch.in_flight:
+            now = step.planned_ns
             # Whoever has just left may have been all that stood in the queue's way.
             outcome.wake_ns = now if step.moved or outcome.ended else self._idle_until_ns(now)
         return outcome
@@ -203,35 +208,21 @@ class Scheduler:
 
         A request that samples in it and is not in `samples` yielded one token, and goes on.
         """
-        record = self.record
-        for sequence, sample in samples.items():
-            if sample.stopped:
-                self._lockstep.discard(sequence)
+        if samples:
+            for sequence, sample in samples.items():
+                if sample.stopped:
+                    self._lockstep.discard(sequence)
         step = self._batch.in_flight.popleft()
         self._lifecycle.now = now
-        if step.shape.logits:
+        if self._fruitless_plans and step.shape.logits:
             self._fruitless_plans = 0
 
-        leaving = []
-        for sequence, grant in step.grants.items():
-            if sequence.ended_ns is not None:
-                continue  # its grant was wasted
-            if grant.samples and not sequence.complete:
-                sample = samples.get(sequence, ONE_TOKEN)
-                self._fill_in(sequence, grant, sample, step)
-                if sequence.complete or self.limits.hands_off:
-                    leaving.append(sequence)
-            tokens = grant.tokens + grant.drafts
-            record.log_span(sequence, grant.activity, record.steps, 1, tokens, grant.emitted)
-        start_ns = max(step.start_ns, record.last_end_ns)  # of the last of its repeats
-        record.log_step(step, now)
-
+        leaving = self._commit_grants(step, samples) if step.grants else ()
+        self.record.log_step(step, now)
         for sequence in step.deferred_frees:
             self._memory.release(sequence)
-        if "on_step" in self._hooks.own:
-            progress = self._lockstep.progress(step, record.steps - 1)
-            if progress:
-                self._hooks.on_step(progress, start_ns, now)
+        if step.watched:
+            self._watched.report(step, now)
         if leaving:
             self._let_go(leaving, now)
         if self.max_in_flight > 1:
@@ -269,32 +260,28 @@ class Scheduler:
         step = in_flight[0]
         if not (self._shortcut and step.repeatable and len(in_flight) == self.max_in_flight):
             return 0
-        if self._watched.apply_to(step):
-            return self._watched.limit()
-        return self._repeats.limit()
-
-    def asks_while_repeating(self) -> bool:
-        """Whether those repeats call the policy, and so cannot be told of after the event."""
-        return self._watched.apply_to(self._batch.in_flight[0])
+        return self._watched.limit() if step.watched else self._repeats.limit()
 
     def next_timer_ns(self) -> int:
         """A step that ends at or after this time must be committed, not repeated."""
-        return min(self._rerank_ns, self._intake.next_due_ns(), self._memory.pool.retention_end_ns)
+        timer_ns = self._intake.due_ns
+        if self._rerank_ns < timer_ns:
+            timer_ns = self._rerank_ns
+        if "retain" in self._hooks.own:
+            return min(timer_ns, self._memory.pool.retention_end_ns)
+        return timer_ns
 
     def repeat(self, end_ns: Times) -> int:
         """Does what a `commit` and a `schedule` would have done at each of these times.
 
-        Returns how many it did. If that is not all, the policy wants another step at the next of
-        them, and the backend must `commit` and `schedule` then, with no message in between.
+        A `watched` step's repeats call the policy, so nothing else may have happened since they
+        ended. Returns how many it did. If that is not all, the policy wants another step at the
+        next of them, and the backend must `commit` and `schedule` at once.
         """
-        if self.asks_while_repeating():
+        if self._batch.in_flight[0].watched:
             return self._watched.run(end_ns)
         self._repeats.run(end_ns)
         return len(end_ns)
-
-    def _may_repeat_after_moves(self, step: Step) -> bool:
-        """Only admissions are harmless, and one planned ahead needs a commit to be logged."""
-        return self.max_in_flight == 1 and not step.preempted and not step.copies
 
     # For routers and metrics
 
@@ -347,7 +334,7 @@ class Scheduler:
             step.repeatable = False
             sequence.known += 1
             sequence.placeholders += 1
-            if self.limits.hands_off or not sequence.remaining:
+            if self.limits.hands_off or sequence.known == sequence.length:
                 del batch.runnable[sequence]  # this is its last step here
             elif self._shortcut:
                 lockstep.join(sequence)
@@ -381,7 +368,13 @@ class Scheduler:
             f"{first.known - first.computed} tokens to compute. {why}"
         )
 
-    def _count_preempting_plan(self) -> None:
+    def _note_moves(self, step: Step) -> None:
+        step.moved = True
+        # Only admissions are harmless to repeats, and one planned ahead needs a commit to log it.
+        if step.preempted or step.copies or self.max_in_flight > 1:
+            step.repeatable = False
+        if not step.preempted:
+            return
         self._fruitless_plans += 1
         if self._fruitless_plans > MAX_FRUITLESS_PLANS:
             self._hooks.fail(
@@ -390,6 +383,21 @@ class Scheduler:
             )
 
     # Committing
+
+    def _commit_grants(self, step: Step, samples: Mapping[Sequence, Sample]) -> list[Sequence]:
+        """Returns those who have now done all that they will on this replica."""
+        record = self.record
+        leaving = []
+        for sequence, grant in step.grants.items():
+            if sequence.ended_ns is not None:
+                continue  # its grant was wasted
+            if grant.samples and not sequence.complete:
+                self._fill_in(sequence, grant, samples.get(sequence, ONE_TOKEN), step)
+                if sequence.complete or self.limits.hands_off:
+                    leaving.append(sequence)
+            tokens = grant.tokens + grant.drafts
+            record.log_span(sequence, grant.activity, record.steps, 1, tokens, grant.emitted)
+        return leaving
 
     def _fill_in(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> None:
         """Replaces a grant's placeholder with what was sampled."""
@@ -400,7 +408,7 @@ class Scheduler:
         if sample.stopped:
             sequence.drop_placeholders()
             sequence.complete = True
-        elif not sequence.placeholders and not sequence.remaining:
+        elif sequence.known == sequence.length and not sequence.placeholders:
             sequence.complete = True
 
     def _settle_drafts(self, sequence: Sequence, grant: Grant, sample: Sample, step: Step) -> None:
@@ -424,7 +432,8 @@ class Scheduler:
             elif sequence.status == "running" and sequence.cancelled_ns is None:
                 self._lifecycle.hand_off(sequence, now)
         # The order in which they free their blocks is the order of eviction.
-        complete.sort(key=_by_admission)
+        if len(complete) > 1:
+            complete.sort(key=_by_admission)
         for sequence in self._planner.ready_to_end(complete):
             self._lifecycle.end(sequence, "finished", now)
 

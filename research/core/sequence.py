@@ -40,6 +40,7 @@ class Sequence:
     order: int  # of arrival, in the whole cluster
     received_ns: int  # when it was through the front end
     known: int  # the prompt and the output so far, placeholders included
+    length: int = field(init=False)  # what `known` will be if it does not stop early
     computed: int = 0  # tokens that have KV: on the device, the host or another replica
     placeholders: int = 0  # tokens that steps in flight will sample
     complete: bool = False  # all of its output has been committed
@@ -83,6 +84,7 @@ class Sequence:
     ended_ns: int | None = None
 
     def __post_init__(self) -> None:
+        self.length = self.job.prompt_tokens + self.job.output_tokens
         self.view = RequestView(self)
 
     @property
@@ -93,7 +95,7 @@ class Sequence:
     @property
     def remaining(self) -> int:
         """Output tokens that no step has been planned for."""
-        return self.job.prompt_tokens + self.job.output_tokens - self.known
+        return self.length - self.known
 
     @property
     def decoding(self) -> bool:

@@ -65,6 +65,7 @@ class Step(Struct, eq=False):
     preempted: list[Sequence] = field(default_factory=list)  # while this step was being planned
     shape: Shape = Shape()  # of the grants, and of the sequences in lockstep, which get none
     start_ns: int = NEVER  # when it was planned, or when the step before it ended
+    watched: bool = False  # the policy hears of each of its repeats, or has a say in them
 
     # The rest is the core's own.
     deferred_frees: list[Sequence] = field(default_factory=list)  # ended, but written to here

@@ -226,7 +226,7 @@ def test_the_fake_model_catches_a_core_that_pages_wrongly(sabotage, monkeypatch)
     def faulty(self, sequence, tokens, hits):
         attach(self, sequence, tokens, hits)
         if sabotage == "swap_nothing":
-            self.take_copies()
+            self.copies.clear()
         else:
             sequence.computed = max(sequence.computed, 1)
 

@@ -45,6 +45,9 @@ class Pool(Protocol):
 
 class Memory(Protocol):
     limits: Limits
+    # What must move to or from the host before the step being planned runs, in order. Whoever
+    # takes these empties the list.
+    copies: list[Copy]
 
     @property
     def pool(self) -> Pool: ...
@@ -79,9 +82,6 @@ class Memory(Protocol):
 
     def sharing_writes(self, step: Step) -> Collection[Sequence]:
         """Those in a step who share with another some KV that the step has yet to write."""
-
-    def take_copies(self) -> list[Copy]:
-        """What must move to or from the host before the step just planned runs, in order."""
 
     # Taking
 

@@ -32,8 +32,8 @@ class PagedMemory:
         self.limits = limits
         self.block_size = limits.block_size
         full_block_bytes = limits.block_size * limits.layout.full_bytes
-        self._copies: list[Copy] = []
-        self.host_cache = HostCache(limits, self._copies.append)
+        self.copies: list[Copy] = []
+        self.host_cache = HostCache(limits, self.copies.append)
         spill = self.host_cache.store if limits.host_cache_blocks else None
         self.pool = BlockPool(limits.pool_bytes, full_block_bytes, spill)
         self.host = BlockPool(limits.swap_blocks * limits.block_bytes, full_block_bytes)
@@ -98,11 +98,6 @@ class PagedMemory:
         if not shared:
             return ()
         return {each for each in step.grants if not shared.isdisjoint(published_stretches(each))}
-
-    def take_copies(self) -> list[Copy]:
-        copies = self._copies.copy()
-        self._copies.clear()
-        return copies
 
     def attach(self, sequence: Sequence, slots: int, prefix: CacheHit) -> None:
         shared = (prefix.tokens - prefix.host_tokens) // self.block_size
@@ -219,7 +214,7 @@ class PagedMemory:
 
     def _copy(self, on_device: list[int], on_host: list[int], *, to_host: bool) -> None:
         size_blocks = self.limits.stored_blocks(len(on_host))
-        self._copies.append(Copy(to_host, on_device, on_host, size_blocks))
+        self.copies.append(Copy(to_host, on_device, on_host, size_blocks))
 
     def _content(self, sequence: Sequence) -> Content:
         if sequence.content is None:

@@ -76,7 +76,7 @@ class Repeats:
         record = self._record
         for sequence, grant in chunks.items():
             record.log_span(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
-        self._memory.take_copies()  # of evicted blocks to the host cache, which take no time
+        self._memory.copies.clear()  # of evicted blocks to the host cache, which take no time
 
         oldest = self._in_flight[0]
         newest = self._in_flight[-1]

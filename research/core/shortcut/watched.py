@@ -5,7 +5,6 @@ repeats stop at the first answer that changes the step.
 """
 
 from research.clock import Times
-from research.core.hooks import EVERY_STEP
 from research.core.lifecycle import Lifecycle
 from research.core.planner import Planner
 from research.core.shortcut.lockstep import Lockstep
@@ -24,12 +23,15 @@ class WatchedRepeats:
         self._hooks = lifecycle.hooks
         self._batch = lifecycle.batch
         self._waiting = lifecycle.queue.waiting
-        self._watches_every_step = bool(EVERY_STEP & lifecycle.hooks.own)
-        self._sizes_chunks = "chunk" in lifecycle.hooks.own
+        self._repeated_ns = 0  # when the latest repeat ended
 
-    def apply_to(self, step: Step) -> bool:
-        """Whether a hook must be called for each repeat of this step."""
-        return self._watches_every_step or (self._sizes_chunks and bool(step.grants))
+    def report(self, step: Step, now: int) -> None:
+        """Calls `on_step` for a step that has just been logged."""
+        if "on_step" in self._hooks.own:
+            record = self._lifecycle.record
+            progress = self._lockstep.progress(step, record.steps - 1)
+            if progress:
+                self._hooks.on_step(progress, max(step.start_ns, self._repeated_ns), now)
 
     def limit(self) -> int:
         """As `Repeats.limit`, if the policy's answers allow."""
@@ -46,11 +48,14 @@ class WatchedRepeats:
         lifecycle = self._lifecycle
         lockstep = self._lockstep
         oldest = self._batch.in_flight[0]
-        chunks = dict(oldest.grants)
+        chunks = oldest.grants.copy()
         progress = []
         if "on_step" in hooks.own:
             progress = lockstep.progress(oldest, lifecycle.record.steps)
-        start_ns = max(oldest.start_ns, lifecycle.record.last_end_ns)
+        may_stop_anyone = "shed" in hooks.own or "sit_out" in hooks.own
+        only_decodes = not (chunks or self._waiting or "budget" in hooks.own)
+        running = len(self._batch.running)
+        start_ns = max(oldest.start_ns, self._repeated_ns)
 
         kv_blocks = []
         for now in end_ns:
@@ -58,16 +63,20 @@ class WatchedRepeats:
             hooks.answers.clear()
             if progress:
                 hooks.on_step(progress.copy(), start_ns, now)
-            if self._stops_anyone(now):
+            if may_stop_anyone and self._stops_anyone(now):
                 break
             in_use = lockstep.grow_once()
-            if not self._grants_the_same(oldest, now):
+            # Any hook may have changed the policy's settings.
+            has_no_question = only_decodes and hooks.policy.token_budget >= running
+            if not (has_no_question or self._grants_the_same(oldest, now)):
                 break
-            kv_blocks.append(in_use)
             if chunks:
                 self._repeats.advance_chunks(chunks, 1)
             lockstep.advance()
+            kv_blocks.append(in_use)
             start_ns = now
+
+        self._repeated_ns = start_ns
         repeats = len(kv_blocks)
         if repeats < len(end_ns):
             hooks.keep_answers()
