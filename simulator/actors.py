@@ -151,17 +151,20 @@ class ReplicaActor(Actor):
         repeats = scheduler.max_repeats()
         if step.watched and self.simulation.charge_hooks:
             repeats = 0  # each step's time depends on the hooks before it
+        end_ns = start_ns + duration_ns
+        ends_ns = array("q", [end_ns if end_ns < NEVER else NEVER - 1])
         if not repeats or duration_ns > MAX_REPEATED_NS:
-            end_ns = start_ns + duration_ns
-            return array("q", [end_ns if end_ns < NEVER else NEVER - 1])
+            return ends_ns
+        timer_ns = scheduler.next_timer_ns()
+        if timer_ns <= end_ns:
+            return ends_ns
 
         most = MAX_REPEATS
         if step.shape.chunks:
             most = MAX_WATCHED_CHUNK_REPEATS if step.watched else MAX_CHUNK_REPEATS
-        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, most) + 1)
-        durations_ns[0] = start_ns + duration_ns
-        ends_ns = array("q", np.add.accumulate(durations_ns).tobytes())
-        timer_ns = scheduler.next_timer_ns()
+        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, most))
+        durations_ns[0] += end_ns
+        ends_ns.frombytes(np.add.accumulate(durations_ns).tobytes())
         if timer_ns < ends_ns[-1]:
             del ends_ns[bisect_left(ends_ns, timer_ns) + 1 :]
         return ends_ns

@@ -17,7 +17,7 @@ from research.views import Progress
 # These may be generators, which run as they are read.
 RETURN_REQUESTS = frozenset(["sit_out", "displace", "shed"])
 EVERY_STEP = frozenset(["on_step", "shed", "sit_out", "budget"])
-ASKED_AHEAD = EVERY_STEP | {"chunk"}
+ASKED_AHEAD = frozenset(["shed", "sit_out", "budget", "chunk"])  # by the shortcut
 WHOLE = (int, Integral)  # the first is much quicker to test for
 
 
@@ -54,10 +54,19 @@ class Hooks:
             self._call(hook, sequence.view, now / NS_PER_S)
 
     def on_step(self, batch: list[Progress], start_ns: int, now: int) -> None:
-        self._call("on_step", batch, (now - start_ns) / NS_PER_S, now / NS_PER_S)
+        """This is `_call` cut to the least, since a run has millions of steps."""
+        spent_before_ns = self.spent_ns
+        began_ns = self._stopwatch()
+        try:
+            self.policy.on_step(batch, (now - start_ns) / NS_PER_S, now / NS_PER_S)
+        except Exception as error:
+            self._blame("on_step", error)
+        spent_ns = spent_before_ns + self._stopwatch() - began_ns
+        self._hook_ns["on_step"] += spent_ns - self.spent_ns
+        self.spent_ns = spent_ns
 
     def keep_answers(self) -> None:
-        """Has the next call of each hook about a whole step give its latest answer, unasked.
+        """Has the next call of each hook that was asked ahead give its latest answer, unasked.
 
         The shortcut asks ahead of the planner, and a policy must not hear any question twice.
         """
@@ -170,17 +179,19 @@ class Hooks:
             answer = getattr(self.policy, hook)(*args)
             if hook in RETURN_REQUESTS and isinstance(answer, Iterable):
                 answer = list(answer)
-        except (InputError, PolicyError):
-            raise
         except Exception as error:
-            who = f"policy {type(self.policy).__name__}"
-            raise PolicyError.raised(who, hook, error) from error
+            self._blame(hook, error)
         spent_ns = spent_before_ns + stopwatch() - began_ns
         # One hook can set off another, as `rerank` does, whose time has been counted already.
         self._hook_ns[hook] += spent_ns - self.spent_ns
         self.spent_ns = spent_ns
         self.answers[hook] = answer
         return answer
+
+    def _blame(self, hook: str, error: Exception) -> NoReturn:
+        if isinstance(error, InputError | PolicyError):
+            raise error
+        raise PolicyError.raised(f"policy {type(self.policy).__name__}", hook, error) from error
 
     def _rank(self, hook: str, *args: Any) -> Any:
         rank = self._call(hook, *args)

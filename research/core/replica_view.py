@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from operator import attrgetter
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from research.core.planner import Planner
 from research.core.sequence import sequence_of
 from research.costs import Costs
 from research.views import Replica, Request
+
+_view = attrgetter("view")
 
 
 class ReplicaView(Replica):
@@ -26,7 +29,7 @@ class ReplicaView(Replica):
 
     @property
     def running(self) -> list[Request]:
-        return [sequence.view for sequence in self._lifecycle.batch.running]
+        return list(map(_view, self._lifecycle.batch.running))
 
     @property
     def waiting(self) -> int:

@@ -34,17 +34,22 @@ class EDF(Policy):
 
     def budget(self, now: float) -> int:
         running = self.replica.running
-        decodes = [request for request in running if request.decoding]
-        has_prompts = len(decodes) < len(running) or self.replica.waiting > 0
-        if not (decodes and has_prompts):
+        # Only the last to have started can be in the middle of its prompt.
+        if not running or (running[-1].decoding and not self.replica.waiting):
+            return self.token_budget
+        decodes = []
+        prompt_context = 0
+        for request in running:
+            if request.decoding:
+                decodes.append(request)
+            else:
+                prompt_context = max(prompt_context, request.known_tokens - request.owed_tokens)
+        if not decodes:
             return self.token_budget
 
         contexts = [request.known_tokens - 1 for request in decodes]
         decode_context = sum(contexts)
         longest_context = max(contexts)
-        prompts = [request for request in running if not request.decoding]
-        computed = [request.known_tokens - request.owed_tokens for request in prompts]
-        prompt_context = max(computed, default=0)
 
         def step_s(chunk: int) -> float:
             chunks = [(chunk, prompt_context)]
@@ -54,5 +59,7 @@ class EDF(Policy):
 
         slack_s = min(map(deadline_s, decodes)) - now
         sizes = range(1, min(self.token_budget + 1, sys.maxsize))
+        if step_s(sizes[-1]) <= slack_s:
+            return self.token_budget
         chunk = bisect_right(sizes, slack_s, key=step_s)
         return min(len(decodes) + max(chunk, self.min_chunk_tokens), self.token_budget)

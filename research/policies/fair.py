@@ -23,7 +23,9 @@ class Fair(Policy):
             vars(self).update(admit=super().admit, rank_lane=self._rank_tenant)
 
     def start(self) -> None:
-        self._served: dict[Hashable, float] = defaultdict(float)
+        self._counters: dict[Hashable, float] = defaultdict(float)
+        self._batch: list[Progress] = []
+        self._uncounted_steps = 0  # that each did what `_batch` says
         self._last_admitted = ""
 
     def lane(self, request: Request) -> str:
@@ -46,8 +48,24 @@ class Fair(Policy):
             self._served[request.tenant] += request.prompt_tokens
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
-        for request, _, emitted_tokens in batch:
-            self._served[request.tenant] += self.output_weight * emitted_tokens
+        # Most steps do the same as the one before, so they are counted together.
+        if batch != self._batch:
+            self._count_steps()
+            self._batch = batch
+        self._uncounted_steps += 1
+
+    @property
+    def _served(self) -> dict[Hashable, float]:
+        """Each tenant's service so far."""
+        if self._uncounted_steps:
+            self._count_steps()
+        return self._counters
+
+    def _count_steps(self) -> None:
+        weight = self.output_weight * self._uncounted_steps
+        for request, _, emitted_tokens in self._batch:
+            self._counters[request.tenant] += weight * emitted_tokens
+        self._uncounted_steps = 0
 
     def _rank_tenant(self, lane: Hashable, now: float) -> float:
         return self._served[lane]

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 from research import Policy, Progress, Request, Shape
@@ -11,6 +12,7 @@ class Standing:
     """Where one request is in the levels."""
 
     level: int
+    quantum_s: float  # of that level
     since_s: float  # when it joined this level
     last_run_s: float
     used_s: float = 0.0  # of this level's quantum
@@ -34,27 +36,30 @@ class MLFQ(Policy):
 
     def start(self) -> None:
         self._decode_s = self.replica.costs.step_s(Shape(decodes=1, logits=1))
-        self._standing: dict[Request, Standing] = {}
+        self._standings: dict[Request, Standing] = {}
+        # Steps that each did what `_batch` says, and have yet to be counted.
+        self._batch: list[Progress] = []
+        self._durations_s: list[float] = []
+        self._ends_s: list[float] = []
         if self.starvation_s and not self.rerank_every_s:
             self.rerank_every_s = max(self.starvation_s / 2, CLOCK_TICK_S)
 
     def on_arrival(self, request: Request, now: float) -> None:
         prefill_s = self.replica.costs.step_s(Shape([(request.prompt_tokens, 0)], logits=1))
         level = 0
-        while level < self.levels - 1 and self._quantum_s(level) < prefill_s:
+        while self._quantum_s(level) < prefill_s:
             level += 1
-        self._standing[request] = Standing(level, since_s=now, last_run_s=now)
+        self._standings[request] = Standing(
+            level, self._quantum_s(level), since_s=now, last_run_s=now
+        )
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
-        for request, _, emitted_tokens in batch:
-            standing = self._standing[request]
-            standing.used_s += duration_s
-            standing.last_run_s = now
-            # Only a token ends a turn: else promoted requests could undo each other's prompts.
-            if not emitted_tokens or standing.level == self.levels - 1:
-                continue
-            if standing.used_s >= self._quantum_s(standing.level):
-                self._standing[request] = Standing(standing.level + 1, since_s=now, last_run_s=now)
+        # Most steps do the same as the one before, so they are counted together.
+        if batch != self._batch:
+            self._count_steps()
+            self._batch = batch
+        self._durations_s.append(duration_s)
+        self._ends_s.append(now)
 
     def on_end(self, request: Request, now: float) -> None:
         del self._standing[request]
@@ -63,7 +68,7 @@ class MLFQ(Policy):
         standing = self._standing[request]
         idle_s = now - standing.last_run_s
         if self.starvation_s and standing.level > 0 and idle_s >= self.starvation_s:
-            standing = Standing(level=0, since_s=standing.last_run_s, last_run_s=now)
+            standing = Standing(0, self._quantum_s(0), since_s=standing.last_run_s, last_run_s=now)
             self._standing[request] = standing
         return standing.level, standing.since_s
 
@@ -76,5 +81,38 @@ class MLFQ(Policy):
     def victim(self, candidates: list[Request], now: float) -> Request:
         return max(reversed(candidates), key=lambda request: self.rank(request, now))
 
+    @property
+    def _standing(self) -> dict[Request, Standing]:
+        """Everyone's, as of now."""
+        self._count_steps()
+        return self._standings
+
+    def _count_steps(self) -> None:
+        if not self._ends_s:
+            return
+        for request, _, emitted_tokens in self._batch:
+            standing = self._standings[request]
+            standing.last_run_s = self._ends_s[-1]
+            used_s = sum(self._durations_s, standing.used_s)
+            # Only a token ends a turn: else promoted requests could undo each other's prompts.
+            if emitted_tokens and used_s >= standing.quantum_s:
+                self._sink(standing)
+            else:
+                standing.used_s = used_s
+        self._durations_s.clear()
+        self._ends_s.clear()
+
+    def _sink(self, standing: Standing) -> None:
+        """Counts the steps one by one, since it goes down a level with some of them."""
+        for duration_s, end_s in zip(self._durations_s, self._ends_s, strict=True):
+            standing.used_s += duration_s
+            if standing.used_s >= standing.quantum_s:
+                standing.level += 1
+                standing.quantum_s = self._quantum_s(standing.level)
+                standing.since_s = end_s
+                standing.used_s = 0.0
+
     def _quantum_s(self, level: int) -> float:
+        if level == self.levels - 1:
+            return math.inf
         return self._decode_s * (1 << level)

@@ -21,6 +21,7 @@ from simulator.cost.profile import Profile
 # Decode steps are summed in whole ticks of 2**-20 ns, so that a run of them is an exact
 # arithmetic progression.
 TICK_BITS = 20
+ITSELF = range(1)  # a step is its own repeat number 0
 FULL_LOAD_TOKENS = 1024  # in a step. Up to there, the load rises in proportion
 
 
@@ -34,9 +35,9 @@ class Timing(Costs, Protocol):
         """As `step_s`, and rounded as `repeats_ns` does."""
 
     def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
-        """The durations of a step and its repeats, each further on by its own tokens.
+        """The durations of a step's repeats, each further on by the step's own tokens.
 
-        To fit 64 bits of ticks, the first's duration times `steps` must be under two hours.
+        To fit 64 bits of ticks, the step's duration times `steps` must be under two hours.
         """
 
     def frontend_s(self, prompt_tokens: int) -> float:
@@ -128,21 +129,22 @@ class CostModel:
         return CostModel(self.profile, self.gpu, self._model, self._draft_cost, plans_ahead=True)
 
     def step_s(self, shape: Shape) -> float:
-        return self._steps_s(shape, 1)[0]
+        return self._steps_s(shape, ITSELF)[0]
 
     def step_ns(self, shape: Shape) -> int:
         if shape.chunks:
-            return round(self._steps_s(shape, 1)[0] * NS_PER_S)
+            return round(self._steps_s(shape, ITSELF)[0] * NS_PER_S)
         return self._decodes_ns(shape, 0)  # type: ignore[no-any-return]
 
     def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
         if shape.chunks:
-            return np.array([round(each * NS_PER_S) for each in self._steps_s(shape, steps)])
-        return self._decodes_ns(shape, np.arange(steps))  # type: ignore[no-any-return]
+            steps_s = self._steps_s(shape, range(1, steps + 1))
+            return np.array([round(each * NS_PER_S) for each in steps_s])
+        return self._decodes_ns(shape, np.arange(1, steps + 1))  # type: ignore[no-any-return]
 
     def kernels_s(self, shape: Shape) -> Any:
         """The sum of a step's kernels, each as if timed alone. It is linear in the curves."""
-        return self._kernels_s(shape, shape.tokens, 1)[0]
+        return self._kernels_s(shape, shape.tokens, ITSELF)[0]
 
     def swap_s(self, tokens: int) -> float:
         # Every GPU moves its own shard, over its own link.
@@ -164,26 +166,26 @@ class CostModel:
         )
         return float(drafts * self._draft_cost * self.step_s(all_decoding))
 
-    def _steps_s(self, shape: Shape, steps: int) -> list[float]:
-        """A step and its repeats, which differ only in their kernels."""
+    def _steps_s(self, shape: Shape, repeats: range) -> list[float]:
+        """A step's repeats of these numbers, which differ only in their kernels."""
         tokens = shape.tokens
         beside_s, apart_s = self._host.time(shape, tokens)
         scale = self._scale(tokens)
         links_s = self._links_s(tokens)
         steps_s = []
-        for kernels_s in self._kernels_s(shape, tokens, steps):
+        for kernels_s in self._kernels_s(shape, tokens, repeats):
             gpu_s = kernels_s * scale + links_s
             steps_s.append((gpu_s if gpu_s > beside_s else beside_s) + apart_s)
         return steps_s
 
-    def _kernels_s(self, shape: Shape, tokens: int, steps: int) -> list[Any]:
+    def _kernels_s(self, shape: Shape, tokens: int, repeats: range) -> list[Any]:
         """Likewise, and those differ only in attention."""
         dense_s = self._dense_s(tokens) + self._head_s(shape.logits)
         recurrent_s = 0.0
         if self._recurrent:
             recurrent_s = self._recurrences_s(shape.decodes, tokens - shape.decodes)
         sums = []
-        for later in range(steps):
+        for later in repeats:
             batch = shape_after(shape, later) if later else shape
             seconds = dense_s
             for costs, calls, window in self._attention:

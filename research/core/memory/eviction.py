@@ -16,12 +16,13 @@ class _Entry(Struct, order=True):
     is_retained: bool
     freed: int
     before_end: int  # the parts of a stretch that has been cut go tail first
+    ticket: int  # unique, so that a comparison ends here
     stretch: Stretch
 
 
 class _Retention(Struct, order=True):
     until_ns: int
-    ticket: int  # unique, so that a comparison ends here
+    ticket: int
     stretch: Stretch
 
 
@@ -111,7 +112,8 @@ class EvictionOrder:
 
     def _enter(self, stretch: Stretch) -> None:
         is_retained = stretch.retained_until_ns > 0
-        stretch.entry = _Entry(is_retained, stretch.freed, -stretch.node.end, stretch)
+        ticket = next(self._tickets)
+        stretch.entry = _Entry(is_retained, stretch.freed, -stretch.node.end, ticket, stretch)
         heappush(self._heap, stretch.entry)
 
     def _make_void(self, stretch: Stretch) -> None:

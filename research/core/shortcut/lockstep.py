@@ -47,7 +47,7 @@ class Lockstep:
         window_bytes = self._window_slots * memory.limits.layout.windowed_bytes
         self._largest_claim = memory.limits.block_bytes + window_bytes
         self._record = record
-        self._counter = StepCounter()
+        self.counter = StepCounter()
         self._progress: dict[Sequence, Progress] = {}  # of each member, in any one step
         self._offset_sum = 0
         self._longest_offset = 0
@@ -58,7 +58,7 @@ class Lockstep:
         self._phases: dict[Sequence, int] = {}  # of the members that will need any
         self._growers = [0] * self._block_size  # the bytes that those of each phase need
         self._round_bytes = 0  # of one block for every member
-        self._grown_steps = 0  # that blocks have been set aside for
+        self.grown_steps = 0  # that blocks have been set aside for
 
     # Joining and leaving
 
@@ -67,7 +67,7 @@ class Lockstep:
 
         It leaves out one that is still using up a partial reservation.
         """
-        steps = self._counter.steps + 1
+        steps = self.counter.steps + 1
         offset = sequence.computed - steps
         slots = len(sequence.blocks) * self._block_size
         block_bytes = self._memory.next_block_bytes(sequence)
@@ -83,7 +83,7 @@ class Lockstep:
         self.members[sequence] = offset
         self._progress[sequence] = Progress(sequence.view, 1, 1)
         self._offset_sum += offset
-        sequence.counter = self._counter
+        sequence.counter = self.counter
         sequence.counted_from = steps
         del self._batch.runnable[sequence]
         stay = sequence.remaining
@@ -122,7 +122,7 @@ class Lockstep:
         """Gives a member the blocks set aside for it. It does nothing to anyone else."""
         if sequence not in self._phases:
             return
-        slots = self.members[sequence] + self._grown_steps
+        slots = self.members[sequence] + self.grown_steps
         missing = (slots + self._block_size - 1) // self._block_size - len(sequence.blocks)
         if missing > 0:
             sequence.blocks += self._pool.collect(missing)
@@ -134,7 +134,7 @@ class Lockstep:
     def _catch_up(self, sequence: Sequence) -> None:
         """Records its committed steps, and gives it ordinary grants in those still in flight."""
         in_flight = self._batch.in_flight
-        steps = self._counter.steps - sequence.counted_from
+        steps = self.counter.steps - sequence.counted_from
         committed = max(steps - len(in_flight), 0)
         if committed:
             self._record.log_span(sequence, DECODE, sequence.counted_from, committed, 1, 1)
@@ -158,8 +158,8 @@ class Lockstep:
 
         If the pool might run out, the planner deals with those members instead.
         """
-        steps = self._counter.steps
-        if self._grown_steps > steps:
+        steps = self.counter.steps
+        if self.grown_steps > steps:
             return  # a repeat has done so, and then turned out to need a plan
         phase = steps % self._block_size
         growers = self._growers[phase]
@@ -167,22 +167,22 @@ class Lockstep:
             self.dissolve([member for member, own in self._phases.items() if own == phase])
         elif growers:
             self._pool.set_aside(growers)
-        self._grown_steps = steps + 1
+        self.grown_steps = steps + 1
 
     def measure(self, step: Step) -> None:
         """Has the step just planned measure itself, with the members as its first decodes."""
         count = len(self.members)
         if count:
-            steps = self._counter.steps
+            steps = self.counter.steps
             step.measure(count, self._offset_sum + steps * count, self._longest_offset + steps)
         else:
             step.measure(decodes=0, context=0, longest=0)
 
     def advance(self, steps: int = 1) -> None:
         """Counts steps that are now planned. Members whose stay ends with them leave."""
-        self._counter.steps += steps
+        self.counter.steps += steps
         finishes = self._finishes
-        while finishes and finishes[0].steps <= self._counter.steps:
+        while finishes and finishes[0].steps <= self.counter.steps:
             finish = heappop(finishes)
             if self._is_current(finish):
                 self.discard(finish.sequence)
@@ -191,7 +191,7 @@ class Lockstep:
 
     def positions(self, step: Step) -> dict[Sequence, int]:
         """Where each member decodes in the step just counted. Their tables then reach that far."""
-        number = self._counter.steps - 1
+        number = self.counter.steps - 1
         phase = number % self._block_size
         for member in [member for member, own in self._phases.items() if own == phase]:
             self.update_table(member)
@@ -202,11 +202,15 @@ class Lockstep:
 
     def progress(self, step: Step, number: int) -> list[Progress]:
         """What the step of this number did for each who is still there, in order of admission."""
-        rows = {each: row for each, row in self._progress.items() if each.counted_from <= number}
+        rows = self._progress.copy()
+        for later in self._batch.in_flight:
+            for sequence in later.grants:
+                if sequence.counted_from > number:
+                    rows.pop(sequence, None)  # it has joined since
         for sequence, grant in step.grants.items():
             if sequence.ended_ns is None:
                 rows[sequence] = Progress(sequence.view, grant.tokens + grant.drafts, grant.emitted)
-        return [rows[sequence] for sequence in sorted(rows, key=_by_admission)]
+        return list(map(rows.__getitem__, sorted(rows, key=_by_admission)))
 
     # Many steps
 
@@ -216,28 +220,22 @@ class Lockstep:
             return NEVER
         while not self._is_current(self._finishes[0]):
             heappop(self._finishes)
-        until_finish = self._finishes[0].steps - self._counter.steps
+        until_finish = self._finishes[0].steps - self.counter.steps
         if not self._round_bytes:
             return until_finish
         until_full = self._pool.free // self._round_bytes * self._block_size
         return min(until_finish, until_full)
 
-    def grow_through(self, steps: int) -> list[int]:
-        """Sets aside the blocks of this many more steps. Returns how many are in use in each."""
-        phase = self._counter.steps % self._block_size
-        growers = list(islice(cycle(self._growers), phase, phase + steps))
-        limits = self._limits
-        rounded_up = limits.pool_bytes - self._pool.free + limits.block_bytes - 1
-        self._pool.set_aside(sum(growers))
-        self._grown_steps += steps
-        growers[0] += rounded_up
-        return list(map(floordiv, accumulate(growers), repeat(limits.block_bytes)))
+    def growth(self, steps: int) -> list[int]:
+        """The bytes that the members need in each of this many more steps."""
+        phase = self.counter.steps % self._block_size
+        return list(islice(cycle(self._growers), phase, phase + steps))
 
-    def grow_once(self) -> int:
-        """As `grow_through` for one step."""
-        self._pool.set_aside(self._growers[self._counter.steps % self._block_size])
-        self._grown_steps += 1
-        return self._limits.blocks - self._pool.free // self._limits.block_bytes
+    def blocks_in_use(self, growth: list[int]) -> list[int]:
+        """How many the pool has in use now, and will have after each step of that growth."""
+        block_bytes = self._limits.block_bytes
+        rounded_up = self._limits.pool_bytes - self._pool.free + block_bytes - 1
+        return list(map(floordiv, accumulate(growth, initial=rounded_up), repeat(block_bytes)))
 
     def _is_current(self, finish: _Finish) -> bool:
         sequence = finish.sequence

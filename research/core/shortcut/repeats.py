@@ -7,9 +7,8 @@ from research.clock import Times
 from research.core.batch import RunningBatch
 from research.core.memory.interface import Memory
 from research.core.record import Record
-from research.core.sequence import Sequence
 from research.core.shortcut.lockstep import Lockstep
-from research.core.step import PREFILL, Grant, Step
+from research.core.step import PREFILL, Step
 from research.costs import shape_after
 
 
@@ -23,6 +22,7 @@ class Repeats:
     ) -> None:
         self._in_flight = batch.in_flight
         self._memory = memory
+        self._pool = memory.pool
         self._lockstep = lockstep
         self._record = record
 
@@ -55,38 +55,42 @@ class Repeats:
     def run(self, end_ns: Times) -> None:
         """Commits a step and plans another at each of these times, `limit` of them at most."""
         repeats = len(end_ns)
-        chunks = self._in_flight[0].grants
-        if chunks:
-            self.advance_chunks(chunks, repeats)
-        self.log(chunks, end_ns, self._lockstep.grow_through(repeats))
-        self._lockstep.advance(repeats)
+        lockstep = self._lockstep
+        growth = lockstep.growth(repeats)
+        kv_blocks = lockstep.blocks_in_use(growth)
+        self._pool.set_aside(sum(growth))
+        lockstep.grown_steps += repeats
+        if self._in_flight[0].grants:
+            self.advance_chunk(repeats)
+        self.log(end_ns, kv_blocks)
+        lockstep.advance(repeats)
 
-    def advance_chunks(self, chunks: dict[Sequence, Grant], repeats: int) -> None:
-        for sequence, grant in chunks.items():
-            sequence.computed += repeats * grant.tokens
-            self._memory.publish(sequence, sequence.computed)
+    def advance_chunk(self, repeats: int) -> None:
+        ((sequence, grant),) = self._in_flight[0].grants.items()
+        sequence.computed += repeats * grant.tokens
+        self._memory.publish(sequence, sequence.computed)
 
-    def log(self, chunks: dict[Sequence, Grant], end_ns: Times, kv_blocks: list[int]) -> None:
-        """Logs the steps that ended at these times. `kv_blocks` is of those planned then.
+    def log(self, end_ns: Times, kv_blocks: list[int]) -> None:
+        """Logs the steps that ended at these times. `kv_blocks` is from `blocks_in_use`.
 
         The steps in flight stay the same objects. The oldest stands for all its repeats, and one
         that was planned ahead slides along behind them.
         """
         repeats = len(end_ns)
         record = self._record
-        for sequence, grant in chunks.items():
+        oldest = self._in_flight[0]
+        newest = self._in_flight[-1]
+        for sequence, grant in oldest.grants.items():
             record.log_span(sequence, PREFILL, record.steps, repeats, grant.tokens, 0)
         self._memory.copies.clear()  # of evicted blocks to the host cache, which take no time
 
-        oldest = self._in_flight[0]
-        newest = self._in_flight[-1]
+        kv_blocks[0] = newest.kv_blocks
+        newest.kv_blocks = kv_blocks.pop()
         if newest is not oldest:
-            kv_blocks.insert(0, newest.kv_blocks)
-            newest.kv_blocks = kv_blocks.pop()
+            kv_blocks.insert(0, oldest.kv_blocks)
+            oldest.kv_blocks = kv_blocks.pop()
             newest.planned_ns = end_ns[-1]
             newest.shape = shape_after(newest.shape, repeats)
-        kv_blocks.insert(0, oldest.kv_blocks)
-        oldest.kv_blocks = kv_blocks.pop()
         record.log_repeats(end_ns, kv_blocks)
 
 

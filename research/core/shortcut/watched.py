@@ -22,14 +22,17 @@ class WatchedRepeats:
         self._repeats = repeats
         self._hooks = lifecycle.hooks
         self._batch = lifecycle.batch
+        self._pool = lifecycle.memory.pool
         self._waiting = lifecycle.queue.waiting
         self._repeated_ns = 0  # when the latest repeat ended
+        self._reported = False  # the policy has heard of the next step to be committed
 
     def report(self, step: Step, now: int) -> None:
-        """Calls `on_step` for a step that has just been logged."""
-        if "on_step" in self._hooks.own:
-            record = self._lifecycle.record
-            progress = self._lockstep.progress(step, record.steps - 1)
+        """Calls `on_step` for a step that has just been logged, unless `run` has done so."""
+        if self._reported:
+            self._reported = False
+        elif "on_step" in self._hooks.own:
+            progress = self._lockstep.progress(step, self._lifecycle.record.steps - 1)
             if progress:
                 self._hooks.on_step(progress, max(step.start_ns, self._repeated_ns), now)
 
@@ -44,47 +47,53 @@ class WatchedRepeats:
 
     def run(self, end_ns: Times) -> int:
         """As `Repeats.run`, and returns how many times the step was planned again."""
+        lockstep = self._lockstep
+        growth = lockstep.growth(len(end_ns))
+        kv_blocks = lockstep.blocks_in_use(growth)
+        steps_before = lockstep.counter.steps
+        self._ask(end_ns, growth)
+        repeats = lockstep.counter.steps - steps_before
+        if repeats < len(end_ns):
+            self._reported = True
+            self._hooks.keep_answers()
+        if repeats:
+            self._repeated_ns = end_ns[repeats - 1]
+            self._repeats.log(end_ns[:repeats], kv_blocks[: repeats + 1])
+            lockstep.advance(0)
+        return repeats
+
+    def _ask(self, end_ns: Times, growth: list[int]) -> None:
+        """Calls the hooks that `commit` and `plan` would, and counts each step that is the same."""
         hooks = self._hooks
         lifecycle = self._lifecycle
         lockstep = self._lockstep
-        oldest = self._batch.in_flight[0]
-        chunks = oldest.grants.copy()
+        counter = lockstep.counter
+        step = self._batch.in_flight[0]
         progress = []
         if "on_step" in hooks.own:
-            progress = lockstep.progress(oldest, lifecycle.record.steps)
+            progress = lockstep.progress(step, lifecycle.record.steps)
         may_stop_anyone = "shed" in hooks.own or "sit_out" in hooks.own
-        only_decodes = not (chunks or self._waiting or "budget" in hooks.own)
+        sets_budget = "budget" in hooks.own
+        only_decodes = not step.grants and not self._waiting
         running = len(self._batch.running)
-        start_ns = max(oldest.start_ns, self._repeated_ns)
+        start_ns = max(step.start_ns, self._repeated_ns)
 
-        kv_blocks = []
-        for now in end_ns:
+        for now, size_bytes in zip(end_ns, growth, strict=True):
             lifecycle.now = now
             hooks.answers.clear()
             if progress:
                 hooks.on_step(progress.copy(), start_ns, now)
             if may_stop_anyone and self._stops_anyone(now):
-                break
-            in_use = lockstep.grow_once()
+                return
+            if size_bytes:
+                self._pool.set_aside(size_bytes)
+            lockstep.grown_steps += 1
             # Any hook may have changed the policy's settings.
-            has_no_question = only_decodes and hooks.policy.token_budget >= running
-            if not (has_no_question or self._grants_the_same(oldest, now)):
-                break
-            if chunks:
-                self._repeats.advance_chunks(chunks, 1)
-            lockstep.advance()
-            kv_blocks.append(in_use)
+            budget = hooks.budget(now) if sets_budget else hooks.policy.token_budget
+            if budget < running or not (only_decodes or self._serves_the_rest(step, budget)):
+                return
+            counter.steps += 1
             start_ns = now
-
-        self._repeated_ns = start_ns
-        repeats = len(kv_blocks)
-        if repeats < len(end_ns):
-            hooks.keep_answers()
-        if repeats:
-            self._repeats.log(chunks, end_ns[:repeats], kv_blocks)
-        return repeats
-
-    # These ask what `Scheduler.plan` would, in its order, up to the first difference.
 
     def _stops_anyone(self, now: int) -> bool:
         hooks = self._hooks
@@ -92,13 +101,15 @@ class WatchedRepeats:
             return True
         return "sit_out" in hooks.own and bool(hooks.sit_out(self._batch.running, now))
 
-    def _grants_the_same(self, step: Step, now: int) -> bool:
-        budget = self._hooks.budget(now)
-        if budget < len(self._batch.running):
-            return False
+    def _serves_the_rest(self, step: Step, budget: int) -> bool:
+        """Gives a prompt its next chunk, if that is as before and nobody could be admitted."""
         left = budget - len(self._lockstep.members)
         for sequence, grant in step.grants.items():
             if self._planner.chunk(sequence, sequence.computed, left, step) != grant.tokens:
                 return False
             left -= grant.tokens
-        return not (self._waiting and self._planner.would_try_queue(left))
+        if self._waiting and self._planner.would_try_queue(left):
+            return False
+        if step.grants:
+            self._repeats.advance_chunk(1)
+        return True
