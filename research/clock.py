@@ -1,11 +1,10 @@
 """The core counts integer nanoseconds; policies, settings and results speak seconds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 NS_PER_S = 1_000_000_000
 NEVER = 2**63 - 1
 
-Times = Sequence[int]  # in order; an array of them is logged without a look at each
 Stopwatch = Callable[[], int]  # reads real time, which only a backend can
 
 

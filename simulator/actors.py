@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator
+from itertools import accumulate
 from time import perf_counter_ns
 from typing import Any
 
-import numpy as np
 import simpy
 
-from research.clock import NEVER, NS_PER_S, to_ns
+from research.clock import NEVER, to_ns
 from research.cluster.cluster import Cluster, Fleet
 from research.core import Limits, Outcome, Record, Step, Transfer
 from research.costs import Costs
@@ -35,7 +34,6 @@ MESSAGE_TURN = 0
 MAX_REPEATS = 512
 MAX_CHUNK_REPEATS = 64
 MAX_WATCHED_CHUNK_REPEATS = 8
-MAX_REPEATED_NS = 10 * NS_PER_S  # keeps a run of steps within what `Timing.repeats_ns` allows
 
 
 class ReplicaActor(Actor):
@@ -53,7 +51,7 @@ class ReplicaActor(Actor):
         self._timing = simulation.timing
         if self.scheduler.max_in_flight > 1:
             self._timing = simulation.timing_ahead
-        self._end_ns = array("q")  # of the running step and its repeats; empty between steps
+        self._end_ns: list[int] = []  # of the running step and its repeats; empty between steps
         self._charged_ns = 0  # of the time in the policy's hooks
 
     def run(self) -> Process:
@@ -126,7 +124,7 @@ class ReplicaActor(Actor):
         now = self._end_ns.pop()
         if self._end_ns:
             scheduler.repeat(self._end_ns)
-            del self._end_ns[:]
+            self._end_ns = []
         samples = {}
         if scheduler.limits.draft_tokens:
             samples = self.simulation.acceptance.draw(step)
@@ -140,34 +138,29 @@ class ReplicaActor(Actor):
             time_ns += 1
         return bisect_left(self._end_ns, time_ns)
 
-    def _end_times_ns(self, step: Step) -> array[int]:
+    def _end_times_ns(self, step: Step) -> list[int]:
         """When a step that starts now will end, and then each of its repeats."""
         scheduler = self.scheduler
         start_ns = self.clock.now
+        repeats = scheduler.max_repeats()
         if self.simulation.charge_hooks:
             start_ns += scheduler.hooks_ns - self._charged_ns
             self._charged_ns = scheduler.hooks_ns
-        duration_ns = self._duration_ns(step)
-        repeats = scheduler.max_repeats()
-        if step.watched and self.simulation.charge_hooks:
-            repeats = 0  # each step's time depends on the hooks before it
-        end_ns = start_ns + duration_ns
-        ends_ns = array("q", [end_ns if end_ns < NEVER else NEVER - 1])
-        if not repeats or duration_ns > MAX_REPEATED_NS:
-            return ends_ns
-        timer_ns = scheduler.next_timer_ns()
-        if timer_ns <= end_ns:
-            return ends_ns
+            if step.watched:
+                repeats = 0  # each step's time depends on the hooks before it
+        if not repeats:
+            return [start_ns + self._duration_ns(step)]
 
         most = MAX_REPEATS
         if step.shape.chunks:
             most = MAX_WATCHED_CHUNK_REPEATS if step.watched else MAX_CHUNK_REPEATS
-        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, most))
-        durations_ns[0] += end_ns
-        ends_ns.frombytes(np.add.accumulate(durations_ns).tobytes())
-        if timer_ns < ends_ns[-1]:
-            del ends_ns[bisect_left(ends_ns, timer_ns) + 1 :]
-        return ends_ns
+        durations_ns = self._timing.repeats_ns(step.shape, min(repeats, most) + 1)
+        durations_ns[0] += start_ns
+        end_ns = list(accumulate(durations_ns))
+        timer_ns = scheduler.next_timer_ns()
+        if timer_ns < end_ns[-1]:
+            del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
+        return end_ns
 
     def _duration_ns(self, step: Step) -> int:
         timing = self._timing
@@ -181,11 +174,12 @@ class ReplicaActor(Actor):
             drafts = max((grant.drafts for grant in step.grants.values()), default=0)
             if drafts:
                 seconds += timing.drafting_s(shape, drafts)
-        if not seconds and (shape.chunks or shape.decodes):
-            return timing.step_ns(shape)
         if shape.chunks:
             return to_ns(seconds + timing.step_s(shape))
-        return to_ns(seconds) + (timing.step_ns(shape) if shape.decodes else 0)
+        if shape.decodes:
+            # Timed as a repeat would be, so that the shortcut changes no rounding.
+            return to_ns(seconds) + timing.repeats_ns(shape, 1)[0]
+        return to_ns(seconds)
 
 
 class Simulation(Actor):

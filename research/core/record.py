@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from research.clock import Times
 from research.core.sequence import ENDINGS, Sequence
 from research.core.step import Step
 from research.workloads.job import Job
@@ -153,10 +152,10 @@ class Record:
 
     # Steps
 
-    def log_repeats(self, end_ns: Times, kv_blocks: list[int]) -> None:
+    def log_repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan whose last one `log_step` will log."""
         self.steps += len(end_ns)
-        self.end_ns.extend(end_ns)
+        self.end_ns.fromlist(end_ns)
         self.kv_blocks.fromlist(kv_blocks)
 
     def log_step(self, step: Step, end_ns: int) -> None:

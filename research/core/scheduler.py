@@ -15,7 +15,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from research.clock import NEVER, Stopwatch, Times, stopped, to_ns
+from research.clock import NEVER, Stopwatch, stopped, to_ns
 from research.core.batch import RunningBatch
 from research.core.hooks import Hooks
 from research.core.intake import Intake
@@ -271,7 +271,7 @@ class Scheduler:
             return min(timer_ns, self._memory.pool.retention_end_ns)
         return timer_ns
 
-    def repeat(self, end_ns: Times) -> int:
+    def repeat(self, end_ns: list[int]) -> int:
         """Does what a `commit` and a `schedule` would have done at each of these times.
 
         A `watched` step's repeats call the policy, so nothing else may have happened since they

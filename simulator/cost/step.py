@@ -1,11 +1,11 @@
 """How long a step takes: its kernels, the traffic between GPUs, and the host's overheads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
+from operator import rshift
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from research.clock import NS_PER_S, to_ns
 from research.costs import Costs, Shape, shape_after
@@ -21,7 +21,6 @@ from simulator.cost.profile import Profile
 # Decode steps are summed in whole ticks of 2**-20 ns, so that a run of them is an exact
 # arithmetic progression.
 TICK_BITS = 20
-ITSELF = range(1)  # a step is its own repeat number 0
 FULL_LOAD_TOKENS = 1024  # in a step. Up to there, the load rises in proportion
 
 
@@ -31,14 +30,8 @@ class Timing(Costs, Protocol):
     def planning_ahead(self) -> "Timing":
         """The same for a scheduler that plans each step while the one before runs."""
 
-    def step_ns(self, shape: Shape) -> int:
-        """As `step_s`, and rounded as `repeats_ns` does."""
-
-    def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
-        """The durations of a step's repeats, each further on by the step's own tokens.
-
-        To fit 64 bits of ticks, the step's duration times `steps` must be under two hours.
-        """
+    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
+        """The durations of a step and its repeats, each further on by the step's own tokens."""
 
     def frontend_s(self, prompt_tokens: int) -> float:
         """From a request's arrival until the scheduler has it."""
@@ -59,11 +52,8 @@ class ConstantCost:
     def step_s(self, shape: Shape) -> float:
         return self.seconds
 
-    def step_ns(self, shape: Shape) -> int:
-        return to_ns(self.seconds)
-
-    def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
-        return np.full(steps, to_ns(self.seconds))
+    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
+        return [to_ns(self.seconds)] * steps
 
     def swap_s(self, tokens: int) -> float:
         return 0.0
@@ -129,22 +119,30 @@ class CostModel:
         return CostModel(self.profile, self.gpu, self._model, self._draft_cost, plans_ahead=True)
 
     def step_s(self, shape: Shape) -> float:
-        return self._steps_s(shape, ITSELF)[0]
+        return self._steps_s(shape, 1)[0]
 
-    def step_ns(self, shape: Shape) -> int:
-        if shape.chunks:
-            return round(self._steps_s(shape, ITSELF)[0] * NS_PER_S)
-        return self._decodes_ns(shape, 0)  # type: ignore[no-any-return]
-
-    def repeats_ns(self, shape: Shape, steps: int) -> NDArray[np.int64]:
-        if shape.chunks:
-            steps_s = self._steps_s(shape, range(1, steps + 1))
-            return np.array([round(each * NS_PER_S) for each in steps_s])
-        return self._decodes_ns(shape, np.arange(1, steps + 1))  # type: ignore[no-any-return]
+    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
+        chunks, decodes, context, longest, logits = shape
+        if chunks:
+            return [round(step_s * NS_PER_S) for step_s in self._steps_s(shape, steps)]
+        base, per_context, per_longest, windowed, least = self._decode_ticks(decodes, logits)
+        first = base + per_context * context + per_longest * longest
+        growth = per_context * decodes + per_longest
+        ticks: Iterable[int] = range(first, first + growth * steps, growth)
+        for window, per_context, per_longest in windowed:
+            ticks = [
+                others
+                + per_context * min(context + later * decodes, decodes * window)
+                + per_longest * min(longest + later, window)
+                for later, others in enumerate(ticks)
+            ]
+        if first < least:
+            ticks = map(max, ticks, repeat(least))
+        return list(map(rshift, ticks, repeat(TICK_BITS)))
 
     def kernels_s(self, shape: Shape) -> Any:
         """The sum of a step's kernels, each as if timed alone. It is linear in the curves."""
-        return self._kernels_s(shape, shape.tokens, ITSELF)[0]
+        return self._kernels_s(shape, shape.tokens, 1)[0]
 
     def swap_s(self, tokens: int) -> float:
         # Every GPU moves its own shard, over its own link.
@@ -166,26 +164,26 @@ class CostModel:
         )
         return float(drafts * self._draft_cost * self.step_s(all_decoding))
 
-    def _steps_s(self, shape: Shape, repeats: range) -> list[float]:
-        """A step's repeats of these numbers, which differ only in their kernels."""
+    def _steps_s(self, shape: Shape, steps: int) -> list[float]:
+        """A step and its repeats, which differ only in their kernels."""
         tokens = shape.tokens
         beside_s, apart_s = self._host.time(shape, tokens)
         scale = self._scale(tokens)
         links_s = self._links_s(tokens)
         steps_s = []
-        for kernels_s in self._kernels_s(shape, tokens, repeats):
+        for kernels_s in self._kernels_s(shape, tokens, steps):
             gpu_s = kernels_s * scale + links_s
             steps_s.append((gpu_s if gpu_s > beside_s else beside_s) + apart_s)
         return steps_s
 
-    def _kernels_s(self, shape: Shape, tokens: int, repeats: range) -> list[Any]:
+    def _kernels_s(self, shape: Shape, tokens: int, steps: int) -> list[Any]:
         """Likewise, and those differ only in attention."""
         dense_s = self._dense_s(tokens) + self._head_s(shape.logits)
         recurrent_s = 0.0
         if self._recurrent:
             recurrent_s = self._recurrences_s(shape.decodes, tokens - shape.decodes)
         sums = []
-        for later in repeats:
+        for later in range(steps):
             batch = shape_after(shape, later) if later else shape
             seconds = dense_s
             for costs, calls, window in self._attention:
@@ -194,19 +192,6 @@ class CostModel:
                 )
             sums.append(seconds + recurrent_s)
         return sums
-
-    def _decodes_ns(self, shape: Shape, later: Any) -> Any:
-        """A step of decodes alone, so many repeats on. `later` is a number, or an array of them."""
-        _, decodes, context, longest, logits = shape
-        base, per_context, per_longest, windowed, least = self._decode_ticks(decodes, logits)
-        first = base + per_context * context + per_longest * longest
-        ticks = first + (per_context * decodes + per_longest) * later
-        for window, per_context, per_longest in windowed:
-            ticks += per_context * _at_most(context + later * decodes, decodes * window)
-            ticks += per_longest * _at_most(longest + later, window)
-        if first < least:
-            ticks = -_at_most(-ticks, -least)
-        return ticks >> TICK_BITS
 
     def _scale(self, tokens: int) -> float:
         """Operators are timed in short bursts. A GPU that is kept at full load runs slower."""
@@ -284,11 +269,6 @@ class CostModel:
         hops = 2 * (ways - 1)  # around a ring, twice
         sending_s = values * BYTES_PER_VALUE / ways / (self.gpu.link_gb_per_s * GB)
         return hops * (self.gpu.link_latency_s + sending_s)
-
-
-def _at_most(values: Any, most: int) -> Any:
-    """A plain number stays one, since it may be too large for numpy."""
-    return min(values, most) if isinstance(values, int) else np.minimum(values, most)
 
 
 def _ticks(seconds: float) -> int:

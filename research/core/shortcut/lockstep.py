@@ -9,7 +9,7 @@ its blocks are smaller.
 
 from collections.abc import Collection
 from heapq import heappop, heappush
-from itertools import accumulate, cycle, islice, repeat
+from itertools import accumulate, islice, repeat
 from operator import attrgetter, floordiv
 
 from msgspec import Struct
@@ -229,7 +229,8 @@ class Lockstep:
     def growth(self, steps: int) -> list[int]:
         """The bytes that the members need in each of this many more steps."""
         phase = self.counter.steps % self._block_size
-        return list(islice(cycle(self._growers), phase, phase + steps))
+        rounds = steps // self._block_size + 2
+        return (self._growers * rounds)[phase : phase + steps]
 
     def blocks_in_use(self, growth: list[int]) -> list[int]:
         """How many the pool has in use now, and will have after each step of that growth."""

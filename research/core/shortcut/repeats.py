@@ -3,7 +3,6 @@
 Such a step has the decodes in lockstep, and at most one chunk from the middle of a prompt.
 """
 
-from research.clock import Times
 from research.core.batch import RunningBatch
 from research.core.memory.interface import Memory
 from research.core.record import Record
@@ -52,7 +51,7 @@ class Repeats:
             return 0
         return min(chunks, self._lockstep.steps_without_change())
 
-    def run(self, end_ns: Times) -> None:
+    def run(self, end_ns: list[int]) -> None:
         """Commits a step and plans another at each of these times, `limit` of them at most."""
         repeats = len(end_ns)
         lockstep = self._lockstep
@@ -70,7 +69,7 @@ class Repeats:
         sequence.computed += repeats * grant.tokens
         self._memory.publish(sequence, sequence.computed)
 
-    def log(self, end_ns: Times, kv_blocks: list[int]) -> None:
+    def log(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the steps that ended at these times. `kv_blocks` is from `blocks_in_use`.
 
         The steps in flight stay the same objects. The oldest stands for all its repeats, and one

@@ -4,7 +4,6 @@ Its hooks are called just as they would be, and the rest of planning and committ
 repeats stop at the first answer that changes the step.
 """
 
-from research.clock import Times
 from research.core.lifecycle import Lifecycle
 from research.core.planner import Planner
 from research.core.shortcut.lockstep import Lockstep
@@ -45,7 +44,7 @@ class WatchedRepeats:
             return 0
         return self._repeats.limit()
 
-    def run(self, end_ns: Times) -> int:
+    def run(self, end_ns: list[int]) -> int:
         """As `Repeats.run`, and returns how many times the step was planned again."""
         lockstep = self._lockstep
         growth = lockstep.growth(len(end_ns))
@@ -62,7 +61,7 @@ class WatchedRepeats:
             lockstep.advance(0)
         return repeats
 
-    def _ask(self, end_ns: Times, growth: list[int]) -> None:
+    def _ask(self, end_ns: list[int], growth: list[int]) -> None:
         """Calls the hooks that `commit` and `plan` would, and counts each step that is the same."""
         hooks = self._hooks
         lifecycle = self._lifecycle
