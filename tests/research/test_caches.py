@@ -4,6 +4,8 @@ import math
 import random
 from collections import Counter
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import takewhile
 
 import pytest
 
@@ -15,7 +17,7 @@ from research.policies import FCFS
 from research.results.metrics import summarize
 from research.results.tables import Results
 from research.workloads.client import Workload
-from research.workloads.job import Job
+from research.workloads.job import BlockHashes, Job
 from simulator.actors import simulate
 from simulator.cost.step import ConstantCost
 from tests.research.support import (
@@ -137,6 +139,38 @@ def test_two_tiers_keep_what_one_list_of_their_joint_size_would(seed):
     record = run(FCFS(), visits(documents, 2), N=7, cache=True, host_cache_blocks=8).record
     assert list(zip(hits(record), hits(record, "host_cached_tokens"), strict=True)) == expected
     assert len(set(expected)) == 3
+
+
+@pytest.mark.parametrize("hash_tokens", [1, 3, 4, 16, Fraction(7, 2)])
+def test_stretches_hit_what_a_list_of_single_blocks_would(hash_tokens):
+    """Requests come one at a time. A block is known by all the hashes up to its last token."""
+    rng = random.Random(0)
+    prompts = [[]]
+    cache = []  # the key of each block, the next to be evicted first
+    jobs = []
+    expected = []
+    for n in range(300):
+        tokens = rng.randint(1, 60)
+        start = rng.choice(prompts[-8:])[: rng.randint(0, 80)]
+        values = [*start, *rng.choices(range(3), k=60)][: math.ceil(tokens / hash_tokens)]
+        prompts.append(values)
+        described = rng.choice([tokens, tokens, rng.randint(0, tokens)])
+        hashes = BlockHashes(values, hash_tokens, described)
+        jobs.append(Job(str(n), tokens, 1, n * 2 * STEP_NS, hashes=hashes))
+
+        ends = range(4, tokens + 1, 4)
+        keys = [(end, *values[: math.ceil(end / hash_tokens)]) for end in ends if end <= described]
+        keys += [object() for end in ends if end > described]
+        found = list(takewhile(cache.__contains__, keys[: (tokens - 1) // 4]))
+        expected.append(4 * len(found))
+        for key in found:
+            cache.remove(key)
+        room = 40 - math.ceil(tokens / 4)
+        cache = cache[-room:] + keys[::-1]
+
+    record = simulate(Workload(jobs), FCFS(), Limits(blocks=40, block_size=4), TEN_MS)
+    assert Results(record, Workload(jobs)).requests["cached_tokens"].tolist() == expected
+    assert len(set(expected)) > 8
 
 
 def test_a_policy_sees_what_each_waiting_request_would_hit():
