@@ -5,7 +5,6 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import takewhile
 
 import pytest
 
@@ -146,7 +145,7 @@ def test_stretches_hit_what_a_list_of_single_blocks_would(hash_tokens):
     """Requests come one at a time. A block is known by all the hashes up to its last token."""
     rng = random.Random(0)
     prompts = [[]]
-    cache = []  # the key of each block, the next to be evicted first
+    cache = []  # each block's key and who computed it, the next to be evicted first
     jobs = []
     expected = []
     for n in range(300):
@@ -161,12 +160,17 @@ def test_stretches_hit_what_a_list_of_single_blocks_would(hash_tokens):
         ends = range(4, tokens + 1, 4)
         keys = [(end, *values[: math.ceil(end / hash_tokens)]) for end in ends if end <= described]
         keys += [object() for end in ends if end > described]
-        found = list(takewhile(cache.__contains__, keys[: (tokens - 1) // 4]))
-        expected.append(4 * len(found))
-        for key in found:
-            cache.remove(key)
+        table = []
+        for key in keys[: (tokens - 1) // 4]:
+            copies = [block for block in cache if block[0] == key]
+            if not copies:
+                break
+            table.append(min(copies))
+            cache.remove(table[-1])
+        expected.append(4 * len(table))
+        table += [(key, n) for key in keys[len(table) :]]
         room = 40 - math.ceil(tokens / 4)
-        cache = cache[-room:] + keys[::-1]
+        cache = cache[-room:] + table[::-1]
 
     record = simulate(Workload(jobs), FCFS(), Limits(blocks=40, block_size=4), TEN_MS)
     assert Results(record, Workload(jobs)).requests["cached_tokens"].tolist() == expected
