@@ -268,7 +268,7 @@ class Record:
             sequence.received_ns,
             _optional(sequence.scheduled_ns),
             _optional(sequence.cancelled_ns),
-            now,
+            _optional(sequence.ended_ns),
         )
         self.requests.frombytes(row)
 
