@@ -1,5 +1,6 @@
 """What a model keeps for a request, by how it grows."""
 
+import math
 from typing import NamedTuple, Self
 
 from research.clock import NEVER
@@ -23,6 +24,15 @@ class KVLayout(NamedTuple):
             windowed_bytes=windowed_bytes,
             window=max(windows, default=NEVER),
             state_bytes=model.state_bytes,
+        )
+
+    def in_lowest_terms(self) -> Self:
+        """The same ratios in small numbers, which Python is quicker to count with."""
+        unit = math.gcd(self.full_bytes, self.windowed_bytes, self.state_bytes)
+        return self._replace(
+            full_bytes=self.full_bytes // unit,
+            windowed_bytes=self.windowed_bytes // unit,
+            state_bytes=self.state_bytes // unit,
         )
 
     @property

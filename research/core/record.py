@@ -154,9 +154,10 @@ class Record:
 
     def log_repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan whose last one `log_step` will log."""
-        self.steps += len(end_ns)
-        self.end_ns.fromlist(end_ns)
-        self.kv_blocks.fromlist(kv_blocks)
+        steps = len(end_ns)
+        self.steps += steps
+        self.end_ns.frombytes(struct.pack(f"{steps}q", *end_ns))
+        self.kv_blocks.frombytes(struct.pack(f"{steps}i", *kv_blocks))
 
     def log_step(self, step: Step, end_ns: int) -> None:
         """Logs a step that has ended, as one plan with any repeats before it."""

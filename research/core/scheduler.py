@@ -76,6 +76,7 @@ class Scheduler:
         memory: Memory | None = None,
     ) -> None:
         check_attributes(policy, "policy")
+        limits = replace(limits, layout=limits.layout.in_lowest_terms())
         if policy.padded:
             limits = replace(limits, prefix_cache=False, draft_tokens=0)
         elif policy.chunk_prefill:

@@ -82,9 +82,12 @@ class AttentionCosts:
         kv_bytes = group.kv_values * KV_BYTES[kv_type]
         return cls(replace(profile, curves=curves), group.kernel_heads, kv_bytes)
 
-    def seconds(self, shape: Shape) -> Any:
-        """One layer's attention over the whole batch."""
+    def seconds(self, shape: Shape, repeats: int = 0) -> Any:
+        """One layer's attention over the whole batch, once it has been repeated so many times."""
         chunks, decodes, context, longest, _ = shape
+        if repeats and decodes:
+            context += repeats * decodes
+            longest += repeats
         seconds = self.call_s
         tiles = 0
         keys = 0  # that the tiles attend to, summed
@@ -96,10 +99,11 @@ class AttentionCosts:
             tiles = decodes
             keys = context
             reach = longest
-            seconds = seconds + self._unpacked_decodes(shape)
+            seconds = seconds + self._unpacked_decodes(shape, context)
         if not chunks:
             return seconds
-        for tokens, start in chunks:
+        for tokens, first_start in chunks:
+            start = first_start + repeats * tokens
             count = (tokens + self._tile - 1) // self._tile
             tiles += count
             # Each tile attends to the context, to the tiles before it, and to itself.
@@ -111,7 +115,7 @@ class AttentionCosts:
         floor = self._chunk_longest(keys * heads.queries / reach) * (reach * heads.dim)
         return seconds + floor + self._key_s * keys + self._tile_s * tiles
 
-    def _unpacked_decodes(self, shape: Shape) -> Any:
+    def _unpacked_decodes(self, shape: Shape, context: int) -> Any:
         """Beside a chunk, FlashAttention-2 gives each head of a decode a tile. This is the rest."""
         curves = self._curves
         heads = self._heads
@@ -125,7 +129,7 @@ class AttentionCosts:
         octave = min(math.log2(shape.decodes), REREAD_OCTAVES - 1)
         fewer = 2 ** int(octave)
         blend = octave % 1
-        head_values = shape.decode_context * heads.dim
+        head_values = context * heads.dim
         lower = curves[f"reread_value_{fewer}"](head_values)
         upper = curves[f"reread_value_{2 * fewer}"](head_values)
         return empty_s + (lower * (1 - blend) + upper * blend) * (head_values * heads.queries)

@@ -111,6 +111,7 @@ class CostModel:
             self._attention.append(_AttentionCalls(costs, group.count, group.window))
         self._recurrent = [group for group in self._part.groups if isinstance(group, Recurrent)]
         self._dense_s = cache(self._dense)
+        self._scale_of = cache(self._scale)
         self._head_s = cache(self._head)
         self._links_s = cache(self._links)
         self._decode_ticks = cache(self._decode_step_in_ticks)
@@ -168,7 +169,7 @@ class CostModel:
         """A step and its repeats, which differ only in their kernels."""
         tokens = shape.tokens
         beside_s, apart_s = self._host.time(shape, tokens)
-        scale = self._scale(tokens)
+        scale = self._scale_of(tokens)
         links_s = self._links_s(tokens)
         steps_s = []
         for kernels_s in self._kernels_s(shape, tokens, steps):
@@ -184,12 +185,13 @@ class CostModel:
             recurrent_s = self._recurrences_s(shape.decodes, tokens - shape.decodes)
         sums = []
         for later in range(steps):
-            batch = shape_after(shape, later) if later else shape
             seconds = dense_s
             for costs, calls, window in self._attention:
-                seconds = seconds + calls * costs.seconds(
-                    within(batch, window) if window else batch
-                )
+                if window:
+                    call_s = costs.seconds(within(shape_after(shape, later), window))
+                else:
+                    call_s = costs.seconds(shape, later)
+                seconds = seconds + calls * call_s
             sums.append(seconds + recurrent_s)
         return sums
 
