@@ -129,7 +129,7 @@ class Policy(Configurable):
         """A request took a seat, for the first time or again."""
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
-        """A step ended. `batch` says what it did for each of its requests."""
+        """A step ended. `batch` says what it did for each request, in order of admission."""
 
     def on_end(self, request: Request, now: float) -> None:
         """A request left this replica for good; `request.finished` says whether it completed."""

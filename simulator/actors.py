@@ -111,13 +111,12 @@ class ReplicaActor(Actor):
         while len(end_ns) > 1:
             if not clock.skip_to(end_ns[0], self.commit_turn):
                 yield self.sleep_until(end_ns[0], self.commit_turn)
-            undisturbed = bisect_left(
-                end_ns, clock.quiet_until_ns(self.plan_turn), hi=len(end_ns) - 1
-            )
+            quiet_until_ns = clock.quiet_until_ns(self.plan_turn)
+            undisturbed = bisect_left(end_ns, quiet_until_ns, hi=len(end_ns) - 1)
             done = self.scheduler.repeat(end_ns[:undisturbed])
             del end_ns[:done]
             if not done or done < undisturbed:
-                del end_ns[1:]
+                del end_ns[1:]  # the step that is ending needs a real commit, and then a plan
 
     def _commit(self, step: Step) -> None:
         scheduler = self.scheduler

@@ -27,7 +27,7 @@ class VirtualClock:
         return time_ns * self._turns + turn < self._tick
 
     def quiet_until_ns(self, turn: int) -> int:
-        """The first instant in which this turn does not come before every event."""
+        """Before this time, such a turn comes ahead of every event that is due."""
         return -((turn - int(self._next_event_tick)) // self._turns)
 
     def alarm(self, time_ns: int, turn: int) -> simpy.Event:

@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Collection
+from operator import attrgetter
 
 from research.core.sequence import Sequence
 from research.core.step import Step
 from research.policy import Policy
+
+by_admission = attrgetter("admission")
 
 
 class RunningBatch:

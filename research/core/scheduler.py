@@ -12,11 +12,10 @@ sample as a placeholder. So under `plan_ahead` a second step can be planned whil
 
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import attrgetter
 from typing import NamedTuple
 
 from research.clock import NEVER, Stopwatch, stopped, to_ns
-from research.core.batch import RunningBatch
+from research.core.batch import RunningBatch, by_admission
 from research.core.hooks import Hooks
 from research.core.intake import Intake
 from research.core.lifecycle import Lifecycle
@@ -43,8 +42,6 @@ from research.views import Request
 MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 ONE_TOKEN = Sample()
 NO_SAMPLES: Mapping[Sequence, Sample] = {}
-
-_by_admission = attrgetter("admission")
 
 
 class Load(NamedTuple):
@@ -76,13 +73,7 @@ class Scheduler:
         memory: Memory | None = None,
     ) -> None:
         check_attributes(policy, "policy")
-        limits = replace(limits, layout=limits.layout.in_lowest_terms())
-        if policy.padded:
-            limits = replace(limits, prefix_cache=False, draft_tokens=0)
-        elif policy.chunk_prefill:
-            limits = replace(limits, chunk_tokens=policy.token_budget)
-        if not limits.prefix_cache:
-            limits = replace(limits, host_cache_blocks=0)
+        limits = _limits_under(policy, limits)
         self.limits = limits
         self.record = Record()
         self._hooks = Hooks(policy, self.record, stopwatch)
@@ -173,8 +164,7 @@ class Scheduler:
 
         step = Step(now)
         moves_before = lifecycle.moves
-        if hooks.answers:
-            hooks.answers.clear()
+        hooks.answers.clear()
         if "shed" in hooks.own:
             lifecycle.shed(now)
         if "retain" in hooks.own:
@@ -209,13 +199,12 @@ class Scheduler:
 
         A request that samples in it and is not in `samples` yielded one token, and goes on.
         """
-        if samples:
-            for sequence, sample in samples.items():
-                if sample.stopped:
-                    self._lockstep.discard(sequence)
+        for sequence, sample in samples.items():
+            if sample.stopped:
+                self._lockstep.discard(sequence)
         step = self._batch.in_flight.popleft()
         self._lifecycle.now = now
-        if self._fruitless_plans and step.shape.logits:
+        if step.shape.logits:
             self._fruitless_plans = 0
 
         leaving = self._commit_grants(step, samples) if step.grants else ()
@@ -434,7 +423,7 @@ class Scheduler:
                 self._lifecycle.hand_off(sequence, now)
         # The order in which they free their blocks is the order of eviction.
         if len(complete) > 1:
-            complete.sort(key=_by_admission)
+            complete.sort(key=by_admission)
         for sequence in self._planner.ready_to_end(complete):
             self._lifecycle.end(sequence, "finished", now)
 
@@ -449,3 +438,15 @@ class Scheduler:
         outcome = self._lifecycle.outcome
         self._lifecycle.outcome = Outcome()
         return outcome
+
+
+def _limits_under(policy: Policy, limits: Limits) -> Limits:
+    """A replica's limits, without what its policy rules out."""
+    limits = replace(limits, layout=limits.layout.in_lowest_terms())
+    if policy.padded:
+        limits = replace(limits, prefix_cache=False, draft_tokens=0)
+    elif policy.chunk_prefill:
+        limits = replace(limits, chunk_tokens=policy.token_budget)
+    if not limits.prefix_cache:
+        limits = replace(limits, host_cache_blocks=0)
+    return limits

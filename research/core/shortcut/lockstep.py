@@ -10,19 +10,17 @@ its blocks are smaller.
 from collections.abc import Collection
 from heapq import heappop, heappush
 from itertools import accumulate, islice, repeat
-from operator import attrgetter, floordiv
+from operator import floordiv
 
 from msgspec import Struct
 
 from research.clock import NEVER
-from research.core.batch import RunningBatch
+from research.core.batch import RunningBatch, by_admission
 from research.core.memory.interface import Memory
 from research.core.record import Record
 from research.core.sequence import Sequence, StepCounter
 from research.core.step import DECODE, Grant, Step
 from research.views import Progress
-
-_by_admission = attrgetter("admission")
 
 
 class _Finish(Struct, order=True):
@@ -58,7 +56,7 @@ class Lockstep:
         self._phases: dict[Sequence, int] = {}  # of the members that will need any
         self._growers = [0] * self._block_size  # the bytes that those of each phase need
         self._round_bytes = 0  # of one block for every member
-        self.grown_steps = 0  # that blocks have been set aside for
+        self.grown_steps = 0  # that blocks have been set aside for, here or by repeats
 
     # Joining and leaving
 
@@ -210,7 +208,7 @@ class Lockstep:
         for sequence, grant in step.grants.items():
             if sequence.ended_ns is None:
                 rows[sequence] = Progress(sequence.view, grant.tokens + grant.drafts, grant.emitted)
-        return list(map(rows.__getitem__, sorted(rows, key=_by_admission)))
+        return list(map(rows.__getitem__, sorted(rows, key=by_admission)))
 
     # Many steps
 
