@@ -26,6 +26,8 @@ class EDF(Policy):
     chunk_prefill = True
     min_chunk_tokens: Count = 128  # prompts move on even when a deadline is already lost
 
+    __decodes: list[Request] | None = None  # when they were last counted
+
     def rank(self, request: Request, now: float) -> float:
         return deadline_s(request)
 
@@ -34,8 +36,10 @@ class EDF(Policy):
 
     def budget(self, now: float) -> int:
         running = self.replica.running
-        # Only the last to have started can be in the middle of its prompt.
-        if not running or (running[-1].decoding and not self.replica.waiting):
+        # Most steps have only the last one's decodes. One that has started again would come last.
+        if not running or (
+            running == self.__decodes and running[-1].decoding and not self.replica.waiting
+        ):
             return self.token_budget
         decodes = []
         prompt_context = 0
@@ -44,7 +48,8 @@ class EDF(Policy):
                 decodes.append(request)
             else:
                 prompt_context = max(prompt_context, request.known_tokens - request.owed_tokens)
-        if not decodes:
+        self.__decodes = decodes
+        if not decodes or (decodes == running and not self.replica.waiting):
             return self.token_budget
 
         contexts = [request.known_tokens - 1 for request in decodes]

@@ -23,9 +23,7 @@ class Fair(Policy):
             vars(self).update(admit=super().admit, rank_lane=self._rank_tenant)
 
     def start(self) -> None:
-        self._counters: dict[Hashable, float] = defaultdict(float)
-        self._batch: list[Progress] = []
-        self._uncounted_steps = 0  # that each did what `_batch` says
+        self._served = defaultdict(float)
         self._last_admitted = ""
 
     def lane(self, request: Request) -> str:
@@ -48,24 +46,36 @@ class Fair(Policy):
             self._served[request.tenant] += request.prompt_tokens
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
-        # Most steps do the same as the one before, so they are counted together.
-        if batch != self._batch:
-            self._count_steps()
-            self._batch = batch
-        self._uncounted_steps += 1
+        # Most steps do the same as the one before, so they are counted together. Only whole
+        # weights add up to the same that way.
+        weight = self.output_weight
+        if batch != self.__batch or weight != self.__weight or weight % 1:
+            self.__count_steps()
+            self.__batch = batch.copy()
+            self.__weight = weight
+        self.__uncounted_steps += 1
 
     @property
     def _served(self) -> dict[Hashable, float]:
-        """Each tenant's service so far."""
-        if self._uncounted_steps:
-            self._count_steps()
-        return self._counters
+        """Each tenant's service so far. To a subclass it is a plain attribute."""
+        if self.__uncounted_steps:
+            self.__count_steps()
+        return self.__served
 
-    def _count_steps(self) -> None:
-        weight = self.output_weight * self._uncounted_steps
-        for request, _, emitted_tokens in self._batch:
-            self._counters[request.tenant] += weight * emitted_tokens
-        self._uncounted_steps = 0
+    @_served.setter
+    def _served(self, served: dict[Hashable, float]) -> None:
+        self.__served = served
+        self.__uncounted_steps = 0  # that each did what the batch says, at this weight
+        self.__batch: list[Progress] = []
+        self.__weight = self.output_weight
+
+    def __count_steps(self) -> None:
+        if not self.__uncounted_steps:
+            return
+        weight = self.__weight * self.__uncounted_steps
+        for request, _, emitted_tokens in self.__batch:
+            self.__served[request.tenant] += weight * emitted_tokens
+        self.__uncounted_steps = 0
 
     def _rank_tenant(self, lane: Hashable, now: float) -> float:
         return self._served[lane]

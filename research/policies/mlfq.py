@@ -1,5 +1,6 @@
-import math
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from research import Policy, Progress, Request, Shape
 from research.settings import Count, Duration
@@ -12,7 +13,6 @@ class Standing:
     """Where one request is in the levels."""
 
     level: int
-    quantum_s: float  # of that level
     since_s: float  # when it joined this level
     last_run_s: float
     used_s: float = 0.0  # of this level's quantum
@@ -35,31 +35,25 @@ class MLFQ(Policy):
     starvation_s: Duration | None = 3.0  # promote a request that has not run for this long
 
     def start(self) -> None:
-        self._decode_s = self.replica.costs.step_s(Shape(decodes=1, logits=1))
-        self._standings: dict[Request, Standing] = {}
-        # Steps that each did what `_batch` says, and have yet to be counted.
-        self._batch: list[Progress] = []
-        self._durations_s: list[float] = []
-        self._ends_s: list[float] = []
+        self._quantum_s = self.replica.costs.step_s(Shape(decodes=1, logits=1))  # the first level's
+        self._standing = {}
         if self.starvation_s and not self.rerank_every_s:
             self.rerank_every_s = max(self.starvation_s / 2, CLOCK_TICK_S)
 
     def on_arrival(self, request: Request, now: float) -> None:
         prefill_s = self.replica.costs.step_s(Shape([(request.prompt_tokens, 0)], logits=1))
         level = 0
-        while self._quantum_s(level) < prefill_s:
+        while level < self.levels - 1 and self._quantum_s * (1 << level) < prefill_s:
             level += 1
-        self._standings[request] = Standing(
-            level, self._quantum_s(level), since_s=now, last_run_s=now
-        )
+        self.__standing[request] = Standing(level, since_s=now, last_run_s=now)
 
     def on_step(self, batch: list[Progress], duration_s: float, now: float) -> None:
         # Most steps do the same as the one before, so they are counted together.
-        if batch != self._batch:
-            self._count_steps()
-            self._batch = batch
-        self._durations_s.append(duration_s)
-        self._ends_s.append(now)
+        if batch != self.__batch:
+            self.__count_steps()
+            self.__batch = batch.copy()
+        self.__durations_s.append(duration_s)
+        self.__ends_s.append(now)
 
     def on_end(self, request: Request, now: float) -> None:
         del self._standing[request]
@@ -68,13 +62,14 @@ class MLFQ(Policy):
         standing = self._standing[request]
         idle_s = now - standing.last_run_s
         if self.starvation_s and standing.level > 0 and idle_s >= self.starvation_s:
-            standing = Standing(0, self._quantum_s(0), since_s=standing.last_run_s, last_run_s=now)
+            standing = Standing(level=0, since_s=standing.last_run_s, last_run_s=now)
             self._standing[request] = standing
         return standing.level, standing.since_s
 
     def displace(self, request: Request, now: float) -> list[Request]:
-        level = self._standing[request].level
-        lower = [other for other in self.replica.running if self._standing[other].level > level]
+        standing = self._standing
+        level = standing[request].level
+        lower = [other for other in self.replica.running if standing[other].level > level]
         lower.sort(key=lambda other: self.rank(other, now))
         return lower[::-1]
 
@@ -83,36 +78,42 @@ class MLFQ(Policy):
 
     @property
     def _standing(self) -> dict[Request, Standing]:
-        """Everyone's, as of now."""
-        self._count_steps()
-        return self._standings
+        """Everyone's, as of now. To a subclass it is a plain attribute."""
+        self.__count_steps()
+        return self.__standing
 
-    def _count_steps(self) -> None:
-        if not self._ends_s:
+    @_standing.setter
+    def _standing(self, standing: dict[Request, Standing]) -> None:
+        self.__standing = standing
+        # Steps that each did what the batch says, and have yet to be counted.
+        self.__batch: list[Progress] = []
+        self.__durations_s: list[float] = []
+        self.__ends_s: list[float] = []
+
+    def __count_steps(self) -> None:
+        if not self.__ends_s:
             return
-        for request, _, emitted_tokens in self._batch:
-            standing = self._standings[request]
-            standing.last_run_s = self._ends_s[-1]
-            used_s = sum(self._durations_s, standing.used_s)
+        for request, _, emitted_tokens in self.__batch:
+            standing = self.__standing[request]
+            standing.last_run_s = self.__ends_s[-1]
+            # From Python 3.12 on, `sum` rounds otherwise than adding step by step does.
+            used_s = reduce(add, self.__durations_s, standing.used_s)
             # Only a token ends a turn: else promoted requests could undo each other's prompts.
-            if emitted_tokens and used_s >= standing.quantum_s:
-                self._sink(standing)
+            if emitted_tokens and self.__ends_turn(standing.level, used_s):
+                self.__sink(standing)
             else:
                 standing.used_s = used_s
-        self._durations_s.clear()
-        self._ends_s.clear()
+        self.__durations_s.clear()
+        self.__ends_s.clear()
 
-    def _sink(self, standing: Standing) -> None:
+    def __sink(self, standing: Standing) -> None:
         """Counts the steps one by one, since it goes down a level with some of them."""
-        for duration_s, end_s in zip(self._durations_s, self._ends_s, strict=True):
+        for duration_s, end_s in zip(self.__durations_s, self.__ends_s, strict=True):
             standing.used_s += duration_s
-            if standing.used_s >= standing.quantum_s:
+            if self.__ends_turn(standing.level, standing.used_s):
                 standing.level += 1
-                standing.quantum_s = self._quantum_s(standing.level)
                 standing.since_s = end_s
                 standing.used_s = 0.0
 
-    def _quantum_s(self, level: int) -> float:
-        if level == self.levels - 1:
-            return math.inf
-        return self._decode_s * (1 << level)
+    def __ends_turn(self, level: int, used_s: float) -> bool:
+        return used_s >= self._quantum_s * (1 << level) and level < self.levels - 1
