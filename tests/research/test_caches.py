@@ -1,5 +1,6 @@
 """What the prefix cache keeps: `retain`, the host tier, and what a policy sees of them."""
 
+import gc
 import math
 import random
 from collections import Counter
@@ -12,6 +13,7 @@ from research import Policy
 from research.checking.harness import STEP_NS, Case, run_case
 from research.cluster.cluster import Fleet
 from research.core import Limits
+from research.core.prefixes.tree import Node
 from research.policies import FCFS
 from research.results.metrics import summarize
 from research.results.tables import Results
@@ -80,6 +82,29 @@ def test_a_block_whose_time_is_up_is_as_old_as_it_ever_was():
 def test_a_later_request_that_shares_retained_blocks_does_not_shorten_their_time():
     record = run(Keeps(seconds={"A0": 9}), visits("AABCA"), N=5, cache=True).record
     assert hits(record) == [0, 8, 0, 0, 8]
+
+
+@pytest.mark.parametrize("seconds, hit", [(0.191, 8), (0.19, 0)])
+def test_a_later_request_can_lengthen_their_time(seconds, hit):
+    """A0's time is up at 0.16 s. A1 ends at 0.11 s, and C needs blocks at 0.3 s."""
+    policy = Keeps(seconds={"A0": 0.15, "A1": seconds})
+    assert hits(run(policy, visits("AABCA"), N=5, cache=True).record) == [0, 8, 0, 0, hit]
+
+
+def test_what_is_evicted_is_forgotten_though_its_time_is_not_up():
+    def nodes():
+        return sum(type(each) is Node for each in gc.get_objects())
+
+    class KeepsForADay(Policy):
+        def retain(self, request, now):
+            if request.id == jobs[-1].id:
+                alive.append(nodes())
+            return 86_400
+
+    jobs = visits(map(chr, range(1000)))
+    alive = [nodes()]
+    simulate(Workload(jobs), KeepsForADay(), Limits(blocks=9, block_size=4), TEN_MS)
+    assert alive[1] - alive[0] < 100
 
 
 def test_a_prefill_replica_retains_what_it_hands_off():

@@ -9,7 +9,7 @@ from msgspec import Struct
 from research.clock import NEVER
 from research.core.prefixes.tree import Stretch
 
-SPARE_ENTRIES = 64  # void entries that the heap may keep, however few stretches there are
+SPARE_ENTRIES = 64  # void entries that a heap may keep, however few stretches there are
 
 
 class _Entry(Struct, order=True):
@@ -37,7 +37,8 @@ class EvictionOrder:
         self.retention_end_ns = NEVER  # when `end_retentions` may next change the order
         self._heap: list[_Entry] = []
         self._void = 0
-        self._retentions: list[_Retention] = []  # a heap
+        self._retentions: list[_Retention] = []  # a heap, with a stretch at most once
+        self._most_retentions = SPARE_ENTRIES  # before those of evicted stretches are dropped
         self._tickets = count()
 
     def __iter__(self) -> Iterator[Stretch]:
@@ -85,6 +86,7 @@ class EvictionOrder:
         if blocks < len(stretch.blocks):
             stretch.node.head_until(stretch.node.end - blocks)
         self.remove(stretch)
+        stretch.retained_until_ns = 0
 
     def shorten(self, stretch: Stretch, blocks: int) -> list[int]:
         """Takes the last blocks off a stretch that is its node's only use, and returns them."""
@@ -97,17 +99,21 @@ class EvictionOrder:
 
     def retain(self, stretch: Stretch, until_ns: int) -> None:
         """Until then it goes after all others, whether or not it is held now."""
-        if until_ns > stretch.retained_until_ns:
+        if not stretch.retained_until_ns:
             self._set_retention(stretch, until_ns)
             self._watch(stretch)
+        elif until_ns > stretch.retained_until_ns:
+            stretch.retained_until_ns = until_ns  # which is seen when the earlier time comes
 
     def end_retentions(self, now: int) -> None:
         """A stretch whose time is up takes the place that it would have had anyway."""
         retentions = self._retentions
         while retentions and retentions[0].until_ns <= now:
-            ended = heappop(retentions)
-            if ended.stretch.retained_until_ns == ended.until_ns:
-                self._set_retention(ended.stretch, 0)
+            stretch = heappop(retentions).stretch
+            if stretch.retained_until_ns > now:
+                self._watch(stretch)
+            else:
+                self._set_retention(stretch, 0)
         self.retention_end_ns = retentions[0].until_ns if retentions else NEVER
 
     def _enter(self, stretch: Stretch) -> None:
@@ -132,9 +138,15 @@ class EvictionOrder:
 
     def _watch(self, stretch: Stretch) -> None:
         until_ns = stretch.retained_until_ns
-        if until_ns < NEVER:
-            heappush(self._retentions, _Retention(until_ns, next(self._tickets), stretch))
-            self.retention_end_ns = self._retentions[0].until_ns
+        if until_ns == NEVER:
+            return
+        retentions = self._retentions
+        if len(retentions) > self._most_retentions:
+            retentions[:] = [each for each in retentions if each.stretch.retained_until_ns]
+            heapify(retentions)
+            self._most_retentions = 2 * len(retentions) + SPARE_ENTRIES
+        heappush(retentions, _Retention(until_ns, next(self._tickets), stretch))
+        self.retention_end_ns = retentions[0].until_ns
 
 
 def _is_valid(entry: _Entry) -> bool:

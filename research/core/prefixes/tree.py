@@ -58,6 +58,9 @@ class Node(Struct, eq=False):
     on_device: dict[int, Stretch] = field(default_factory=dict)
     on_host: Stretch | None = None
 
+    def __repr__(self) -> str:
+        return f"Node({self.start}, {self.end})"  # its fields lead to the whole tree
+
     @property
     def oldest_copy(self) -> Stretch:
         """The one that a hit gets, as in vLLM."""
