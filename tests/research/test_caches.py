@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import takewhile
 
 import pytest
 
@@ -13,7 +14,6 @@ from research import Policy
 from research.checking.harness import STEP_NS, Case, run_case
 from research.cluster.cluster import Fleet
 from research.core import Limits
-from research.core.prefixes.tree import Node
 from research.policies import FCFS
 from research.results.metrics import summarize
 from research.results.tables import Results
@@ -91,20 +91,22 @@ def test_a_later_request_can_lengthen_their_time(seconds, hit):
     assert hits(run(policy, visits("AABCA"), N=5, cache=True).record) == [0, 8, 0, 0, hit]
 
 
-def test_what_is_evicted_is_forgotten_though_its_time_is_not_up():
-    def nodes():
-        return sum(type(each) is Node for each in gc.get_objects())
+@pytest.mark.parametrize("documents", [1, 1000], ids=["all hit", "all evicted"])
+def test_the_caches_books_do_not_grow_with_the_requests_served(documents):
+    def objects():
+        modules = Counter(str(type(each).__module__) for each in gc.get_objects())
+        return modules["research.core.prefixes.tree"] + modules["research.core.memory.eviction"]
 
     class KeepsForADay(Policy):
         def retain(self, request, now):
             if request.id == jobs[-1].id:
-                alive.append(nodes())
+                alive.append(objects())
             return 86_400
 
-    jobs = visits(map(chr, range(1000)))
-    alive = [nodes()]
+    jobs = visits(chr(n % documents) for n in range(1000))
+    alive = [objects()]
     simulate(Workload(jobs), KeepsForADay(), Limits(blocks=9, block_size=4), TEN_MS)
-    assert alive[1] - alive[0] < 100
+    assert alive[1] - alive[0] < 500
 
 
 def test_a_prefill_replica_retains_what_it_hands_off():
@@ -200,6 +202,71 @@ def test_stretches_hit_what_a_list_of_single_blocks_would(hash_tokens):
     record = simulate(Workload(jobs), FCFS(), Limits(blocks=40, block_size=4), TEN_MS)
     assert Results(record, Workload(jobs)).requests["cached_tokens"].tolist() == expected
     assert len(set(expected)) > 8
+
+
+@dataclass(eq=False)
+class Block:
+    key: tuple
+    computed_by: int
+    retained_until: int = 0  # in turns
+
+
+class SingleBlocks:
+    """Both tiers as plain lists of blocks of one token, the next to go first."""
+
+    def __init__(self, device_blocks, host_blocks):
+        self.device_blocks = device_blocks
+        self.host_blocks = host_blocks
+        self.device = []
+        self.host = []
+
+    def serve(self, turn, ids, retained_until):
+        """Returns the hits on the device and on the host."""
+        keys = [ids[: end + 1] for end in range(len(ids))]
+        table = list(takewhile(bool, map(self.oldest_copy, keys[:-1])))
+        loaded = list(takewhile(self.host.__contains__, keys[len(table) : -1]))
+        found = len(table), len(loaded)
+        self.device = [block for block in self.device if block not in table]
+        self.host = [key for key in self.host if key not in loaded]
+        while len(self.device) + len(keys) > self.device_blocks:
+            evicted = min(self.device, key=lambda block: block.retained_until > turn)
+            self.device.remove(evicted)
+            if all(block.key != evicted.key for block in self.device + table):
+                self.host = [key for key in self.host if key != evicted.key] + [evicted.key]
+                del self.host[: max(len(self.host) + len(loaded) - self.host_blocks, 0)]
+        table += [Block(key, turn) for key in keys[len(table) :]]
+        self.device += reversed(table)
+        for block in map(self.oldest_copy, keys):
+            block.retained_until = max(block.retained_until, retained_until)
+        return found
+
+    def oldest_copy(self, key):
+        copies = [block for block in self.device if block.key == key]
+        return min(copies, key=lambda block: block.computed_by, default=None)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_stretches_are_retained_and_moved_to_the_host_as_single_blocks_would_be(seed):
+    rng = random.Random(seed)
+    cache = SingleBlocks(device_blocks=30, host_blocks=rng.choice([8, 25]))
+    prompts = [()]
+    jobs = []
+    seconds = {}
+    expected = []
+    for turn in range(400):
+        start = rng.choice(prompts[-12:])[: rng.choice([0, rng.randint(1, 12), 12])]
+        ids = (*start, *rng.choices(range(4), k=rng.choice([0, 0, 2, 7]))) or (0,)
+        prompts.append(ids)
+        jobs.append(Job(str(turn), len(ids), 1, turn * 2 * STEP_NS, token_ids=ids))
+        turns = rng.choice([0, 0, 0, 3, 12])
+        seconds[str(turn)] = turns * 0.02
+        expected.append(cache.serve(turn, ids, retained_until=turn + turns + 1))
+
+    limits = Limits(blocks=30, block_size=1, host_cache_blocks=cache.host_blocks)
+    record = simulate(Workload(jobs), Keeps(seconds=seconds), limits, TEN_MS)
+    requests = Results(record, Workload(jobs)).requests
+    on_host = requests["host_cached_tokens"]
+    assert list(zip(requests["cached_tokens"] - on_host, on_host, strict=True)) == expected
 
 
 def test_a_policy_sees_what_each_waiting_request_would_hit():

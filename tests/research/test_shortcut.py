@@ -85,6 +85,10 @@ def shed(self, now):
     return self.replica.queue[3:4] if self.write("shed", now) else []
 
 
+def admit(self, heads, now):
+    return None if self.write("admit", now) and self.replica.running else heads[0]
+
+
 HOOKS = [on_step, budget, chunk, sit_out, shed]
 
 
@@ -124,6 +128,8 @@ def test_hooks_are_called_as_in_step_by_step_mode_and_see_the_same(hook, plan_ah
         rng = random.Random(f"{hook.__name__} {index}")
         case = long_case(rng)
         hooks = {each.__name__: each for each in [hook, *rng.sample(HOOKS, rng.choice([0, 0, 2]))]}
+        if index % 3 == 0:
+            hooks["admit"] = admit
         hooks["whim"] = rng.choice([0.0, 0.03, 0.3])
         replicas, prefill = rng.choice([(1, 0), (1, 0), (2, 0), (2, 1)])
         timing = rng.choice([TEN_MS, h100()])

@@ -41,7 +41,7 @@ class WatchedRepeats:
         if len(newest.grants) > 1 or self._batch.runnable.keys() != newest.grants.keys():
             return 0  # someone was passed over, and would be asked about again
         if self._waiting and newest.tried_queue:
-            return 0
+            return 0  # the first repeat would try it too, so timing any would be wasted
         return self._repeats.limit()
 
     def run(self, end_ns: list[int]) -> int:
