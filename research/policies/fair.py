@@ -15,6 +15,9 @@ class Fair(Policy):
 
     output_weight: NonNegative = 2.0  # what an output token counts for, in prompt tokens
 
+    __batch: list[Progress]  # what each of the uncounted steps did
+    __weight: float  # at that time
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         # `admit` looks at every tenant, where ranking the lanes makes the same choice quickly.
@@ -65,8 +68,8 @@ class Fair(Policy):
     @_served.setter
     def _served(self, served: dict[Hashable, float]) -> None:
         self.__served = served
-        self.__uncounted_steps = 0  # that each did what the batch says, at this weight
-        self.__batch: list[Progress] = []
+        self.__uncounted_steps = 0
+        self.__batch = []
         self.__weight = self.output_weight
 
     def __count_steps(self) -> None:

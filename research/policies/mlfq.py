@@ -34,6 +34,8 @@ class MLFQ(Policy):
     levels: Count = 12  # the first level's quantum is one decode step, and each next one doubles
     starvation_s: Duration | None = 3.0  # promote a request that has not run for this long
 
+    __batch: list[Progress]  # what each of the uncounted steps did
+
     def start(self) -> None:
         self._quantum_s = self.replica.costs.step_s(Shape(decodes=1, logits=1))  # the first level's
         self._standing = {}
@@ -85,9 +87,8 @@ class MLFQ(Policy):
     @_standing.setter
     def _standing(self, standing: dict[Request, Standing]) -> None:
         self.__standing = standing
-        # Steps that each did what the batch says, and have yet to be counted.
-        self.__batch: list[Progress] = []
-        self.__durations_s: list[float] = []
+        self.__batch = []
+        self.__durations_s: list[float] = []  # of the uncounted steps
         self.__ends_s: list[float] = []
 
     def __count_steps(self) -> None:
