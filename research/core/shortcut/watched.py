@@ -4,11 +4,36 @@ Its hooks are called just as they would be, and the rest of planning and committ
 repeats stop at the first answer that changes the step.
 """
 
-from research.core.lifecycle import Lifecycle
-from research.core.planner import Planner
+from typing import Protocol
+
+from research.core.batch import RunningBatch
+from research.core.hooks import Hooks
+from research.core.memory.interface import Memory
+from research.core.queue import Queue
+from research.core.record import Record
+from research.core.sequence import Sequence
 from research.core.shortcut.lockstep import Lockstep
 from research.core.shortcut.repeats import Repeats
 from research.core.step import Step
+
+
+class Lifecycle(Protocol):
+    """What this needs of the state machine, which imports this package."""
+
+    hooks: Hooks
+    batch: RunningBatch
+    memory: Memory
+    queue: Queue
+    record: Record
+    now: int
+
+
+class Planner(Protocol):
+    """Likewise of the planner."""
+
+    def chunk(self, sequence: Sequence, start: int, left: int, step: Step) -> int: ...
+
+    def would_try_queue(self, left: int) -> bool: ...
 
 
 class WatchedRepeats:
