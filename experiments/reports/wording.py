@@ -356,7 +356,8 @@ def _replica_label(index: str, prefill_replicas: int) -> str:
 
 def _group_values(group: dict[str, Any]) -> list[str]:
     latencies = [seconds(group[key][statistic]) for key, statistic in GROUP_LATENCIES]
-    return [outcomes(group["requests"]), *latencies, percent(group["slo_attainment"])]
+    attainment = group["slo_attainment"] if group["requests"]["submitted"] else None
+    return [outcomes(group["requests"]), *latencies, percent(attainment)]
 
 
 def warnings(summary: Summary) -> list[str]:

@@ -10,6 +10,7 @@ import yaml
 import conf
 from experiments.config.compose import compose_setup
 from experiments.folder import RunFolder
+from experiments.reports import wording
 from experiments.reports.series import time_series
 from research import InputError
 from tests.experiments.support import QUIET, command, simulate
@@ -55,6 +56,12 @@ def test_one_replica_is_the_same_under_any_router():
     alone = simulate("workload.requests=80")
     routed = simulate("workload.requests=80", "cluster.replicas=1", "cluster.router=prefix")
     assert alone.results.requests["e2e_s"].tolist() == routed.results.requests["e2e_s"].tolist()
+
+
+def test_an_idle_replica_is_not_shown_as_missing_its_slos():
+    summary = simulate("workload.requests=1", "cluster.replicas=2").summary
+    header, rows = wording.group_table(summary, "replicas", most=2)
+    assert [row[header.index("SLO met")] for row in rows] == ["100.0%", "-"]
 
 
 def test_prefix_routing_beats_round_robin_on_hit_rate():
