@@ -7,7 +7,7 @@ from typing import Any
 from experiments.accuracy.measurements import Measurement, mean_latencies
 from experiments.accuracy.public_runs import gpu_override
 from experiments.config import Setup
-from experiments.config.compose import compose_setup
+from experiments.config.compose import compose_setup, path_override
 from research.errors import InputError
 
 Row = dict[str, str]
@@ -72,7 +72,7 @@ def _check_cells(row: Row) -> None:
 def _server_overrides(path: Path, row: Row, hardware_overrides: list[str]) -> list[str]:
     overrides = ["policy=vllm", "workload=fixed", "kv.prefix_cache=false"]
     overrides += gpu_override(row["system"], hardware_overrides)
-    overrides.append(f"model.path='{_model_folder(path, row['model'])}'")
+    overrides.append(path_override("model.path", _model_folder(path, row["model"])))
     quantization = "none" if row["weights"] == "bf16" else row["weights"]
     overrides.append(f"model.quantization={quantization}")
     overrides.append(f"hardware.expert_parallel={row['expert_parallel'] == '1'}")

@@ -9,7 +9,7 @@ import numpy as np
 from experiments.accuracy.measurements import Measurement, latencies, mean_latencies
 from experiments.backends.simulator import SimulatorBackend
 from experiments.config import Setup
-from experiments.config.compose import compose_setup
+from experiments.config.compose import compose_setup, path_override
 from research.clock import to_ns
 from research.errors import InputError
 from research.models.layers import DoesNotFit
@@ -156,7 +156,7 @@ def _vllm_overrides(gpu: str, model: str, ways: int, hardware_overrides: list[st
     """Returns the overrides that describe a vLLM server. The user's are to follow, and so win."""
     overrides = ["policy=vllm"]
     preset = next((preset for name, preset in MODELS.items() if name in model), None)
-    overrides.append(f"model={preset}" if preset else f"model.path='{model}'")
+    overrides.append(f"model={preset}" if preset else path_override("model.path", model))
     overrides += gpu_override(gpu, hardware_overrides)
     return [*overrides, f"hardware.tensor_parallel={ways}"]
 

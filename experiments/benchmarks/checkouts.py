@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from experiments.config.commands import BenchSettings
+from experiments.config.compose import path_override
 from research.errors import HeadwayError, InputError
 
 THIS_CHECKOUT = Path(__file__).parents[2]
@@ -26,7 +27,7 @@ def baseline_checkout(options: BenchSettings) -> Path | None:
 def run_command(checkout: Path, name: str, overrides: Iterable[str], out: Path) -> None:
     """Runs the checkout's `python -m experiments.NAME`, from there. Paths must be absolute."""
     command = [sys.executable, "-m", f"experiments.{name}", *overrides]
-    command += ["wandb.mode=disabled", f"hydra.run.dir='{out}'"]
+    command += ["wandb.mode=disabled", path_override("hydra.run.dir", out)]
     run_process(f"{name} in {checkout}", command, checkout, PYTHONPATH=str(checkout))
 
 

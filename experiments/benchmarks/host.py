@@ -14,6 +14,7 @@ from engines.runtime.step_writer import StepWriter
 from experiments.benchmarks.checkouts import THIS_CHECKOUT, baseline_checkout, run_command
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings
+from experiments.config.compose import path_override
 from experiments.folder import read_json, write_json
 from experiments.reports import terminal
 from research.core import Scheduler, Sequence
@@ -104,7 +105,7 @@ def _measure(checkout: Path, model: Path, out: Path) -> dict[str, float]:
     """Uses only commands and files, which every release has in common."""
     import pyarrow.parquet
 
-    hollow = [f"model.path='{model}'", "model.weights=random"]
+    hollow = [path_override("model.path", model), "model.weights=random"]
     hollow += ["backend.device=cpu", "backend.threads=1", "kv.blocks=16384"]
     no_workloads = "bench.workloads={benchmark:null,long_prompts:null}"
     run_command(checkout, "bench", [no_workloads, *hollow], out / "bench")

@@ -3,6 +3,8 @@
 Its peers are NVIDIA AISimulate and another checkout of Headway.
 """
 
+import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +17,8 @@ from experiments.benchmarks import aisimulate
 from experiments.benchmarks.checkouts import THIS_CHECKOUT, baseline_checkout, run_command
 from experiments.config import Setup
 from experiments.config.commands import BenchSettings
+from experiments.config.compose import path_override
+from experiments.config.presets import preset_names
 from experiments.folder import read_json
 from experiments.reports import terminal, wording
 from research.errors import InputError
@@ -47,7 +51,7 @@ class Case:
             f"cluster.router={self.router}",
             "report=false",
             "workload=trace",
-            f"workload.path='{self.trace}'",
+            path_override("workload.path", self.trace),
         ]
 
 
@@ -65,11 +69,12 @@ Race = dict[str, Contender]
 
 def bench_simulator(setup: Setup, options: BenchSettings) -> dict[str, Any]:
     """Returns the suite's keys of bench.json."""
+    _check_policies(options.policies)
     out = setup.invocation.folder.resolve()
     alone: Race = {}
     policies: Race = {}
     if options.trace:
-        case = Case(Path(options.trace).resolve(), out)
+        case = Case(_trace_at(options.trace, "bench.trace"), out)
         alone = _with_peers(case, setup, options)
         for name in options.policies:
             policies[name] = _headway(replace(case, policy=name), f"policy_{name}")
@@ -77,7 +82,8 @@ def bench_simulator(setup: Setup, options: BenchSettings) -> dict[str, Any]:
         raise InputError("bench.trace must name a trace file for the simulator suite")
     fleets = {}
     for number, path in enumerate(options.fleet_traces):
-        case = Case(Path(path).resolve(), out / f"fleet{number}", FLEET_REPLICAS, "prefix")
+        trace = _trace_at(path, "bench.fleet_traces")
+        case = Case(trace, out / f"fleet{number}", FLEET_REPLICAS, "prefix")
         fleets[path] = _with_peers(case, setup, options)
 
     if sys.dont_write_bytecode:
@@ -94,6 +100,20 @@ def bench_simulator(setup: Setup, options: BenchSettings) -> dict[str, Any]:
     if fleets:
         results["simulator_fleet"] = _show_fleets(fleets)
     return results
+
+
+def _check_policies(names: list[str]) -> None:
+    presets = preset_names("policy")
+    for name in names:
+        if name not in presets:
+            raise InputError(f"bench.policies: {name} is not one of {', '.join(presets)}")
+
+
+def _trace_at(path: str, key: str) -> Path:
+    trace = Path(path).expanduser().resolve()
+    if not trace.exists():
+        raise InputError(f"{key}: there is no file or folder {path}")
+    return trace
 
 
 def _with_peers(case: Case, setup: Setup, options: BenchSettings) -> Race:
@@ -132,6 +152,9 @@ def _read_summary(out: Path) -> dict[str, Any]:
 
 
 def _aisimulate(case: Case, jobs: list[Job], command: str) -> Contender:
+    program = shutil.which(os.path.expanduser(command))
+    if program is None:
+        raise InputError(f"bench.aisimulate: there is no command {command}")
     aisimulate.write_inputs(
         case.folder,
         jobs,
@@ -140,7 +163,7 @@ def _aisimulate(case: Case, jobs: list[Job], command: str) -> Contender:
         max_batch_size=MAX_BATCH_SIZE,
     )
     return Contender(
-        partial(aisimulate.predict, command, case.folder),
+        partial(aisimulate.predict, program, case.folder),
         partial(aisimulate.read_prediction, case.folder),
     )
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from experiments.config.build import Invocation, Setup, override_key
@@ -30,6 +31,11 @@ def compose_setup(overrides: list[str], folder: Path = Path(), command: str = "r
     config, presets = _compose(config_name, Lineup.of(overrides).for_hydra(overrides))
     invocation = Invocation(folder, overrides, presets, command=command)
     return setup_from_hydra(config, invocation, config_name)
+
+
+def path_override(key: str, path: Path | str) -> str:
+    """Returns `key=path`, quoted so that Hydra takes any comma or apostrophe as a part of it."""
+    return f"{key}={QuotedString(str(path), Quote.single).with_quotes()}"
 
 
 def setup_from_hydra(composed: DictConfig, invocation: Invocation, config_name: str) -> Setup:

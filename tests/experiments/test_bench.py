@@ -1,6 +1,11 @@
 """`bench`, on sizes too small to mean anything."""
 
+import pytest
+
 from experiments.benchmarks import aisimulate
+from experiments.benchmarks.simulator import bench_simulator
+from experiments.config.compose import compose_setup, path_override
+from research.errors import InputError
 from research.workloads.settings import Trace
 from research.workloads.traces.reader import read_trace
 from tests.experiments.support import command, read
@@ -62,6 +67,8 @@ def test_aisimulate_gets_the_sessions_and_the_prefixes_of_a_trace(tmp_path):
 
 
 def test_the_simulator_suite_says_where_a_peer_runs_another_case(tmp_path):
+    tmp_path /= "O'Neil's"  # the paths that it passes on must be quoted
+    tmp_path.mkdir()
     (tmp_path / "trace.csv").write_text("arrival_s,prompt_tokens,output_tokens\n0,9,2\n1,8,3\n")
     (tmp_path / "peer").write_text(FAKE_AISIMULATE)
     (tmp_path / "peer").chmod(0o755)
@@ -86,3 +93,28 @@ def test_the_simulator_suite_says_where_a_peer_runs_another_case(tmp_path):
     assert len(read(tmp_path / "out/fleet0/headway/summary.json")["replicas"]) == 8
     config = read(tmp_path / "out/fleet0/aisimulate.yaml")
     assert config["engine"]["workers"]["aggregated"]["parallelism"] == {"replicas": 8}
+
+
+@pytest.mark.parametrize("name", ["it's.csv", "a, b=[c].csv", 'a"b\\.csv', "a\\'b\\"])
+def test_any_path_survives_as_an_override(name):
+    setup = compose_setup([path_override("bench.trace", name)], command="bench")
+    assert setup.settings.bench.trace == name
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "bench.trace=absent.csv",
+        "bench.fleet_traces=[absent.csv]",
+        "bench.policies=[fcfs,absent]",
+        "bench.aisimulate=./absent",
+    ],
+)
+def test_the_simulator_suite_names_a_bad_key_before_it_runs(tmp_path, monkeypatch, override):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "trace.csv").write_text("arrival_s,prompt_tokens,output_tokens\n0,9,2\n")
+    setup = compose_setup(["bench.trace='~/trace.csv'", override], tmp_path, "bench")
+    key, _ = override.split("=")
+    with pytest.raises(InputError, match=f"^{key}: .*absent"):
+        bench_simulator(setup, setup.settings.bench)
+    assert not (tmp_path / "headway").exists()
