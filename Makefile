@@ -36,7 +36,7 @@ lint: .venv/.dev
 # With VLLM_URL=http://HOST:PORT its peer is that vLLM, started as docs/performance.md says.
 LIKE_VLLM := policy=vllm policy.token_budget=8192 policy.max_batch_size=1024 kv.blocks=8192
 gpu: .venv/.dev
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU, and torch sees no CUDA device')"
 	$(BIN)/python -m pytest tests/engines/test_kernels.py tests/engines/test_models.py tests/engines/test_serving.py \
 		tests/engines/test_sampling.py tests/engines/test_overlap.py tests/engines/test_generation.py \
 		tests/engines/test_memory.py -m "not downloads"
