@@ -144,13 +144,13 @@ def set_aside_journal(folder: Path) -> Path | None:
 def _write_requests(path: Path, requests: Table) -> None:
     from pyarrow import csv
 
-    requests = requests | {name: _escaped(requests[name]) for name in TEXT_COLUMNS}
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(_header(requests).encode())
         for start in range(0, len(requests["id"]), ROWS_PER_PIECE):
             rows = slice(start, start + ROWS_PER_PIECE)
-            piece = to_arrow({name: values[rows] for name, values in requests.items()})
-            csv.write_csv(piece, file, csv.WriteOptions(include_header=False))
+            piece = {name: values[rows] for name, values in requests.items()}
+            piece |= {name: _escaped(piece[name]) for name in TEXT_COLUMNS}
+            csv.write_csv(to_arrow(piece), file, csv.WriteOptions(include_header=False))
 
 
 def _header(names: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
+from research.results.distributions import Weighted
 from research.results.window import WHOLE_RUN, Window
 
 Table = dict[str, NDArray[Any]]
+STEPS_PER_PIECE = 1 << 16  # few enough to stay in the processor's cache
 
 
 class History(ABC):
@@ -65,33 +67,34 @@ class History(ABC):
     def replica_of(self, steps: NDArray[Any]) -> NDArray[Any]:
         return np.searchsorted(self.replica_ends, steps, "right")
 
-    def token_gaps(self, chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Every gap between two tokens of the chosen requests, in ns, and how often it occurred."""
+    def token_gaps(self, chosen: NDArray[np.bool_]) -> Callable[[], Iterable[Weighted]]:
+        """Every gap between two tokens of the chosen requests, as pieces that can be read again."""
         end_ns = self.end_ns
         emissions = self.emissions()
         is_chosen = chosen[emissions["request"]]
-        request = emissions["request"][is_chosen]
-        steps = emissions["steps"][is_chosen]
-        first = emissions["first_step"][is_chosen]
+        request, first, steps, emitted = (
+            emissions.pop(name)[is_chosen] for name in ("request", "first_step", "steps", "emitted")
+        )
         last = first + steps - 1
 
         # There is one gap from each run of steps to the same request's next.
         same_request = request[1:] == request[:-1]
         between_ns = (end_ns[first[1:]] - end_ns[last[:-1]])[same_request]
         # Accepted drafts come out at once, with gaps of 0.
-        together = (steps * (emissions["emitted"][is_chosen] - 1)).sum()
+        together = (steps * (emitted - 1)).sum()
+        first.sort()
+        last.sort()
 
-        # Within a run of steps, the gaps are those between step ends: count the runs across each.
-        # There may be many millions of steps, so this works in place.
-        gaps_ns = np.concatenate([end_ns, between_ns, [0]])
-        gaps_ns[1 : len(end_ns)] -= end_ns[:-1]
-        counts = np.zeros(len(gaps_ns), np.int64)
-        np.add.at(counts, first + 1, 1)
-        np.subtract.at(counts, last + 1, 1)
-        counts.cumsum(out=counts)
-        counts[len(end_ns) :] = 1
-        counts[-1] = together
-        return gaps_ns, counts
+        def pieces() -> Iterator[Weighted]:
+            yield Weighted(between_ns, np.ones_like(between_ns))
+            yield Weighted(np.array([0]), np.array([together]))
+            # Within a run, the gaps are those between step ends: count the runs across each.
+            for start in range(0, len(end_ns) - 1, STEPS_PER_PIECE):
+                gaps_ns = np.diff(end_ns[start : start + STEPS_PER_PIECE + 1])
+                stop = start + len(gaps_ns)
+                yield Weighted(gaps_ns, _up_to(first, start, stop) - _up_to(last, start, stop))
+
+        return pieces
 
     def tokens_made(self, window: Window) -> NDArray[np.int64]:
         """How many tokens each request got in the window."""
@@ -139,6 +142,13 @@ class History(ABC):
 
     def _seconds(self, time_ns: Any) -> Any:
         return (time_ns - self.origin_ns) / NS_PER_S
+
+
+def _up_to(steps: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int64]:
+    """For each step from `start` to `stop`, how many of these sorted ones are no later."""
+    before, until = np.searchsorted(steps, [start, stop])
+    at_each = np.bincount(steps[before:until] - start, minlength=stop - start)
+    return np.asarray(before + at_each.cumsum())
 
 
 def last_step(runs: Table) -> NDArray[Any]:

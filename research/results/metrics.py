@@ -54,7 +54,7 @@ def summarize_window(
     arrived = window.holds(requests["arrival_s"])
     finished = requests["status"] == "finished"
     # This comes first, while little else takes memory.
-    itl_s = weighted_distribution(*history.token_gaps(arrived & finished))
+    itl_s = weighted_distribution(history.token_gaps(arrived & finished))
 
     last_end_s = float(requests["ended_s"].max())
     last_finish_s = float(np.nanmax(requests["finished_s"])) if finished.any() else last_end_s

@@ -1,6 +1,7 @@
 """The tables of a run on someone else's server, of which only the client's side can be seen."""
 
 from array import array
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from research.clock import NS_PER_S
 from research.core import Absence, Record, Sequence
+from research.results.distributions import Weighted
 from research.results.history import Table
 from research.results.tables import LATENCY_PARTS, Results
 from research.workloads.client import Workload
@@ -47,7 +49,7 @@ class ObservedResults(Results):
         ]
         super().__init__(record, workload)
 
-    def token_gaps(self, chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def token_gaps(self, chosen: NDArray[np.bool_]) -> Callable[[], Iterable[Weighted]]:
         """Tokens that came in one chunk have gaps of 0."""
         seen = list(compress(self._seen, chosen))
         between_chunks = [np.diff(each.chunk_ns) for each in seen]
@@ -55,7 +57,7 @@ class ObservedResults(Results):
         gaps_ns = np.concatenate([*between_chunks, [0]])
         counts = np.ones(len(gaps_ns), np.int64)
         counts[-1] = together
-        return gaps_ns, counts
+        return lambda: [Weighted(gaps_ns, counts)]
 
     def _cached_tokens(self) -> NDArray[Any]:
         """Unknown if the server never said. One that does may leave out a count of 0."""

@@ -24,14 +24,14 @@ from research.core import (
     Record,
 )
 from research.results.custom import column_names, custom_columns, custom_table
-from research.results.history import History, Table, last_step
+from research.results.history import STEPS_PER_PIECE, History, Table, last_step
 from research.workloads.client import Workload
 from research.workloads.job import Job
 
 LATENCY_PARTS = ("queue_s", "prefill_s", "decode_s", "stall_s", "preempted_s", "transfer_s")
 LIMITED_LATENCIES = ("ttft_s", "tpot_s", "e2e_s")
 PLANS_PER_PIECE = 1 << 14
-STEPS_PER_PIECE = 1 << 16  # few enough to stay in the processor's cache
+SPANS_PER_PIECE = 1 << 16
 REQUESTS_PER_PIECE = 1 << 15
 
 _PLAN_ONLY = ("steps", "start_ns", "planned_ns", "chunk_start")
@@ -269,30 +269,18 @@ class Results(History):
 
     def _latency_parts(self, queue_ns: NDArray[Any], total_ns: NDArray[Any]) -> Table:
         """Splits each request's time into the `LATENCY_PARTS`, which add up to `total_ns`."""
-        rows = self._row_of_order[self.spans["order"]]
-        first_plan = self._plan_of(self.spans["first_step"])
-        last_plan = self._plan_of(last_step(self.spans))
-
-        def per_span(plan_ns: NDArray[Any]) -> NDArray[Any]:
-            # A span covers whole plans.
-            elapsed_ns = np.concatenate([[0], np.cumsum(plan_ns)])
-            return np.asarray(elapsed_ns[last_plan + 1] - elapsed_ns[first_plan])
-
-        def per_request(span_ns: NDArray[Any], activity: Activity) -> NDArray[Any]:
-            counted_ns = np.where(self.spans["activity"] == activity, span_ns, 0)
-            return np.bincount(rows, counted_ns, minlength=len(total_ns)).astype(float)
-
         durations_ns = self.plan_durations_ns()
-        busy_ns = per_span(durations_ns)
-        prefill_ns = per_request(busy_ns, Activity.PREFILL)
-        decode_ns = per_request(busy_ns, Activity.DECODE)
-        preempted_ns = per_request(busy_ns, Activity.RECOMPUTE)
+        busy_ns = self._time_by_activity(durations_ns)
+        prefill_ns = busy_ns[Activity.PREFILL]
+        decode_ns = busy_ns[Activity.DECODE]
+        preempted_ns = busy_ns[Activity.RECOMPUTE]
         transfer_ns = np.zeros(len(total_ns))
         for absence in self.record.absences:
             part_ns = transfer_ns if absence.how == "transfer" else preempted_ns
             part_ns[self._row_of_order[absence.order]] += absence.to_ns - absence.from_ns
         stall_ns = total_ns - queue_ns - prefill_ns - decode_ns - preempted_ns - transfer_ns
-        with_prefill_ns = per_span(np.where(self.plans["prefill_tokens"] > 0, durations_ns, 0))
+        durations_ns[self.plans["prefill_tokens"] == 0] = 0
+        beside_prefill_ns = self._time_by_activity(durations_ns)[Activity.DECODE]
         return {
             "queue_s": queue_ns / NS_PER_S,
             "prefill_s": prefill_ns / NS_PER_S,
@@ -301,8 +289,21 @@ class Results(History):
             "preempted_s": preempted_ns / NS_PER_S,
             "transfer_s": transfer_ns / NS_PER_S,
             # This is a share of `decode_s`, and not one of the parts.
-            "decode_beside_prefill_s": per_request(with_prefill_ns, Activity.DECODE) / NS_PER_S,
+            "decode_beside_prefill_s": beside_prefill_ns / NS_PER_S,
         }
+
+    def _time_by_activity(self, plan_ns: NDArray[np.int64]) -> NDArray[np.float64]:
+        """For each activity and request, the sum of these times over its spans' plans."""
+        elapsed_ns = np.concatenate([[0], np.cumsum(plan_ns)])
+        time_ns = np.zeros((len(Activity), len(self._row_of_order)))
+        for start in range(0, len(self.spans["order"]), SPANS_PER_PIECE):
+            spans = _take(self.spans, slice(start, start + SPANS_PER_PIECE))
+            # A span covers whole plans.
+            start_ns = elapsed_ns[self._plan_of(spans["first_step"])]
+            end_ns = elapsed_ns[self._plan_of(last_step(spans)) + 1]
+            cells = (spans["activity"], self._row_of_order[spans["order"]])
+            np.add.at(time_ns, cells, (end_ns - start_ns).astype(float))
+        return time_ns
 
     def _plan_of(self, steps: NDArray[Any]) -> NDArray[Any]:
         return np.searchsorted(self._first_step, steps, "right") - 1

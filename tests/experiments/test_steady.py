@@ -9,7 +9,7 @@ from experiments.folder.contents import joined
 from research import InputError
 from research.models.reading import stored_model
 from research.results import tables
-from research.results.distributions import distribution, weighted_distribution
+from research.results.distributions import Weighted, distribution, weighted_distribution
 from research.results.metrics import summarize_window
 from research.results.regime import warm_up_length
 from research.results.window import Window
@@ -160,14 +160,15 @@ def test_an_empty_window_and_a_table_that_lost_rows_are_refused(tmp_path):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_weighted_percentiles_are_those_of_the_repeated_values(seed):
-    """From one value to more than a piece, and from all alike to twelve orders of size."""
+    """From one value to many, and from all alike to twelve orders of size."""
     random = np.random.default_rng(seed)
     size = [1, 7, 500, 70_000][seed % 4]
     values_ns = np.rint(10 ** random.uniform(-1, 12 if seed < 4 else 1, size)).astype(np.int64)
     counts = random.integers(0, 4, size)
     values_ns[counts == 0] *= -1
     expected = distribution(np.repeat(values_ns, counts) / 1e9)
-    assert weighted_distribution(values_ns, counts) == pytest.approx(expected, rel=1e-12)
+    pieces = list(map(Weighted, np.array_split(values_ns, 3), np.array_split(counts, 3)))
+    assert weighted_distribution(lambda: pieces) == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize("table", [tables.Results.steps, tables.Results.timeline])
