@@ -54,3 +54,5 @@ def _load_numpy_with_one_thread() -> None:
 if sys.argv[:1] == ["-m"] and any(word.startswith("experiments.") for word in sys.orig_argv):
     collect_garbage_rarely()
     _load_numpy_with_one_thread()
+    # Arrow's own allocator would not reuse the memory that numpy has freed.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
