@@ -116,6 +116,8 @@ class Hooks:
         return wake_ns
 
     def budget(self, now: int) -> int:
+        if "budget" in self._kept:
+            return int(self._kept.pop("budget"))  # a hook may have changed `token_budget` since
         most = self.policy.token_budget
         if "budget" not in self.own:
             return most

@@ -11,7 +11,7 @@ from research import Policy
 from research.checking.harness import STEP_NS, Case
 from research.cluster.cluster import Fleet
 from research.core import Limits
-from research.policies import EDF, FCFS, ChunkedPrefill, Fair
+from research.policies import EDF, FCFS, ChunkedPrefill, Fair, Priority
 from research.results.tables import Results
 from research.routers import Prefix
 from research.workloads.client import Workload
@@ -73,6 +73,7 @@ def budget(self, now):
 
 def chunk(self, request, left, now):
     if self.write("chunk", now, request.id, left):
+        self.token_budget = self._random.choice([2, 6, 40])
         return self._random.randint(1, 9)
     return [2, request.owed_tokens][request.prompt_tokens % 2]
 
@@ -162,6 +163,26 @@ def test_hooks_are_called_as_in_step_by_step_mode_and_see_the_same(hook, plan_ah
         "repeated chunks",
     ]
     assert [event for event in expected if not seen[event]] == []
+
+
+def test_a_prompt_that_computes_what_is_being_evicted_leaves_the_host_as_single_steps_do():
+    """B overtakes A with the same prompt. A's chunks then meet B's blocks as D evicts them."""
+    document = (1,) * 70
+    jobs = [
+        Job("old", 20, 1, token_ids=(5,) * 20),
+        Job("D", 2, 73, 10 * STEP_NS),
+        Job("A", 70, 1, 12 * STEP_NS, priority=2, token_ids=document),
+        Job("B", 70, 1, 15 * STEP_NS, priority=1, token_ids=document),
+        Job("again", 20, 1, 500 * STEP_NS, token_ids=(5,) * 20),
+    ]
+    workload = Workload(jobs)
+    policy = Priority(chunk_prefill=True, token_budget=5, pause_displaced=True, max_batch_size=2)
+    limits = Limits(blocks=152, block_size=1, host_cache_blocks=26)
+    fast, naive = (
+        Results(simulate(workload, policy, limits, TEN_MS, shortcut=shortcut), workload)
+        for shortcut in (True, False)
+    )
+    assert tables(fast) == tables(naive)
 
 
 def lines_executed(policy, jobs, limits):

@@ -17,6 +17,13 @@ def published_stretches(sequence: Sequence) -> Iterator[Stretch]:
         node = node.parent
 
 
+def may_publish_copies(sequence: Sequence) -> bool:
+    """Whether the tree might already have the blocks that follow its published ones."""
+    if sequence.last_published is None:
+        return sequence.content is not None
+    return bool(sequence.last_published.children)
+
+
 def holders_among(sequences: Iterable[Sequence]) -> Counter[Stretch]:
     """How many of these sequences hold each stretch."""
     return Counter(chain.from_iterable(map(published_stretches, sequences)))

@@ -5,6 +5,7 @@ Such a step has the decodes in lockstep, and at most one chunk from the middle o
 
 from research.core.batch import RunningBatch
 from research.core.memory.interface import Memory
+from research.core.memory.sharing import may_publish_copies
 from research.core.record import Record
 from research.core.shortcut.lockstep import Lockstep
 from research.core.step import PREFILL, Step
@@ -41,6 +42,9 @@ class Repeats:
         ((sequence, grant),) = oldest.grants.items()
         # Recomputation turns into prefill on the way, and a single token is timed as a decode is.
         if grant.activity is not PREFILL or grant.tokens == 1:
+            return 0
+        # What has a copy on the device is not moved to the host, so evictions must keep their turn.
+        if self._memory.limits.host_cache_blocks and may_publish_copies(sequence):
             return 0
         # The chunk that reaches the last token samples, and one past its slots needs blocks.
         last_end = min(sequence.known - 1, sequence.reserved)
@@ -96,6 +100,7 @@ class Repeats:
 def _is_same_plan(step: Step, ahead: Step) -> bool:
     return (
         ahead.repeatable
+        and step.planned_ns < step.start_ns  # or its repeats would not be logged as planned ahead
         and ahead.grants.keys() == step.grants.keys()
         and ahead.prefill_tokens == step.prefill_tokens
         and ahead.running == step.running

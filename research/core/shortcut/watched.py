@@ -115,6 +115,7 @@ class WatchedRepeats:
             # Any hook may have changed the policy's settings.
             budget = hooks.budget(now) if sets_budget else hooks.policy.token_budget
             if budget < running or not (only_decodes or self._serves_the_rest(step, budget)):
+                hooks.answers["budget"] = budget
                 return
             counter.steps += 1
             start_ns = now
