@@ -173,7 +173,8 @@ class Hooks:
 
     def _call(self, hook: str, *args: Any) -> Any:
         if hook in self._kept:
-            return self._kept.pop(hook)
+            self.answers[hook] = self._kept.pop(hook)
+            return self.answers[hook]
         stopwatch = self._stopwatch
         spent_before_ns = self.spent_ns
         began_ns = stopwatch()

@@ -185,6 +185,16 @@ def test_a_prompt_that_computes_what_is_being_evicted_leaves_the_host_as_single_
     assert tables(fast) == tables(naive)
 
 
+def test_a_prompt_that_is_denied_one_chunk_is_offered_the_next():
+    class Pauses(Policy):
+        def chunk(self, request, left, now):
+            return 0 if now == 0.05 else 2
+
+    workload = Workload([Job("A", 1, 30), Job("B", 20, 1)])
+    record = simulate(workload, Pauses(), Limits(blocks=99), TEN_MS)
+    assert Results(record, workload).requests["ttft_s"].tolist() == [0.01, 0.11]
+
+
 def lines_executed(policy, jobs, limits):
     """Counts lines of Python, which do not vary as time does."""
     lines = 0
