@@ -332,6 +332,9 @@ class Scheduler:
 
     def _rerank(self, now: int) -> None:
         period_ns = to_ns(self._hooks.policy.rerank_every_s or 0)
+        if not period_ns:  # a hook has turned it off
+            self._rerank_ns = NEVER
+            return
         self._rerank_ns = (now // period_ns + 1) * period_ns
         self._lifecycle.rerank_all(now)
 

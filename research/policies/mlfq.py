@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -45,7 +46,7 @@ class MLFQ(Policy):
     def on_arrival(self, request: Request, now: float) -> None:
         prefill_s = self.replica.costs.step_s(Shape([(request.prompt_tokens, 0)], logits=1))
         level = 0
-        while level < self.levels - 1 and self._quantum_s * (1 << level) < prefill_s:
+        while self.__turn_s(level) < prefill_s:
             level += 1
         self.__standing[request] = Standing(level, since_s=now, last_run_s=now)
 
@@ -100,7 +101,7 @@ class MLFQ(Policy):
             # From Python 3.12 on, `sum` rounds otherwise than adding step by step does.
             used_s = reduce(add, self.__durations_s, standing.used_s)
             # Only a token ends a turn: else promoted requests could undo each other's prompts.
-            if emitted_tokens and self.__ends_turn(standing.level, used_s):
+            if emitted_tokens and used_s >= self.__turn_s(standing.level):
                 self.__sink(standing)
             else:
                 standing.used_s = used_s
@@ -109,12 +110,15 @@ class MLFQ(Policy):
 
     def __sink(self, standing: Standing) -> None:
         """Counts the steps one by one, since it goes down a level with some of them."""
+        turn_s = self.__turn_s(standing.level)
         for duration_s, end_s in zip(self.__durations_s, self.__ends_s, strict=True):
             standing.used_s += duration_s
-            if self.__ends_turn(standing.level, standing.used_s):
+            if standing.used_s >= turn_s:
                 standing.level += 1
                 standing.since_s = end_s
                 standing.used_s = 0.0
+                turn_s = self.__turn_s(standing.level)
 
-    def __ends_turn(self, level: int, used_s: float) -> bool:
-        return used_s >= self._quantum_s * (1 << level) and level < self.levels - 1
+    def __turn_s(self, level: int) -> float:
+        """A level's quantum. Nobody leaves the last."""
+        return self._quantum_s * (1 << level) if level < self.levels - 1 else math.inf

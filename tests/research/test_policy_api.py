@@ -467,3 +467,19 @@ def test_check_policy_finds_a_lane_whose_rank_falls():
     )
     with pytest.raises(PolicyError, match="a lane's rank does not fall"):
         check_policy(ageing)
+
+
+def test_a_hook_can_turn_reranking_off():
+    times = []
+
+    class Settles(Policy):
+        rerank_every_s = 0.02
+
+        def rank(self, request, now):
+            times.append(now)
+            if now > 0.03:
+                self.rerank_every_s = None
+            return 0
+
+    run(Settles(), "A(4,12)")
+    assert max(times) == pytest.approx(0.04)
