@@ -70,7 +70,7 @@ class BlockPool:
         last = sequence.last_published
         if last is not None and count <= content.shareable and self._can_lengthen(last):
             last.oldest_copy.blocks += sequence.blocks[last.end : count]
-            last.values += content.between(last.end, count)
+            last.values += content.values[content.grid.span(last.end, count)]
             last.end = count
             return
         for node in (last or self.root).make_path(content, count):

@@ -16,9 +16,9 @@ class Grid(Struct, frozen=True, cache_hash=True):
     blocks: int
     of_hashes: bool
 
-    def values_in(self, blocks: int) -> int:
-        """How many leading values it takes to describe this many blocks."""
-        return -(-blocks * self.values // self.blocks)
+    def span(self, start: int, end: int) -> slice:
+        """The values that the blocks from `start` to `end` add to those before them."""
+        return slice(-(-start * self.values // self.blocks), -(-end * self.values // self.blocks))
 
     def blocks_in(self, values: int) -> int:
         """How many leading blocks this many values describe."""
@@ -58,17 +58,13 @@ class Content:
         """Tells a block from the others that could follow the same prefix."""
         if block >= self.shareable:
             return self._owner
-        return (self.grid, *self.between(block, block + 1))
+        return (self.grid, *self.values[self.grid.span(block, block + 1)])
 
-    def between(self, start: int, end: int) -> list[int]:
-        """The values that these blocks add to the ones before them."""
-        return self.values[self.grid.values_in(start) : self.grid.values_in(end)]
-
-    def agrees_until(self, start: int, others: list[int]) -> int:
-        """The first block that is not known to be the same, if `others` followed `start` blocks."""
-        first = self.grid.values_in(start)
-        own = self.values[first : first + len(others)]
-        same = len(own)
+    def agrees_until(self, start: int, end: int, others: list[int]) -> int:
+        """The first of these blocks that is not known to be as `others` describe, or else `end`."""
+        span = self.grid.span(start, end)
+        own = self.values[span]
         if own != others:
-            same = next(compress(count(), map(ne, own, others)), same)
-        return min(self.grid.blocks_in(first + same), self.shareable)
+            same = next(compress(count(), map(ne, own, others)), len(own))
+            end = self.grid.blocks_in(span.start + same)
+        return end if end < self.shareable else self.shareable

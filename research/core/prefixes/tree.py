@@ -106,11 +106,10 @@ class Node(Struct, eq=False):
         if self.parent is not None:
             self.parent.children[self.key] = head
         if self.grid is not None:
-            values_in = self.grid.values_in
-            length = values_in(end) - values_in(self.start)
-            self.values = head.values[length:]
-            del head.values[length:]
-            self.key = (self.grid, *self.values[: values_in(end + 1) - values_in(end)])
+            kept = _length(self.grid.span(self.start, end))
+            self.values = head.values[kept:]
+            del head.values[kept:]
+            self.key = (self.grid, *self.values[: _length(self.grid.span(end, end + 1))])
         self.start = end
         self.parent = head
         head.children[self.key] = self
@@ -125,7 +124,7 @@ class Node(Struct, eq=False):
         """Forgets the content of a leaf's last blocks."""
         self.end -= blocks
         if self.grid is not None:
-            del self.values[self.grid.values_in(self.end) - self.grid.values_in(self.start) :]
+            del self.values[_length(self.grid.span(self.start, self.end)) :]
 
     def prune(self) -> None:
         """Takes it out of the tree if it has no blocks and leads to none, and then its parent."""
@@ -140,7 +139,7 @@ class Node(Struct, eq=False):
         """Where it parts from some content whose key has led to it."""
         if self.grid is None:
             return self.end
-        return min(self.end, content.agrees_until(self.start, self.values))
+        return content.agrees_until(self.start, self.end, self.values)
 
     def _add_child(self, content: Content, end: int) -> Node:
         """Known and unknown content never share a node."""
@@ -148,6 +147,10 @@ class Node(Struct, eq=False):
         if self.end < content.shareable:
             child.end = min(end, content.shareable)
             child.grid = content.grid
-            child.values = content.between(child.start, child.end)
+            child.values = content.values[content.grid.span(child.start, child.end)]
         self.children[child.key] = child
         return child
+
+
+def _length(span: slice) -> int:
+    return int(span.stop - span.start)
