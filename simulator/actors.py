@@ -83,10 +83,13 @@ class ReplicaActor(Actor):
 
     def catch_up(self) -> None:
         """Tells the scheduler of the repeats that have ended by now."""
-        done = min(self._repeats_before(self.clock.now), len(self._end_ns) - 1)
-        if done > 0:
-            self.scheduler.repeat(self._end_ns[:done])
-            del self._end_ns[:done]
+        end_ns = self._end_ns
+        if len(end_ns) < 2 or self.clock.now < end_ns[0]:
+            return
+        done = min(self._repeats_before(self.clock.now), len(end_ns) - 1)
+        if done:
+            self.scheduler.repeat(end_ns[:done])
+            del end_ns[:done]
 
     def _fill_pipeline(self) -> int:
         """Plans as many steps as may be in flight. Returns when to wake, if there are none."""

@@ -111,8 +111,9 @@ class Record:
         self.used_oracle = False
         self.hook_ns: Counter[str] = Counter()  # real time in each of the policy's hooks
         self.steps = 0  # committed so far
-        self.end_ns = array("q")  # of each step
-        self.kv_blocks = array("i")  # in use once each step was planned
+        # An unsigned array takes in a list several times as fast.
+        self.end_ns = array("Q")  # of each step
+        self.kv_blocks = array("I")  # in use once each step was planned
         self.plans = array("q")
         self.spans = array("q")
         self.absences: list[Absence] = []
@@ -154,10 +155,9 @@ class Record:
 
     def log_repeats(self, end_ns: list[int], kv_blocks: list[int]) -> None:
         """Logs the earlier steps of a plan whose last one `log_step` will log."""
-        steps = len(end_ns)
-        self.steps += steps
-        self.end_ns.frombytes(struct.pack(f"{steps}q", *end_ns))
-        self.kv_blocks.frombytes(struct.pack(f"{steps}i", *kv_blocks))
+        self.steps += len(end_ns)
+        self.end_ns.fromlist(end_ns)
+        self.kv_blocks.fromlist(kv_blocks)
 
     def log_step(self, step: Step, end_ns: int) -> None:
         """Logs a step that has ended, as one plan with any repeats before it."""
