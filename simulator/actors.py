@@ -250,7 +250,7 @@ class Simulation(Actor):
 
     def run(self) -> Process:
         while True:
-            yield self.sleep_until(self._client.next_ns, MESSAGE_TURN)
+            yield self.sleep_until(self._client.next_ns(), MESSAGE_TURN)
             self._client.send_due(self.cluster, self.clock.now)
             self._answer_client()
 
@@ -269,13 +269,13 @@ class Simulation(Actor):
         ended = self.cluster.take_ended()
         if not ended:
             return
-        next_ns_before = self._client.next_ns
+        next_ns_before = self._client.next_ns()
         for sequence in ended:
             self._client.hear(sequence.job, self.clock.now)
         self._progress(len(ended))
-        if self._client.next_ns < next_ns_before:
+        if self._client.next_ns() < next_ns_before:
             self.cluster.expect_arrivals(True)
-            self.wake_by(self._client.next_ns)
+            self.wake_by(self._client.next_ns())
 
     # As the cluster's driver
 

@@ -20,7 +20,8 @@ class VirtualClock:
         self.now = 0  # in nanoseconds
         self._turns = turns
         self._last_tick = MAX_TIME_S * NS_PER_S * turns
-        self._tick = 0  # ahead of `env.now` after a `skip_to`
+        self._event_tick = 0  # SimPy's `now`
+        self._tick = 0  # ahead of that after a `skip_to`
         self._next_event_tick: float = 0
 
     def has_passed(self, time_ns: int, turn: int) -> bool:
@@ -40,7 +41,7 @@ class VirtualClock:
                 tick = self._tick
             if tick < self._next_event_tick:
                 self._next_event_tick = tick
-            event = self.env.timeout(tick - self.env.now)
+            event = self.env.timeout(tick - self._event_tick)
         event.callbacks.append(self._ring)
         return event
 
@@ -57,7 +58,8 @@ class VirtualClock:
         return True
 
     def _ring(self, event: simpy.Event) -> None:
-        self._tick = int(self.env.now)
+        self._event_tick = int(self.env.now)
+        self._tick = self._event_tick
         if self._tick > self._last_tick:
             raise InputError(
                 f"the run would last more than {MAX_TIME_S:,} simulated seconds; "

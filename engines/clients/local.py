@@ -48,7 +48,7 @@ class LocalClient:
             while not (self._client.done or self._cut_short):
                 self._send_due()
                 service.announce_ended()
-                await self._mailbox.wait(self._client.next_ns, service.now())
+                await self._mailbox.wait(self._client.next_ns(), service.now())
 
     def add(self, job: Job, now: int) -> None:
         prompt = []  # for one that is too long to be accepted

@@ -74,7 +74,7 @@ class RemoteClient:
             with interruption.ringing(self._mailbox):
                 while not (self._client.done or interruption.came):
                     self._client.send_due(self, self._clock.now())
-                    await self._mailbox.wait(self._client.next_ns, self._clock.now())
+                    await self._mailbox.wait(self._client.next_ns(), self._clock.now())
             await self._give_up_open_requests()
 
     def add(self, job: Job, now: int) -> None:

@@ -162,7 +162,7 @@ class _Rig:
         raise error
 
     def _next_ns(self) -> int:
-        times = [self._client.next_ns]
+        times = [self._client.next_ns()]
         times += [landing_ns for landing_ns, _ in self._transfers]
         for device in self._devices:
             times += [device.commit_ns, device.plan_ns]

@@ -70,7 +70,7 @@ def _padded_grant(sequence: Sequence, width: int) -> Grant:
     tokens = _owed_tokens(sequence)
     if not tokens:
         activity = PADDING
-    elif sequence.decoding:
+    elif sequence.is_decoding():
         activity = DECODE
     else:
         activity = PREFILL

@@ -76,7 +76,7 @@ class Planner:
 
     def _grow_decodes(self, step: Step, resting: Collection[Sequence]) -> None:
         for sequence in list(self._batch.runnable):
-            if sequence.decoding and sequence not in resting:
+            if sequence.is_decoding() and sequence not in resting:
                 self._claim(sequence, sequence.known, step)
 
     def _serve_running(self, step: Step, resting: Collection[Sequence]) -> None:
@@ -84,7 +84,7 @@ class Planner:
         for sequence in self._batch.runnable:
             if sequence in resting:
                 continue
-            if not sequence.decoding:
+            if not sequence.is_decoding():
                 prompts.append(sequence)
             elif self._left > 0:
                 self._grant_decode(sequence, step)
@@ -203,7 +203,7 @@ class Planner:
         """How many of the tokens from `start` on go into this step."""
         if left <= 0:
             return 0
-        if sequence.decoding:
+        if sequence.is_decoding():
             return 1
         wanted = self._hooks.chunk(sequence, sequence.known - start, left, self._lifecycle.now)
         if wanted <= left:
@@ -217,7 +217,7 @@ class Planner:
         return 0
 
     def _grant(self, sequence: Sequence, tokens: int, step: Step) -> None:
-        if sequence.decoding:
+        if sequence.is_decoding():
             self._grant_decode(sequence, step)
             return
         start = sequence.computed

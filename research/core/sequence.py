@@ -97,8 +97,7 @@ class Sequence:
         """Output tokens that no step has been planned for."""
         return self.length - self.known
 
-    @property
-    def decoding(self) -> bool:
+    def is_decoding(self) -> bool:
         """Whether all that it owes is the token that it generated last."""
         return self.job.prompt_tokens <= self.computed == self.known - 1
 
@@ -202,7 +201,7 @@ class RequestView(Request):
 
     @property
     def decoding(self) -> bool:
-        return self._sequence.decoding
+        return self._sequence.is_decoding()
 
     @property
     def preemptions(self) -> int:

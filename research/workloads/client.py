@@ -79,7 +79,6 @@ class Client:
         """Whether every request has been answered."""
         return not self._unanswered
 
-    @property
     def next_ns(self) -> int:
         """When it next has something to send."""
         next_ns = NEVER

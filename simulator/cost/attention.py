@@ -56,7 +56,7 @@ class AttentionCosts:
         self._values_per_key = kv_bytes / BYTES_PER_VALUE if kv_bytes else 2 * heads.kv * heads.dim
         self._packs_decodes = profile.packs_decodes
         self._tile = profile.tile_tokens
-        self._chunk_longest = curves["chunk_longest"]
+        self._chunk_longest = curves["chunk_longest"].__call__  # quicker than calling the curve
         self.call_s = curves["attention_call"]()
         self.decode_line = cache(self._decode_line)
 

@@ -168,7 +168,7 @@ def test_a_turn_arrives_after_the_last_one_and_reuses_it():
 
 
 def test_running_out_of_events_is_an_error(monkeypatch):
-    monkeypatch.setattr(Client, "next_ns", 2**63 - 1)
+    monkeypatch.setattr(Client, "next_ns", lambda self: 2**63 - 1)
     with pytest.raises(HeadwayError, match="ran out of events"):
         run([Job("a", 1, 1)], FCFS())
 

@@ -4,14 +4,16 @@ Block numbers, sharing, eviction order, and what each kind of layer keeps all st
 """
 
 from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from research.core.limits import Limits
 from research.core.sequence import Sequence
 from research.core.step import Copy, Step
 
 
-class CacheHit(NamedTuple):
+class CacheHit(Struct, frozen=True):
     """The start of a waiting sequence that is already in memory. It holds until memory changes."""
 
     tokens: int

@@ -105,7 +105,7 @@ class PagedMemory:
         if shared:
             # Whoever has made way since the hit was found may have cut its nodes.
             path = self.pool.root.make_path(self._content(sequence), shared)
-            prefix = prefix._replace(found=(path, shared))
+            prefix = CacheHit(prefix.tokens, prefix.host_tokens, (path, shared))
         needed = self._needed_bytes(sequence, slots, prefix) - shared * self.pool.block_bytes
         if prefix.tokens:
             self.pool.share(sequence, path)
@@ -234,7 +234,7 @@ class PagedMemory:
 
     def _written_until(self, path: list[Node], step: Step) -> int:
         """The first block that a hit on the path would get unwritten, or else `NEVER`."""
-        hit = {node.oldest_copy for node in path if node.on_device}
+        hit = {node.oldest_copy() for node in path if node.on_device}
         starts = [start for stretch, start in self._unwritten(step) if stretch in hit]
         return min(starts, default=NEVER)
 

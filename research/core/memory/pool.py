@@ -55,7 +55,7 @@ class BlockPool:
     def share(self, sequence: Sequence, path: list[Node]) -> None:
         """Starts a table with the blocks of these nodes, which must all be here."""
         for node in path:
-            stretch = node.oldest_copy
+            stretch = node.oldest_copy()
             if not stretch.holders:
                 self.unheld.remove(stretch)
                 self.free -= len(stretch.blocks) * self.block_bytes
@@ -69,7 +69,7 @@ class BlockPool:
             return
         last = sequence.last_published
         if last is not None and count <= content.shareable and self._can_lengthen(last):
-            last.oldest_copy.blocks += sequence.blocks[last.end : count]
+            last.oldest_copy().blocks += sequence.blocks[last.end : count]
             last.values += content.values[content.grid.span(last.end, count)]
             last.end = count
             return
@@ -118,7 +118,7 @@ class BlockPool:
     def retain(self, content: Content, count: int, until_ns: int) -> None:
         """Until then, evicts the first `count` blocks that a hit would get after all others."""
         for node in self.root.make_path(content, count):
-            self.unheld.retain(node.oldest_copy, until_ns)
+            self.unheld.retain(node.oldest_copy(), until_ns)
 
     def _hold(self, node: Node, table: list[int]) -> Stretch:
         """Makes a table's own blocks a copy of a node."""
@@ -129,16 +129,16 @@ class BlockPool:
 
     def _can_lengthen(self, node: Node) -> bool:
         """A prompt that comes in chunks then stays one stretch."""
-        if not node.is_lone_leaf:
+        if not node.is_lone_leaf():
             return False
-        stretch = node.oldest_copy
+        stretch = node.oldest_copy()
         return stretch.holders == 1 and not stretch.retained_until_ns
 
     def _evict(self) -> None:
         while victim := self.unheld.next_to_go(self.free):
             stretch, blocks = victim
             node = stretch.node
-            if blocks < len(stretch.blocks) and node.is_lone_leaf and not self._spill:
+            if blocks < len(stretch.blocks) and node.is_lone_leaf() and not self._spill:
                 self.numbers.empty += self.unheld.shorten(stretch, blocks)  # quicker than a cut
                 return
             self.unheld.remove_tail(stretch, blocks)

@@ -35,7 +35,7 @@ def hit_stretches(prefix: CacheHit) -> Iterator[tuple[Stretch, int]]:
         path, end = prefix.found
         for node in path:
             if node.start < end:
-                yield node.oldest_copy, min(node.end, end) - node.start
+                yield node.oldest_copy(), min(node.end, end) - node.start
 
 
 def on_device_until(path: list[Node], end: int) -> int:

@@ -61,12 +61,10 @@ class Node(Struct, eq=False):
     def __repr__(self) -> str:
         return f"Node({self.start}, {self.end})"  # its fields lead to the whole tree
 
-    @property
     def oldest_copy(self) -> Stretch:
         """The one that a hit gets, as in vLLM."""
         return next(iter(self.on_device.values()))
 
-    @property
     def is_lone_leaf(self) -> bool:
         """Whether nothing but its one copy on the device depends on where it ends."""
         return len(self.on_device) == 1 and not self.children and self.on_host is None
