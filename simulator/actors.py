@@ -157,8 +157,8 @@ class ReplicaActor(Actor):
         if step.shape.chunks:
             most = MAX_WATCHED_CHUNK_REPEATS if step.watched else MAX_CHUNK_REPEATS
         durations_ns = self._timing.repeats_ns(step.shape, min(repeats, most) + 1)
-        durations_ns[0] += start_ns
-        end_ns = list(accumulate(durations_ns))
+        end_ns = list(accumulate(durations_ns, initial=start_ns))
+        del end_ns[0]
         timer_ns = scheduler.next_timer_ns()
         if timer_ns < end_ns[-1]:
             del end_ns[bisect_left(end_ns, timer_ns) + 1 :]
@@ -180,7 +180,7 @@ class ReplicaActor(Actor):
             return to_ns(seconds + timing.step_s(shape))
         if shape.decodes:
             # Timed as a repeat would be, so that the shortcut changes no rounding.
-            return to_ns(seconds) + timing.repeats_ns(shape, 1)[0]
+            return to_ns(seconds) + sum(timing.repeats_ns(shape, 1))
         return to_ns(seconds)
 
 

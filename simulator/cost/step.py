@@ -30,7 +30,7 @@ class Timing(Costs, Protocol):
     def planning_ahead(self) -> "Timing":
         """The same for a scheduler that plans each step while the one before runs."""
 
-    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
+    def repeats_ns(self, shape: Shape, steps: int) -> Iterable[int]:
         """The durations of a step and its repeats, each further on by the step's own tokens."""
 
     def frontend_s(self, prompt_tokens: int) -> float:
@@ -52,7 +52,7 @@ class ConstantCost:
     def step_s(self, shape: Shape) -> float:
         return self.seconds
 
-    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
+    def repeats_ns(self, shape: Shape, steps: int) -> Iterable[int]:
         return [to_ns(self.seconds)] * steps
 
     def swap_s(self, tokens: int) -> float:
@@ -122,7 +122,7 @@ class CostModel:
     def step_s(self, shape: Shape) -> float:
         return self._steps_s(shape, 1)[0]
 
-    def repeats_ns(self, shape: Shape, steps: int) -> list[int]:
+    def repeats_ns(self, shape: Shape, steps: int) -> Iterable[int]:
         chunks, decodes, context, longest, logits = shape
         if chunks:
             return [round(step_s * NS_PER_S) for step_s in self._steps_s(shape, steps)]
@@ -139,7 +139,7 @@ class CostModel:
             ]
         if first < least:
             ticks = map(max, ticks, repeat(least))
-        return list(map(rshift, ticks, repeat(TICK_BITS)))
+        return map(rshift, ticks, repeat(TICK_BITS))
 
     def kernels_s(self, shape: Shape) -> Any:
         """The sum of a step's kernels, each as if timed alone. It is linear in the curves."""

@@ -63,7 +63,7 @@ def test_a_run_of_decodes_that_outgrows_the_host_is_priced_as_its_steps_are():
     shapes = [Shape((), 8, 8000 + 8 * later, 1000 + later, 8) for later in range(2000)]
     expected_ns = [cost.step_s(shape) * 1e9 for shape in shapes]
     assert expected_ns[0] == expected_ns[10] < expected_ns[-1]
-    assert cost.repeats_ns(DECODES, 2000) == pytest.approx(expected_ns, abs=2)
+    assert list(cost.repeats_ns(DECODES, 2000)) == pytest.approx(expected_ns, abs=2)
 
 
 def test_a_policy_that_plans_ahead_hides_the_host_in_a_whole_run(tmp_path):

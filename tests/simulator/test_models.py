@@ -325,8 +325,8 @@ def test_a_window_bounds_the_keys_of_each_query(tokens, start):
 def test_repeated_steps_cross_a_window_as_single_steps_do():
     cost = kernels_only("h100", model("gpt_oss_20b"))
     singly = [decodes(4, context) for context in range(100, 160)]
-    repeated = cost.repeats_ns(singly[0], 60)
-    assert repeated == [cost.repeats_ns(step, 1)[0] for step in singly]
+    repeated = list(cost.repeats_ns(singly[0], 60))
+    assert repeated == [sum(cost.repeats_ns(step, 1)) for step in singly]
     assert repeated == pytest.approx([cost.step_s(step) * 1e9 for step in singly], abs=2)
 
 
