@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import sys
 from dataclasses import replace
 
 import pytest
@@ -131,6 +132,23 @@ def tables(results):
         for part, table in parts.items()
         for name, values in table.items()
     }
+
+
+def count_lines(work):
+    """How many lines of Python some work executes, which does not vary as time does."""
+    lines = 0
+
+    def trace(frame, event, arg):
+        nonlocal lines
+        lines += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(None)
+    return lines
 
 
 def assert_latency_parts_add_up(requests):

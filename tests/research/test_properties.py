@@ -4,7 +4,6 @@
 """
 
 import random
-import sys
 from collections import Counter
 
 import numpy as np
@@ -28,6 +27,7 @@ from tests.research.support import (
     VARIANTS,
     assert_latency_parts_add_up,
     both_pipelines,
+    count_lines,
     make,
     seeded_cases,
     tables,
@@ -191,8 +191,6 @@ def test_metrics_match_token_times_kept_the_obvious_way(preset, plan_ahead):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_cost_of_a_step_does_not_grow_with_the_queue(preset):
-    """Counts the lines of Python that 30 steps execute, which does not vary as time does."""
-
     def lines_executed(waiting):
         limits = Limits(blocks=12, block_size=4)
         scheduler = Scheduler(PRESETS[preset](max_batch_size=4), limits, ConstantCost(seconds=0.01))
@@ -206,19 +204,6 @@ def test_the_cost_of_a_step_does_not_grow_with_the_queue(preset):
             scheduler.commit((step + 1) * STEP_NS)
 
         take_step(0)
-        lines = 0
-
-        def trace(frame, event, arg):
-            nonlocal lines
-            lines += 1
-            return trace
-
-        sys.settrace(trace)
-        try:
-            for step in range(1, 31):
-                take_step(step)
-        finally:
-            sys.settrace(None)
-        return lines
+        return count_lines(lambda: [take_step(step) for step in range(1, 31)])
 
     assert lines_executed(50_000) <= 1.1 * lines_executed(500)

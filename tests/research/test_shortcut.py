@@ -1,7 +1,6 @@
 """A policy cannot tell the shortcut from step-by-step mode, and the work follows what changes."""
 
 import random
-import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -22,6 +21,7 @@ from tests.research.support import (
     CASES_FACTOR,
     TEN_MS,
     both_pipelines,
+    count_lines,
     tables,
     with_windows_and_states,
 )
@@ -196,20 +196,7 @@ def test_a_prompt_that_is_denied_one_chunk_is_offered_the_next():
 
 
 def lines_executed(policy, jobs, limits):
-    """Counts lines of Python, which do not vary as time does."""
-    lines = 0
-
-    def trace(frame, event, arg):
-        nonlocal lines
-        lines += 1
-        return trace
-
-    sys.settrace(trace)
-    try:
-        simulate(Workload(jobs), policy, limits, TEN_MS)
-    finally:
-        sys.settrace(None)
-    return lines
+    return count_lines(lambda: simulate(Workload(jobs), policy, limits, TEN_MS))
 
 
 @pytest.mark.parametrize("host_cache_blocks", [0, 1], ids=["one tier", "two tiers"])
