@@ -355,7 +355,7 @@ def _columns(flat: Any, names: tuple[str, ...]) -> Table:
 
 def _by_piece(requests: NDArray[Any], pieces: int) -> list[NDArray[Any]]:
     """For each piece of the requests, the places in this array that name one of them."""
-    piece = requests // REQUESTS_PER_PIECE
+    piece = (requests // REQUESTS_PER_PIECE).astype(np.uint16)  # which sorts in less time and room
     ends = np.bincount(piece, minlength=pieces).cumsum()
     return np.split(np.argsort(piece, kind="stable"), ends[:-1])
 
