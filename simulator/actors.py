@@ -180,7 +180,8 @@ class ReplicaActor(Actor):
             return to_ns(seconds + timing.step_s(shape))
         if shape.decodes:
             # Timed as a repeat would be, so that the shortcut changes no rounding.
-            return to_ns(seconds) + sum(timing.repeats_ns(shape, 1))
+            (decodes_ns,) = timing.repeats_ns(shape, 1)
+            return to_ns(seconds) + decodes_ns
         return to_ns(seconds)
 
 

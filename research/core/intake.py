@@ -56,7 +56,7 @@ class Intake:
                 f"request {job.id!r} needs a prompt and an output of at least one token each"
             )
         limits = self._limits
-        refusal = limits.refusal(job, 0 if limits.max_queue is None else self.backlog)
+        refusal = limits.refusal(job, self.backlog)
         self._lifecycle.arrive(sequence)
         self._lifecycle.record.log_arrival(sequence)
         if refusal:

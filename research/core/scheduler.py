@@ -366,8 +366,10 @@ class Scheduler:
         # Only admissions are harmless to repeats, and one planned ahead needs a commit to log it.
         if step.preempted or step.copies or self.max_in_flight > 1:
             step.repeatable = False
-        if not step.preempted:
-            return
+        if step.preempted:
+            self._count_preempting_plan()
+
+    def _count_preempting_plan(self) -> None:
         self._fruitless_plans += 1
         if self._fruitless_plans > MAX_FRUITLESS_PLANS:
             self._hooks.fail(
@@ -425,8 +427,7 @@ class Scheduler:
             elif sequence.status == "running" and sequence.cancelled_ns is None:
                 self._lifecycle.hand_off(sequence, now)
         # The order in which they free their blocks is the order of eviction.
-        if len(complete) > 1:
-            complete.sort(key=by_admission)
+        complete.sort(key=by_admission)
         for sequence in self._planner.ready_to_end(complete):
             self._lifecycle.end(sequence, "finished", now)
 

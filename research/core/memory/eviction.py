@@ -67,7 +67,7 @@ class EvictionOrder:
         Blocks that take no room go with the one before.
         """
         heap = self._heap
-        while heap and heap[0].stretch.entry is not heap[0]:
+        while heap and not _is_valid(heap[0]):
             heappop(heap)
             self._void -= 1
         if not heap:
