@@ -10,9 +10,11 @@ import pytest
 
 from research import Policy
 from research.checking.cases import random_case, with_sessions
+from research.checking.harness import STEP_NS
 from research.core import KVLayout
 from research.policies import VLLM, Priority
 from research.results.tables import LATENCY_PARTS
+from research.workloads.job import Job
 from simulator.cost.step import ConstantCost
 from tests.support import PRESETS
 
@@ -96,6 +98,18 @@ def seeded_cases(name, count):
         if index % 3 == 0:
             case = with_windows_and_states(case, rng)
         yield case, rng
+
+
+def readers(rng, documents, *, count, most_output, last_half_step, cancel_after_steps):
+    """Jobs whose prompts each start with a part of one of these documents."""
+    jobs = []
+    for n in range(count):
+        ids = (*rng.choice(documents)[: rng.randint(4, len(documents[0]))], rng.randrange(3))
+        output_tokens = rng.randint(1, most_output)
+        job = Job(str(n), len(ids), output_tokens, rng.randint(0, last_half_step) * STEP_NS // 2)
+        cancel_after_ns = rng.choice([None] * 7 + [cancel_after_steps * STEP_NS])
+        jobs.append(job.replace(token_ids=ids, priority=n % 3, cancel_after_ns=cancel_after_ns))
+    return jobs
 
 
 def with_windows_and_states(case, rng):

@@ -26,6 +26,7 @@ from tests.research.support import (
     TEN_MS,
     both_pipelines,
     make,
+    readers,
     tables,
     with_windows_and_states,
 )
@@ -287,12 +288,7 @@ def test_a_policy_sees_what_each_waiting_request_would_hit():
 def crowded_case(rng):
     """Many requests read a few documents, which the device cannot all hold."""
     documents = [[rng.randrange(3) for _ in range(14)] for _ in range(4)]
-    jobs = []
-    for n in range(16):
-        ids = (*rng.choice(documents)[: rng.randint(4, 14)], rng.randrange(3))
-        job = Job(str(n), len(ids), rng.randint(1, 9), rng.randint(0, 50) * STEP_NS // 2)
-        cancel_after_ns = rng.choice([None] * 7 + [4 * STEP_NS])
-        jobs.append(job.replace(token_ids=ids, priority=n % 3, cancel_after_ns=cancel_after_ns))
+    jobs = readers(rng, documents, count=16, most_output=9, last_half_step=50, cancel_after_steps=4)
     size = rng.choice([1, 2, 3])
     limits = Limits(
         blocks=rng.randint(24, 40) // size,

@@ -22,6 +22,7 @@ from tests.research.support import (
     TEN_MS,
     both_pipelines,
     count_lines,
+    readers,
     tables,
     with_windows_and_states,
 )
@@ -96,12 +97,9 @@ HOOKS = [on_step, budget, chunk, sit_out, shed]
 def long_case(rng):
     """Prompts and outputs that are long enough for steps to repeat, in a pool that is too small."""
     documents = [[rng.randrange(3) for _ in range(60)] for _ in range(3)]
-    jobs = []
-    for n in range(10):
-        ids = (*rng.choice(documents)[: rng.randint(4, 60)], rng.randrange(3))
-        job = Job(str(n), len(ids), rng.randint(1, 40), rng.randint(0, 200) * STEP_NS // 2)
-        cancel_after_ns = rng.choice([None] * 7 + [20 * STEP_NS])
-        jobs.append(job.replace(token_ids=ids, priority=n % 3, cancel_after_ns=cancel_after_ns))
+    jobs = readers(
+        rng, documents, count=10, most_output=40, last_half_step=200, cancel_after_steps=20
+    )
     size = rng.choice([1, 2, 4])
     limits = Limits(
         blocks=rng.randint(100, 200) // size,
