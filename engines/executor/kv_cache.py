@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engines.executor.memory import host_pool, upload
 from engines.kernels.reference import Kernels
-from research.core import Copy
+from research.core import Blocks, Copy
 
 BLOCKS_PER_COPY = 64  # bounds the staging memory
 BLOCK_DIM = 2  # the dimension of `KVCache.on_device` that block numbers index
@@ -73,11 +73,11 @@ class KVCache:
                 staged = host_run.to(self._device, non_blocking=True)
                 by_block.index_copy_(0, run_blocks, staged)
 
-    def read(self, blocks: list[int]) -> Tensor:
+    def read(self, blocks: Blocks) -> Tensor:
         """Returns a copy of these device blocks, laid out as `on_device` is."""
         return self.on_device.index_select(BLOCK_DIM, self._index(blocks))
 
-    def write(self, blocks: list[int], contents: Tensor) -> None:
+    def write(self, blocks: Blocks, contents: Tensor) -> None:
         """Overwrites these device blocks with what `read` returned, here or in another cache."""
         self.on_device.index_copy_(BLOCK_DIM, self._index(blocks), contents)
 
@@ -87,11 +87,11 @@ class KVCache:
         size[BLOCK_DIM] = blocks
         return self.on_device.new_empty(size)
 
-    def _index(self, blocks: list[int]) -> Tensor:
+    def _index(self, blocks: Blocks) -> Tensor:
         return upload(torch.tensor(blocks), self._device)
 
 
-def _consecutive_runs(blocks: list[int]) -> Iterator[tuple[int, int]]:
+def _consecutive_runs(blocks: Blocks) -> Iterator[tuple[int, int]]:
     """Cuts `blocks` into runs of consecutive numbers, and yields each run's start and stop."""
     start = 0
     for index in range(1, len(blocks)):

@@ -12,6 +12,7 @@ from torch import Tensor
 from engines.executor.memory import upload
 from engines.kernels.reference import DeviceBatch, Inputs, Kernels
 from engines.kernels.sampling import SETTING_FIELDS, Draws, as_int64
+from research.core import Blocks
 from research.workloads.job import GREEDY, Sampling
 
 PADDING_HANDLE = 0  # of a graph's padding. Its block is -1, so its KV is stored nowhere
@@ -37,7 +38,7 @@ class Changes:
     indexes: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
 
-    def set_blocks(self, handle: int, blocks: list[int], first: int = 0) -> None:
+    def set_blocks(self, handle: int, blocks: Blocks, first: int = 0) -> None:
         """Sets a handle's table, from its entry `first` on."""
         self.handles += [handle] * len(blocks)
         self.indexes += range(first, first + len(blocks))

@@ -8,6 +8,7 @@ from datetime import timedelta
 from torch import distributed
 
 from engines.executor.runner import Runner
+from research.core import Blocks
 
 TIMEOUT = timedelta(seconds=120)
 _send_waiter = ThreadPoolExecutor(max_workers=1, thread_name_prefix="send")
@@ -39,7 +40,7 @@ def connect(runner: Runner, rendezvous: str, rank: int, workers: int, prefill_wo
             receive_kv(runner, [0], source)
 
 
-def send_kv(runner: Runner, blocks: list[int], target: int) -> None:
+def send_kv(runner: Runner, blocks: Blocks, target: int) -> None:
     """Returns once the blocks are copied out of the pool, without waiting for the target."""
     for model in runner.models:
         outgoing = model.cache.read(blocks)
@@ -48,7 +49,7 @@ def send_kv(runner: Runner, blocks: list[int], target: int) -> None:
             _send_waiter.submit(sending.wait)  # gloo drops a send that nobody holds on to
 
 
-def receive_kv(runner: Runner, blocks: list[int], source: int) -> None:
+def receive_kv(runner: Runner, blocks: Blocks, source: int) -> None:
     """Waits for the next `send_kv` from `source`, and writes what it sent to `blocks`."""
     for model in runner.models:
         incoming = model.cache.new_buffer(len(blocks))

@@ -8,7 +8,7 @@ from engines.executor.request_state import FIRST_HANDLE, Changes, Newcomer
 from engines.executor.step_input import Draftable, StepInput
 from engines.kernels.batch import LAST_SAMPLED, Decodes, Row
 from engines.runtime.output import Output
-from research.core import Grant, Limits, Sequence, Step
+from research.core import Blocks, Grant, Limits, Sequence, Step
 
 PAD_TOKEN = 0
 
@@ -21,7 +21,7 @@ class StepWriter:
         self._outputs = outputs
         self._handles: dict[Sequence, int] = {}
         # The list that the device has a copy of. The core starts a new one when it frees a table.
-        self._tables: dict[Sequence, list[int]] = {}
+        self._tables: dict[Sequence, Blocks] = {}
         self._free_handles: list[int] = []
 
     def write(self, step: Step, in_lockstep: dict[Sequence, int]) -> StepInput:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from research.clock import NEVER
+from research.core import Blocks, no_blocks
 
 
 class Escrow:
@@ -51,8 +52,11 @@ class Escrow:
     def set_aside(self, size_bytes: int) -> None:
         self.promise(round(size_bytes / self.slots_per_block))
 
-    def collect(self, count: int) -> list[int]:
-        return [0] * count  # vLLM keeps the numbers, so only a table's length means anything
+    def collect(self, count: int) -> Blocks:
+        """vLLM keeps the numbers, so only a table's length means anything."""
+        blocks = no_blocks()
+        blocks.extend([0] * count)
+        return blocks
 
     def end_retentions(self, now: int) -> None:
         """Nothing is retained."""

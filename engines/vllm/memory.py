@@ -16,7 +16,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request, RequestStatus
 
 from engines.vllm.escrow import Escrow
-from research.core import NO_HIT, CacheHit, Copy, Limits, Sequence, Step
+from research.core import NO_HIT, CacheHit, Copy, Limits, Sequence, Step, no_blocks
 
 
 def limits_of(vllm: Any) -> Limits:
@@ -188,7 +188,7 @@ class VllmMemory:
         self.pool.cancel(self._owed.pop(sequence, 0))
         if self._holders.get(sequence.job.id) is sequence:
             del self._holders[sequence.job.id]
-        sequence.blocks = []
+        sequence.blocks = no_blocks()
 
     def close(self) -> None:
         for sequence in list(self.joining):

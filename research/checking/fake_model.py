@@ -1,6 +1,6 @@
 """A model with no arithmetic but real paging: wrong block tables give wrong tokens."""
 
-from research.core import Copy, Grant, Limits, Sample, Sequence
+from research.core import Blocks, Copy, Grant, Limits, Sample, Sequence
 from research.workloads.job import Job
 
 VOCABULARY = 3  # small, so that prompts and outputs often share prefixes
@@ -66,7 +66,7 @@ class FakeModel:
         self._last_sampled = sampled
         return sampled
 
-    def send(self, blocks: list[int], other: "FakeModel", into: list[int]) -> None:
+    def send(self, blocks: Blocks, other: "FakeModel", into: Blocks) -> None:
         """Copies blocks to another replica's device."""
         for ours, theirs in zip(blocks, into, strict=True):
             other._device[theirs] = list(self._block(ours))

@@ -232,7 +232,7 @@ class _Rig:
         lent = [transfer.left_behind for transfer in transfers if transfer.source == index]
         invariants.check_books(scheduler, here, lent)
 
-        written = []
+        written: list[int] = []
         for launched in device.in_flight:
             for sequence, grant in launched.grants.items():
                 if sequence.preemptions == launched.preemptions[sequence]:

@@ -105,7 +105,7 @@ def _check_tree(scheduler: Scheduler, held: Counter[int]) -> None:
 def _check_host_cache(scheduler: Scheduler) -> None:
     cache = _paged(scheduler).host_cache
     made = cache.numbers.made
-    every_block = sorted(_blocks(cache.stored) + cache.numbers.empty)
+    every_block = sorted([*_blocks(cache.stored), *cache.numbers.empty])
     require(every_block == list(range(made)), "host cache blocks are free or used once")
     in_use = sum(stretch.size_bytes for stretch in cache.stored)
     require(in_use == cache.stored.size_bytes <= cache.total, "the host cache is not overfull")

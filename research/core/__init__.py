@@ -3,6 +3,7 @@
 These names are its front door. Backends, routers and metrics import nothing else from it.
 """
 
+from research.core.blocks import Blocks, no_blocks
 from research.core.intake import CANCELLED
 from research.core.kv_layout import KVLayout
 from research.core.limits import Limits
@@ -28,6 +29,7 @@ __all__ = [
     "SPAN_COLUMNS",
     "Absence",
     "Activity",
+    "Blocks",
     "CacheHit",
     "Copy",
     "Ending",
@@ -44,5 +46,6 @@ __all__ = [
     "Transfer",
     "likely_slips",
     "mentions",
+    "no_blocks",
     "own_hooks",
 ]

@@ -7,6 +7,7 @@ and the policy in step with each other.
 from copy import copy
 
 from research.core.batch import RunningBatch
+from research.core.blocks import no_blocks
 from research.core.hooks import Hooks
 from research.core.limits import Limits
 from research.core.memory.interface import CacheHit, Memory
@@ -188,7 +189,7 @@ class Lifecycle:
         left_behind.retained_until_ns = retained_until_ns
         sequence.transfer = Transfer(sequence, left_behind, source=sequence.replica)
         sequence.prefill_replica = sequence.replica
-        sequence.blocks = []
+        sequence.blocks = no_blocks()
         sequence.window_blocks = 0
         sequence.last_published = None
         self.lent += 1

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 from research.clock import NS_PER_S
+from research.core.blocks import Blocks, no_blocks
 from research.core.prefixes.content import Content
 from research.core.prefixes.tree import Node
 from research.views import Request
@@ -55,9 +56,9 @@ class Sequence:
 
     # What the replica's memory holds for it. A table that is given up is replaced, never emptied:
     # that is how the engine knows to send its device the new one.
-    blocks: list[int] = field(default_factory=list)
+    blocks: Blocks = field(default_factory=no_blocks)
     window_blocks: int = 0  # its own in the windowed layers, once it has outgrown their window
-    host_blocks: list[int] = field(default_factory=list)  # while it is swapped out
+    host_blocks: Blocks = field(default_factory=no_blocks)  # while it is swapped out
     content: Content | None = None  # made when the prefix cache first needs it
     last_published: Node | None = None  # where the blocks end that the prefix cache can find
     reserved: int = 0  # slots that it keeps even while it does not need them
@@ -124,8 +125,8 @@ class Transfer:
     left_behind: Sequence  # a copy that holds the source's blocks until they are no longer needed
     source: int
     target: int = field(init=False)  # set when the transfer starts
-    from_blocks: list[int] = field(default_factory=list)  # those that the target has not cached
-    to_blocks: list[int] = field(default_factory=list)
+    from_blocks: Blocks = field(default_factory=no_blocks)  # those that the target has not cached
+    to_blocks: Blocks = field(default_factory=no_blocks)
     size_blocks: int = 0  # of all that moves, with any window and state, as `kv.blocks` counts
 
 

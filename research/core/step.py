@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from research.clock import NEVER
+from research.core.blocks import Blocks
 from research.core.sequence import Sequence, Transfer
 from research.costs import Shape
 
@@ -32,7 +33,7 @@ class Grant(Struct):
     activity: Activity
     start: int
     tokens: int
-    blocks: list[int]  # the request's block table, which covers every position computed here
+    blocks: Blocks  # the request's block table, which covers every position computed here
     samples: bool  # it reaches the last known token, and so yields a new one
     from_placeholder: bool = False  # its one token is what the step before this one samples
     drafts: int = 0  # guessed tokens to verify after the known ones
@@ -44,8 +45,8 @@ class Copy(NamedTuple):
     """KV to move between the device's pool and the host's, block for block."""
 
     to_host: bool
-    device_blocks: list[int]
-    host_blocks: list[int]
+    device_blocks: Blocks
+    host_blocks: Blocks
     size_blocks: int = 0  # of all that the step waits for, as `kv.blocks` counts
     of_cache: bool = False  # `host_blocks` are the host cache's, and not the swap space's
 

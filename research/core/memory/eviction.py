@@ -7,6 +7,7 @@ from itertools import count
 from msgspec import Struct
 
 from research.clock import NEVER
+from research.core.blocks import Blocks
 from research.core.prefixes.tree import Stretch
 
 SPARE_ENTRIES = 64  # void entries that a heap may keep, however few stretches there are
@@ -88,7 +89,7 @@ class EvictionOrder:
         self.remove(stretch)
         stretch.retained_until_ns = 0
 
-    def shorten(self, stretch: Stretch, blocks: int) -> list[int]:
+    def shorten(self, stretch: Stretch, blocks: int) -> Blocks:
         """Takes the last blocks off a stretch that is its node's only use, and returns them."""
         self.size_bytes -= blocks * stretch.block_bytes + stretch.last_bytes
         stretch.last_bytes = 0

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from research.core.blocks import BlockNumbers, Blocks, no_blocks
 from research.core.limits import Limits
 from research.core.memory.eviction import EvictionOrder
-from research.core.memory.numbers import BlockNumbers
 from research.core.prefixes.tree import Node, Stretch
 from research.core.step import Copy
 
@@ -46,9 +46,9 @@ class HostCache:
         else:
             self._shrink_to(0)
 
-    def take(self, nodes: list[Node]) -> list[int]:
+    def take(self, nodes: list[Node]) -> Blocks:
         """Takes out the blocks of consecutive nodes. They keep their room until `load`."""
-        blocks = []
+        blocks = no_blocks()
         for node in nodes:
             assert node.on_host is not None
             blocks += node.on_host.blocks
@@ -58,7 +58,7 @@ class HostCache:
         nodes[-1].prune()
         return blocks
 
-    def load(self, taken: list[int], into: list[int]) -> None:
+    def load(self, taken: Blocks, into: Blocks) -> None:
         """Copies blocks back to the device, and frees them here."""
         size_blocks = self._limits.stored_blocks(len(taken))
         self._add_copy(Copy(False, into, taken, size_blocks, of_cache=True))
@@ -71,7 +71,7 @@ class HostCache:
         stretch.node.on_host = stretch  # first, so that making room cannot prune the node
         self._shrink_to(others_bytes)
         stretch.blocks = self.numbers.collect(len(evicted.blocks))
-        self._add_copy(Copy(True, evicted.blocks, stretch.blocks.copy(), of_cache=True))
+        self._add_copy(Copy(True, evicted.blocks, stretch.blocks[:], of_cache=True))
         self.stored.add(stretch)
         if not self.stored.size_bytes:
             self._shrink_to(0)  # it takes no room, and the state that it goes with has gone

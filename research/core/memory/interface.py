@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from research.core.blocks import Blocks
 from research.core.limits import Limits
 from research.core.sequence import Sequence
 from research.core.step import Copy, Step
@@ -41,7 +42,7 @@ class Pool(Protocol):
     def set_aside(self, size_bytes: int) -> None:
         """Takes room, evicting what it must. The caller has checked that enough is free."""
 
-    def collect(self, count: int) -> list[int]:
+    def collect(self, count: int) -> Blocks:
         """Hands out blocks for a table, whose room has been set aside."""
 
 

@@ -7,6 +7,7 @@ none. What windowed and recurrent layers keep comes out of the same pool, beside
 from collections.abc import Collection, Iterator
 
 from research.clock import NEVER
+from research.core.blocks import Blocks, no_blocks
 from research.core.limits import Limits
 from research.core.memory.host_cache import HostCache
 from research.core.memory.interface import NO_HIT, CacheHit
@@ -212,7 +213,7 @@ class PagedMemory:
         if self._window_block_bytes:
             self._windows.resize(sequence, slots)
 
-    def _copy(self, on_device: list[int], on_host: list[int], *, to_host: bool) -> None:
+    def _copy(self, on_device: Blocks, on_host: Blocks, *, to_host: bool) -> None:
         size_blocks = self.limits.stored_blocks(len(on_host))
         self.copies.append(Copy(to_host, on_device, on_host, size_blocks))
 
@@ -251,7 +252,7 @@ class PagedMemory:
             self.pool.give_back(self._state_bytes)
         self.pool.release(sequence, tokens // self.block_size, beside_each, beside_last)
         # A grant in flight still has the old list.
-        sequence.blocks = []
+        sequence.blocks = no_blocks()
         sequence.last_published = None
 
     def _release_host_blocks(self, sequence: Sequence) -> None:
@@ -259,4 +260,4 @@ class PagedMemory:
         size_bytes = self.limits.bytes_for(len(blocks) * self.block_size)
         self.host.give_back(size_bytes - len(blocks) * self.host.block_bytes)
         self.host.discard(blocks)
-        sequence.host_blocks = []
+        sequence.host_blocks = no_blocks()

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from research.core.blocks import BlockNumbers, Blocks
 from research.core.memory.eviction import EvictionOrder
-from research.core.memory.numbers import BlockNumbers
 from research.core.memory.sharing import published_stretches
 from research.core.prefixes.content import Content
 from research.core.prefixes.tree import Node, Stretch
@@ -47,7 +47,7 @@ class BlockPool:
         """Frees room that was set aside for something other than blocks."""
         self.free += size_bytes
 
-    def discard(self, blocks: list[int]) -> None:
+    def discard(self, blocks: Blocks) -> None:
         """Frees blocks that were never published, and keeps nothing of them."""
         self.numbers.empty += blocks
         self.free += len(blocks) * self.block_bytes
@@ -120,7 +120,7 @@ class BlockPool:
         for node in self.root.make_path(content, count):
             self.unheld.retain(node.oldest_copy(), until_ns)
 
-    def _hold(self, node: Node, table: list[int]) -> Stretch:
+    def _hold(self, node: Node, table: Blocks) -> Stretch:
         """Makes a table's own blocks a copy of a node."""
         blocks = table[node.start : node.end]
         stretch = Stretch(node, blocks, self.unheld.adopt, holders=1)

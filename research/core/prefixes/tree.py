@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from research.core.blocks import Blocks
 from research.core.prefixes.content import Content, Grid
 
 
@@ -15,7 +16,7 @@ class Stretch(Struct, eq=False):
     """The blocks that hold one node's content. They are held, freed and retained together."""
 
     node: Node
-    blocks: list[int]
+    blocks: Blocks
     on_split: Callable[[Stretch], None]  # is given each head that is cut off it
     holders: int = 0  # tables that have it
     outgrown: int = 0  # those of them that have outgrown their window
