@@ -92,7 +92,7 @@ class History(ABC):
             for start in range(0, len(end_ns) - 1, STEPS_PER_PIECE):
                 gaps_ns = np.diff(end_ns[start : start + STEPS_PER_PIECE + 1])
                 stop = start + len(gaps_ns)
-                yield Weighted(gaps_ns, _up_to(first, start, stop) - _up_to(last, start, stop))
+                yield Weighted(gaps_ns, _runs_across(first, last, start, stop))
 
         return pieces
 
@@ -144,11 +144,19 @@ class History(ABC):
         return (time_ns - self.origin_ns) / NS_PER_S
 
 
-def _up_to(steps: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int64]:
-    """For each step from `start` to `stop`, how many of these sorted ones are no later."""
-    before, until = np.searchsorted(steps, [start, stop])
-    at_each = np.bincount(steps[before:until] - start, minlength=stop - start)
-    return np.asarray(before + at_each.cumsum())
+def _runs_across(
+    first: NDArray[np.int64], last: NDArray[np.int64], start: int, stop: int
+) -> NDArray[np.int64]:
+    """For each step from `start` to `stop`, how many runs have both it and the next.
+
+    The runs' `first` and `last` steps are each sorted by themselves.
+    """
+    begun_before, begun = np.searchsorted(first, [start, stop])
+    ended_before, ended = np.searchsorted(last, [start, stop])
+    changes = np.bincount(first[begun_before:begun] - start, minlength=stop - start)
+    np.subtract.at(changes, last[ended_before:ended] - start, 1)
+    changes[0] += begun_before - ended_before
+    return changes.cumsum(out=changes)
 
 
 def last_step(runs: Table) -> NDArray[Any]:
