@@ -1,5 +1,6 @@
 """What the backends share: how they report progress, and how they describe a run."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -70,11 +71,12 @@ def describe_run(
 
 def _time_in_hooks(record: Record) -> dict[str, Any]:
     """Returns the real time that the policy took on this machine, summed over the replicas."""
-    total_s = record.hook_ns.total() / NS_PER_S
+    hook_ns = Counter(record.hook_ns)
+    total_s = hook_ns.total() / NS_PER_S
     return {
         "total_s": total_s,
         "per_step_s": total_s / record.steps if record.steps else None,
-        "by_hook_s": {hook: spent_ns / NS_PER_S for hook, spent_ns in record.hook_ns.most_common()},
+        "by_hook_s": {hook: spent_ns / NS_PER_S for hook, spent_ns in hook_ns.most_common()},
     }
 
 

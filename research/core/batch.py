@@ -7,6 +7,7 @@ from operator import attrgetter
 from research.core.sequence import Sequence
 from research.core.step import Step
 from research.policy import Policy
+from research.views import Request
 
 by_admission = attrgetter("admission")
 
@@ -15,7 +16,7 @@ class RunningBatch:
     """The seats of one replica. Its dicts serve as sets that keep their order of admission."""
 
     def __init__(self, policy: Policy) -> None:
-        self.running: dict[Sequence, None] = {}
+        self.running: dict[Sequence, Request] = {}  # each with the policy's view of it
         # Those of them that the next plan must visit. The others are in lockstep, or have had
         # their last step here planned and only wait for it to end.
         self.runnable: dict[Sequence, None] = {}
@@ -39,7 +40,7 @@ class RunningBatch:
     def add(self, sequence: Sequence) -> None:
         self._admissions += 1
         sequence.admission = self._admissions
-        self.running[sequence] = None
+        self.running[sequence] = sequence.view
         self.runnable[sequence] = None
         cap = sequence.job.tier.max_batch_size
         if cap is not None:

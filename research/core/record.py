@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 import sys
 from array import array
-from collections import Counter
+from collections import defaultdict
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -109,7 +109,7 @@ class Record:
         self.jobs: list[Job] = []  # one for each row of `requests`
         self.reasons: list[str] = []  # likewise
         self.used_oracle = False
-        self.hook_ns: Counter[str] = Counter()  # real time in each of the policy's hooks
+        self.hook_ns: dict[str, int] = defaultdict(int)  # real time in each of the policy's hooks
         self.steps = 0  # committed so far
         # An unsigned array takes in a list several times as fast.
         self.end_ns = array("Q")  # of each step
@@ -137,7 +137,8 @@ class Record:
             record._shift_steps(whole.steps)
             whole.steps += record.steps
             whole.used_oracle |= record.used_oracle
-            whole.hook_ns.update(record.hook_ns)
+            for hook, spent_ns in record.hook_ns.items():
+                whole.hook_ns[hook] += spent_ns
             for name in LOGS:
                 getattr(whole, name).extend(getattr(record, name))
         whole.sequences.sort(key=attrgetter("order"))

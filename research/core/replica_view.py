@@ -2,7 +2,6 @@
 
 import math
 from numbers import Real
-from operator import attrgetter
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from research.core.planner import Planner
 from research.core.sequence import sequence_of
 from research.costs import Costs
 from research.views import Replica, Request
-
-_view = attrgetter("view")
 
 
 class ReplicaView(Replica):
@@ -29,7 +26,7 @@ class ReplicaView(Replica):
 
     @property
     def running(self) -> list[Request]:
-        return list(map(_view, self._lifecycle.batch.running))
+        return list(self._lifecycle.batch.running.values())
 
     @property
     def waiting(self) -> int:
