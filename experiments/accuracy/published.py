@@ -40,7 +40,13 @@ RTX_RUNS = {
 }
 # Ours: vLLM 0.26 with one client, which sent token ids.
 LIGHT_LOAD_RUN = "ours/h200_one_client.csv"
-LIGHT_LOAD_SERVER = ["policy=vllm", "hardware=h200", "model=llama3_8b", "kv.prefix_cache=false"]
+LIGHT_LOAD_SERVER = [
+    "policy=vllm",
+    "hardware=h200",
+    "model=llama3_8b",
+    "kv.prefix_cache=false",
+    "workload.concurrency=1",
+]
 
 # Every GPU gets the same values of these, fitted from the round numbers below.
 SHARED_CONSTANTS = ["kernel_scale", "full_load_scale", "host_s", "host_row_s", "launch_s"]

@@ -63,7 +63,9 @@ def test_one_client_on_an_h200(data):
     run = light_load_run(data / "measured")
     predicted = run.predict(run.profile())
     assert predicted["tpot_s"].mean() == pytest.approx(4.76e-3, rel=0.07)
-    assert predicted["ttft_s"].mean() == pytest.approx(20.8e-3, rel=0.2)
+    assert predicted["ttft_s"].mean() == pytest.approx(20.8e-3, rel=0.05)
+    # One client's request never waits for another.
+    assert predicted["ttft_s"].max() - predicted["ttft_s"].min() < 2e-3
 
 
 @pytest.fixture(scope="module")
