@@ -123,7 +123,7 @@ def long_case(rng):
 @pytest.mark.parametrize("hook", HOOKS, ids=lambda hook: hook.__name__)
 def test_hooks_are_called_as_in_step_by_step_mode_and_see_the_same(hook, plan_ahead):
     seen = Counter()
-    for index in range(40 * CASES_FACTOR):
+    for index in range(50 * CASES_FACTOR):
         rng = random.Random(f"{hook.__name__} {index}")
         case = long_case(rng)
         hooks = {each.__name__: each for each in [hook, *rng.sample(HOOKS, rng.choice([0, 0, 2]))]}
