@@ -108,7 +108,7 @@ class Planner:
             if self._memory.claim(sequence, slots):
                 return True
             # Parked requests give way first, since that costs nobody a seat.
-            candidates = self._lifecycle.parked
+            candidates: Collection[Sequence] = self._lifecycle.parked
             if not candidates:
                 candidates = self._batch.running
                 self._ran_short = True
