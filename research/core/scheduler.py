@@ -33,13 +33,12 @@ from research.core.shortcut.lockstep import Lockstep
 from research.core.shortcut.repeats import Repeats
 from research.core.shortcut.watched import WatchedRepeats
 from research.core.step import Grant, Outcome, Sample, Step
+from research.core.watchdog import Watchdog
 from research.costs import Costs
-from research.errors import Stranded
 from research.policy import Policy
 from research.settings import check_attributes
 from research.views import Request
 
-MAX_FRUITLESS_PLANS = 100_000  # plans that idle or preempt, with no token or arrival between them
 ONE_TOKEN = Sample()
 NO_SAMPLES: Mapping[Sequence, Sample] = {}
 
@@ -91,6 +90,7 @@ class Scheduler:
             record=self.record,
         )
         self._intake = Intake(self._lifecycle)
+        self._watchdog = Watchdog(self._lifecycle, self._intake)
         self.overrule = Overruling(self._lifecycle, self._lockstep)
         planner = PaddedPlanner if policy.padded else Planner
         self._planner = planner(self._lifecycle, self._lockstep)
@@ -106,7 +106,6 @@ class Scheduler:
         visits_everyone = policy.padded or limits.draft_tokens
         self._shortcut = shortcut and not visits_everyone
         self._rerank_ns = NEVER if policy.rerank_every_s is None else 0
-        self._fruitless_plans = 0
 
     # Messages. They may come at any time, and take effect in the next `schedule`.
 
@@ -115,7 +114,7 @@ class Scheduler:
 
         The outcome has it as ended if it is rejected, and otherwise says when to schedule.
         """
-        self._fruitless_plans = 0
+        self._watchdog.fruitless_plans = 0
         if sequence.transfer:
             self._intake.add_handed_off(sequence, now)
         else:
@@ -190,8 +189,10 @@ class Scheduler:
             outcome.step = step
         elif not self._batch.in_flight:
             now = step.planned_ns
-            # Whoever has just left may have been all that stood in the queue's way.
-            outcome.wake_ns = now if step.moved or outcome.ended else self._idle_until_ns(now)
+            if step.moved or outcome.ended:
+                outcome.wake_ns = now  # whoever has left may have been all that was in the way
+            else:
+                outcome.wake_ns = self._watchdog.idle_until_ns(now)
         return outcome
 
     def commit(self, now: int, samples: Mapping[Sequence, Sample] = NO_SAMPLES) -> Outcome:
@@ -205,7 +206,7 @@ class Scheduler:
         step = self._batch.in_flight.popleft()
         self._lifecycle.now = now
         if step.shape.logits:
-            self._fruitless_plans = 0
+            self._watchdog.fruitless_plans = 0
 
         leaving = self._commit_grants(step, samples) if step.grants else ()
         self.record.log_step(step, now)
@@ -338,44 +339,13 @@ class Scheduler:
         self._rerank_ns = (now // period_ns + 1) * period_ns
         self._lifecycle.rerank_all(now)
 
-    def _idle_until_ns(self, now: int) -> int:
-        """When to plan again. Raises `Stranded` if requests would wait for ever."""
-        lifecycle = self._lifecycle
-        wake_ns = self._intake.next_due_ns()
-        stalled = len(lifecycle.queue.waiting) + len(self._batch.running)
-        if not stalled:
-            return wake_ns
-        self._fruitless_plans += 1
-        wake_ns = min(wake_ns, self._hooks.wake_ns(now))
-        expects_message = self._intake.expects_arrivals or lifecycle.lent or self._batch.receiving
-        if wake_ns == NEVER and not expects_message:
-            why = "With no more arrivals, a step must run something or wake_at() must give a time"
-        elif self._fruitless_plans > MAX_FRUITLESS_PLANS:
-            why = f"It planned {MAX_FRUITLESS_PLANS:,} times in a row without yielding a token"
-        else:
-            return wake_ns
-        first = next(iter(lifecycle.present))
-        raise Stranded(
-            f"policy {type(self._hooks.policy).__name__}: it left {stalled} requests stranded, "
-            f"such as {first.job.id!r}, which is {first.status} with "
-            f"{first.known - first.computed} tokens to compute. {why}"
-        )
-
     def _note_moves(self, step: Step) -> None:
         step.moved = True
         # Only admissions are harmless to repeats, and one planned ahead needs a commit to log it.
         if step.preempted or step.copies or self.max_in_flight > 1:
             step.repeatable = False
         if step.preempted:
-            self._count_preempting_plan()
-
-    def _count_preempting_plan(self) -> None:
-        self._fruitless_plans += 1
-        if self._fruitless_plans > MAX_FRUITLESS_PLANS:
-            self._hooks.fail(
-                f"it idled or preempted {MAX_FRUITLESS_PLANS:,} times in a row "
-                "without yielding a token"
-            )
+            self._watchdog.count_preempting_plan()
 
     # Committing
 

@@ -143,7 +143,7 @@ def test_a_hook_that_raises_is_logged_once_and_loses_nobody(hook, is_async, log)
 @pytest.fixture
 def little_patience(monkeypatch):
     monkeypatch.setattr("engines.vllm.idling.MAX_IDLE_PLANS", 50)
-    monkeypatch.setattr("research.core.scheduler.MAX_FRUITLESS_PLANS", 100)
+    monkeypatch.setattr("research.core.watchdog.MAX_FRUITLESS_PLANS", 100)
 
 
 def test_requests_that_a_policy_strands_are_served_though_more_keep_coming(little_patience, log):

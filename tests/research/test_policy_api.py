@@ -11,7 +11,7 @@ from research import InputError, Policy, PolicyError, check_policy
 from research.checking import invariants
 from research.checking.fake_model import BrokenInvariant
 from research.cluster.cluster import Fleet
-from research.core import Limits, likely_slips, scheduler
+from research.core import Limits, likely_slips, watchdog
 from research.core.memory.paged import PagedMemory
 from research.errors import Stranded
 from research.policies import FCFS, VLLM, Fair
@@ -186,7 +186,7 @@ def test_a_policy_cannot_see_the_output_length_or_change_a_request():
     ],
 )
 def test_a_broken_rule_names_the_policy_and_the_rule(hooks, message, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_FRUITLESS_PLANS", 50)
+    monkeypatch.setattr(watchdog, "MAX_FRUITLESS_PLANS", 50)
     with pytest.raises(PolicyError, match=f"policy Mine: .*{message}"):
         run(policy_with(**hooks), "A(4,8) B(4,8)", N=4)
 
@@ -414,7 +414,7 @@ def test_a_stranded_request_is_named():
 
 
 def test_a_policy_that_only_ever_asks_to_be_woken_strands_its_requests(monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_FRUITLESS_PLANS", 50)
+    monkeypatch.setattr(watchdog, "MAX_FRUITLESS_PLANS", 50)
     sleeper = policy_with(admit=lambda self, heads, now: None, wake_at=lambda self, now: now + 1)
     with pytest.raises(Stranded, match="such as 'A'"):
         run(sleeper, "A(4,1)")
