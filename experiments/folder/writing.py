@@ -169,15 +169,11 @@ def _escaped(cells: Any) -> Any:
 
 
 def _write_parquet(path: Path, pieces: Iterator[Table]) -> None:
-    import pyarrow as pa
-    from pyarrow import parquet
+    from pyarrow import parquet, types
 
     tables = map(to_arrow, pieces)
     first = next(tables)
-    integers = [field.name for field in first.schema if pa.types.is_integer(field.type)]
-    # Integers are never missing, and are much quicker to write if Parquet knows it.
-    fields = [field.with_nullable(field.name not in integers) for field in first.schema]
-    schema = pa.schema(fields, first.schema.metadata)
+    integers = [field.name for field in first.schema if types.is_integer(field.type)]
     options = {
         "use_dictionary": ["activity", "name"],
         "write_statistics": False,
@@ -185,11 +181,11 @@ def _write_parquet(path: Path, pieces: Iterator[Table]) -> None:
     }
     with (
         atomic(path) as partial,
-        parquet.ParquetWriter(partial, schema, **options) as writer,
+        parquet.ParquetWriter(partial, first.schema, **options) as writer,
         ThreadPoolExecutor(1) as pool,
     ):
-        writing = pool.submit(writer.write_table, pa.table(first.columns, schema=schema))
+        writing = pool.submit(writer.write_table, first)
         for table in tables:  # each is made while the one before is written
             writing.result()
-            writing = pool.submit(writer.write_table, pa.table(table.columns, schema=schema))
+            writing = pool.submit(writer.write_table, table)
         writing.result()
