@@ -20,7 +20,7 @@ class StepWriter:
         self._limits = limits
         self._outputs = outputs
         self._handles: dict[Sequence, int] = {}
-        # The list that the device has a copy of. The core starts a new one when it frees a table.
+        # The table that the device has a copy of. The core starts a new one when it frees one.
         self._tables: dict[Sequence, Blocks] = {}
         self._free_handles: list[int] = []
 

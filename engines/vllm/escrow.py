@@ -53,9 +53,8 @@ class Escrow:
         self.promise(round(size_bytes / self.slots_per_block))
 
     def collect(self, count: int) -> Blocks:
-        """vLLM keeps the numbers, so only a table's length means anything."""
         blocks = no_blocks()
-        blocks.extend([0] * count)
+        blocks.extend([0] * count)  # vLLM keeps the numbers, so only the length means anything
         return blocks
 
     def end_retentions(self, now: int) -> None:

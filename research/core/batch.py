@@ -13,7 +13,7 @@ by_admission = attrgetter("admission")
 
 
 class RunningBatch:
-    """The seats of one replica. Its dicts serve as sets that keep their order of admission."""
+    """The seats of one replica. Its dicts keep their order of admission."""
 
     def __init__(self, policy: Policy) -> None:
         self.running: dict[Sequence, Request] = {}  # each with the policy's view of it

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import MutableSequence
 
-Blocks = MutableSequence[int]
+Blocks = MutableSequence[int]  # always from `no_blocks`, since a list cannot be added to an array
 
 
 def no_blocks() -> Blocks:

@@ -251,7 +251,7 @@ class PagedMemory:
         if self._state_bytes:
             self.pool.give_back(self._state_bytes)
         self.pool.release(sequence, tokens // self.block_size, beside_each, beside_last)
-        # A grant in flight still has the old list.
+        # A grant in flight still has the old table.
         sequence.blocks = no_blocks()
         sequence.last_published = None
 
