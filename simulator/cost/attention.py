@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -22,6 +23,9 @@ class DecodeLine(NamedTuple):
     base: Any
     per_context: Any
     per_longest: Any
+
+
+NO_DECODES = DecodeLine(0.0, 0.0, 0.0)
 
 
 def attention_curves(group: AttentionGroup, kv_type: KVType) -> str:
@@ -82,38 +86,57 @@ class AttentionCosts:
         kv_bytes = group.kv_values * KV_BYTES[kv_type]
         return cls(replace(profile, curves=curves), group.kernel_heads, kv_bytes)
 
-    def seconds(self, shape: Shape, repeats: int = 0) -> Any:
-        """One layer's attention over the whole batch, once it has been repeated so many times."""
+    def seconds(self, shape: Shape) -> Any:
+        """One layer's attention over the whole batch."""
+        return self.repeats_s(shape, 1)[0]
+
+    def repeats_s(self, shape: Shape, steps: int) -> list[Any]:
+        """The same for a step and its repeats. A step that repeats has at most one chunk."""
         chunks, decodes, context, longest, _ = shape
-        if repeats and decodes:
-            context += repeats * decodes
-            longest += repeats
-        seconds = self.call_s
+        unpacked = decodes if chunks and not self._packs_decodes else 0  # each takes a tile
+        packed = decodes - unpacked
+        base, per_context, per_longest = self.decode_line(packed) if packed else NO_DECODES
+        tiles, chunk_keys, chunk_end, chunk_tokens = self._tile_up(chunks)
+        fixed_s = self.call_s + base
+        tiles_s = self._tile_s * (tiles + unpacked)
+        queries = self._heads.queries
+        dim = self._heads.dim
+
+        times = []
+        for _ in range(steps):
+            seconds = fixed_s + per_context * context + per_longest * longest
+            keys = chunk_keys
+            reach = chunk_end  # the most keys that any one tile attends to
+            if unpacked:
+                seconds = seconds + self._unpacked_decodes(shape, context)
+                keys += context
+                reach = max(reach, longest)
+            if chunks:
+                # The longest tile sets a floor when too little other work fills the device.
+                floor = self._chunk_longest(keys * queries / reach) * (reach * dim)
+                seconds = seconds + floor + self._key_s * keys + tiles_s
+            times.append(seconds)
+            context += decodes
+            longest += 1
+            chunk_keys += tiles * chunk_tokens
+            chunk_end += chunk_tokens
+        return times
+
+    def _tile_up(self, chunks: Iterable[tuple[int, int]]) -> tuple[int, int, int, int]:
+        """Their tiles, all the keys that those attend to, their furthest end, and their tokens."""
         tiles = 0
-        keys = 0  # that the tiles attend to, summed
-        reach = 0  # the most that any one tile attends to
-        if decodes and (self._packs_decodes or not chunks):
-            base, per_context, per_longest = self.decode_line(decodes)
-            seconds = seconds + base + per_context * context + per_longest * longest
-        elif decodes:
-            tiles = decodes
-            keys = context
-            reach = longest
-            seconds = seconds + self._unpacked_decodes(shape, context)
-        if not chunks:
-            return seconds
-        for tokens, first_start in chunks:
-            start = first_start + repeats * tokens
+        keys = 0
+        end = 0
+        all_tokens = 0
+        for tokens, start in chunks:
             count = (tokens + self._tile - 1) // self._tile
             tiles += count
             # Each tile attends to the context, to the tiles before it, and to itself.
             keys += count * start + (count - 1) * count * self._tile // 2 + tokens
-            if start + tokens > reach:
-                reach = start + tokens
-        # The longest tile sets a floor when there is too little other work to fill the device.
-        heads = self._heads
-        floor = self._chunk_longest(keys * heads.queries / reach) * (reach * heads.dim)
-        return seconds + floor + self._key_s * keys + self._tile_s * tiles
+            if start + tokens > end:
+                end = start + tokens
+            all_tokens += tokens
+        return tiles, keys, end, all_tokens
 
     def _unpacked_decodes(self, shape: Shape, context: int) -> Any:
         """Beside a chunk, FlashAttention-2 gives each head of a decode a tile. This is the rest."""

@@ -179,20 +179,18 @@ class CostModel:
 
     def _kernels_s(self, shape: Shape, tokens: int, steps: int) -> list[Any]:
         """Likewise, and those differ only in attention."""
-        dense_s = self._dense_s(tokens) + self._head_s(shape.logits)
-        recurrent_s = 0.0
+        fixed_s = self._dense_s(tokens) + self._head_s(shape.logits)
         if self._recurrent:
-            recurrent_s = self._recurrences_s(shape.decodes, tokens - shape.decodes)
-        sums = []
-        for later in range(steps):
-            seconds = dense_s
-            for costs, calls, window in self._attention:
-                if window:
-                    call_s = costs.seconds(within(shape_after(shape, later), window))
-                else:
-                    call_s = costs.seconds(shape, later)
-                seconds = seconds + calls * call_s
-            sums.append(seconds + recurrent_s)
+            fixed_s = fixed_s + self._recurrences_s(shape.decodes, tokens - shape.decodes)
+        sums = [fixed_s] * steps
+        for costs, calls, window in self._attention:
+            if window:
+                shapes = [within(shape_after(shape, later), window) for later in range(steps)]
+                calls_s = list(map(costs.seconds, shapes))
+            else:
+                calls_s = costs.repeats_s(shape, steps)
+            for later, call_s in enumerate(calls_s):
+                sums[later] = sums[later] + calls * call_s
         return sums
 
     def _scale(self, tokens: int) -> float:

@@ -322,6 +322,16 @@ def test_a_window_bounds_the_keys_of_each_query(tokens, start):
     assert as_full == pytest.approx(keys, rel=0.01)
 
 
+@pytest.mark.parametrize("gpu", ["h100", "rtx4090"])  # one packs its decodes, and one does not
+@pytest.mark.parametrize("name", ["llama3_8b", "gpt_oss_20b"])
+def test_repeated_chunks_take_as_long_as_single_steps_do(gpu, name):
+    cost = kernels_only(gpu, model(name))
+    # The chunk overtakes the longest decode on the way.
+    singly = [Shape([(300, 50 + 300 * n)], 3, 4000 + 3 * n, 2000 + n, 3) for n in range(12)]
+    repeated = list(cost.repeats_ns(singly[0], 12))
+    assert repeated == [round(cost.step_s(step) * 1e9) for step in singly]
+
+
 def test_repeated_steps_cross_a_window_as_single_steps_do():
     cost = kernels_only("h100", model("gpt_oss_20b"))
     singly = [decodes(4, context) for context in range(100, 160)]
