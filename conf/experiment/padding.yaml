@@ -1,5 +1,5 @@
 # @package _global_
-# Prompts alone. At sigma 0 they are uniform on 100 to 4,000, and otherwise lognormal around 512.
+# Outputs are a token or two. Prompts are uniform on 100 to 4,000 at sigma 0, else lognormal around 512.
 defaults:
   - _sweep
   - override /policy: static
