@@ -169,7 +169,7 @@ class Results(History):
 
     def steps(self) -> Iterator[Table]:
         """One row per step, replica by replica, in pieces: a long run has too many to hold."""
-        _, starts = np.unique(self._first_step // STEPS_PER_PIECE, return_index=True)
+        starts = np.unique(self._plan_of(np.arange(0, self.record.steps, STEPS_PER_PIECE)))
         # A run without steps still has one piece, which gives its file the columns.
         for start, stop in pairwise([0, *starts[1:], None]):
             yield self._step_rows(self._plans(slice(start, stop)))
@@ -181,11 +181,13 @@ class Results(History):
         """
         absences = self.absences()
         pieces = math.ceil(len(self._row_of_order) / REQUESTS_PER_PIECE)
-        span_pieces = _by_piece(self._row_of_order[self.spans["order"]], pieces)
-        absence_pieces = _by_piece(absences["request"], pieces)
-        for span_rows, absence_rows in zip(span_pieces, absence_pieces, strict=True):
-            ran = self._span_rows(_take(self.spans, span_rows))
-            away = _take(absences, absence_rows)
+        # Small numbers take less room, and are quicker to look through.
+        piece_of_order = (self._row_of_order // REQUESTS_PER_PIECE).astype(np.uint16)
+        piece_of_span = piece_of_order[self.spans["order"]]
+        piece_of_absence = absences["request"] // REQUESTS_PER_PIECE
+        for piece in range(pieces):
+            ran = self._span_rows(_take(self.spans, np.flatnonzero(piece_of_span == piece)))
+            away = _take(absences, np.flatnonzero(piece_of_absence == piece))
             table = {name: np.concatenate([ran.pop(name), away[name]]) for name in away}
             yield _take(table, np.lexsort((table["start_s"], table["request"])))
 
@@ -351,13 +353,6 @@ def _columns(flat: Any, names: tuple[str, ...]) -> Table:
     """Views, without a copy, of a log that holds one row after another."""
     rows = np.frombuffer(flat, np.int64).reshape(-1, len(names))
     return dict(zip(names, rows.T, strict=True))
-
-
-def _by_piece(requests: NDArray[Any], pieces: int) -> list[NDArray[Any]]:
-    """For each piece of the requests, the places in this array that name one of them."""
-    piece = (requests // REQUESTS_PER_PIECE).astype(np.uint16)  # which sorts in less time and room
-    ends = np.bincount(piece, minlength=pieces).cumsum()
-    return np.split(np.argsort(piece, kind="stable"), ends[:-1])
 
 
 def _take(table: Table, rows: Any) -> Table:
