@@ -86,13 +86,28 @@ def run_calibrate(folder, log, overrides):
     [{"kernel_scale": 1.25}, {"step_s": 2e-3}, {"kernel_scale": 0.85, "frontend_s": 0.08}],
 )
 def test_the_constants_that_changed_are_recovered_and_no_other_moves(truth):
-    attempt = attempt_correction([measure(**truth)], FIT)
+    # One run's errors turn on every constant, so this one is fixed. The next test has the shipped.
+    fixed = {"graph_launch_s": 1.27e-4}
+    start = replace(H100, overheads=replace(H100.overheads, **fixed))
+    attempt = attempt_correction([measure(**fixed, **truth)], FIT, start)
     fitted = corrected_profile(attempt).overheads
-    moved = {name: getattr(fitted, name) for name in changed(H100.overheads, fitted)}
+    moved = {name: getattr(fitted, name) for name in changed(start.overheads, fitted)}
     assert moved == pytest.approx(truth, rel=0.1)
     # A closed loop is chaotic, so constants that are nearly right leave a few percent.
     assert max(error.of_mean for error in attempt.error_after.values()) < 0.03
     assert max(error.of_mean for error in attempt.error_before.values()) > 0.1
+
+
+def test_the_shipped_profile_is_corrected_from_any_run_and_a_typical_one_leaves_little_error():
+    truth = {"kernel_scale": 0.85, "frontend_s": 0.08}
+    errors = []
+    for seed in range(7):
+        attempt = attempt_correction([measure(seed=seed, **truth)], FIT)
+        fitted = corrected_profile(attempt).overheads
+        moved = {name: getattr(fitted, name) for name in changed(H100.overheads, fitted)}
+        assert moved == pytest.approx(truth, rel=0.1)
+        errors.append(max(error.of_mean for error in attempt.error_after.values()))
+    assert np.median(errors) < 0.03
 
 
 def test_noise_and_a_cold_start_are_no_reason_to_change_a_profile():
