@@ -8,7 +8,7 @@ from experiments.folder import RunFolder, write_run
 from experiments.folder.contents import joined
 from research import InputError
 from research.models.reading import stored_model
-from research.results import tables
+from research.results import history, tables
 from research.results.distributions import Weighted, distribution, weighted_distribution
 from research.results.metrics import summarize_window
 from research.results.regime import warm_up_length
@@ -180,3 +180,14 @@ def test_a_table_is_the_same_in_pieces_of_any_size(monkeypatch, table):
     monkeypatch.setattr(tables, "REQUESTS_PER_PIECE", 3)
     assert len(list(table(results))) > 5
     np.testing.assert_equal(joined(table(results)), whole)
+
+
+def test_gaps_and_latency_parts_are_the_same_in_pieces_of_any_size(monkeypatch):
+    overrides = "policy=vllm cluster.replicas=2 cluster.prefill_replicas=1 workload.requests=20"
+    whole = simulate(*overrides.split())
+    monkeypatch.setattr(history, "STEPS_PER_PIECE", 7)
+    monkeypatch.setattr(tables, "SPANS_PER_PIECE", 3)
+    in_pieces = simulate(*overrides.split())
+    assert in_pieces.results is not whole.results
+    assert in_pieces.summary["itl_s"] == whole.summary["itl_s"]
+    np.testing.assert_equal(in_pieces.results.requests, whole.results.requests)
