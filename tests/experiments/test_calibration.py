@@ -98,7 +98,7 @@ def test_the_constants_that_changed_are_recovered_and_no_other_moves(truth):
     assert max(error.of_mean for error in attempt.error_before.values()) > 0.1
 
 
-def test_the_shipped_profile_is_corrected_from_any_run_and_a_typical_one_leaves_little_error():
+def test_each_of_several_runs_corrects_the_shipped_profile_and_most_leave_little_error():
     truth = {"kernel_scale": 0.85, "frontend_s": 0.08}
     errors = []
     for seed in range(7):
